@@ -1,1 +1,4 @@
-"""The agent, which runs one cluster's instances. It connects to the control plane, never the reverse."""
+"""The agent, which runs the function and task instances of one cluster.
+
+The agent opens every connection to the control plane. The control plane never connects to the agent.
+"""

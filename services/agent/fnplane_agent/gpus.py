@@ -24,7 +24,10 @@ class GpuDevice:
     """One GPU of the host, real or fake."""
 
     id: str
-    """The GPU's value in `CUDA_VISIBLE_DEVICES`. A real GPU uses its UUID, as CUDA and NVML number GPUs differently."""
+    """The value that selects this GPU in `CUDA_VISIBLE_DEVICES`.
+
+    For a real GPU this is its UUID. An index would be unreliable, because CUDA and NVML number GPUs differently.
+    """
     name: str
     memory_gib: int | None = None
     driver: str | None = None
@@ -47,9 +50,9 @@ def short_gpu_name(product: str) -> str:
 
 
 def discover_devices(indexes: Collection[int] | None) -> list[GpuDevice]:
-    """Return the GPUs that NVML finds, or only those with the given NVML indexes.
+    """Return the host's GPUs as NVML reports them. If `indexes` is given, return only the GPUs at those indexes.
 
-    A host without NVIDIA's driver has none. Raises `Misconfigured` if a requested GPU is missing or broken.
+    The list is empty on a host without NVIDIA's driver. Raises `Misconfigured` if a requested GPU is missing or broken.
     """
     try:
         pynvml.nvmlInit()
@@ -80,7 +83,7 @@ def _describe_device(index: int) -> GpuDevice:
 
 
 def fake_devices(counts: Mapping[str, int]) -> list[GpuDevice]:
-    """Return simulated GPUs, given the number of each GPU name."""
+    """Return simulated GPUs. `counts` maps each GPU name, such as `H100`, to how many to simulate."""
     names = [name for name, count in counts.items() for _ in range(count)]
     return [GpuDevice(str(index), name) for index, name in enumerate(names)]
 
@@ -96,7 +99,7 @@ class GpuInventory:
             self._devices[device.name].append(device)
 
     def offer(self) -> list[Gpu]:
-        """Return the capacity and instance types of each kind of GPU, and of the CPU-only type."""
+        """Return the capacity and instance types of each GPU model on the host, and those for CPU-only instances."""
         cpu = _instance_type(f"{_PROVIDER}.{CPU}", 1, "No GPU")
         return [Gpu(name=CPU, capacity=_CPU_INSTANCES, instance_types=[cpu]), *map(_gpu_offer, self._devices.values())]
 
@@ -109,7 +112,10 @@ class GpuInventory:
 
 
 def _gpu_offer(devices: list[GpuDevice]) -> Gpu:
-    """Describe identical GPUs, with an instance type for each power of two and one for all of them."""
+    """Return the capacity and instance types of a group of identical GPUs.
+
+    There is an instance type for 1, 2, 4 and so on of the GPUs, and one that uses all of them.
+    """
     first, total = devices[0], len(devices)
     counts = sorted({2**power for power in range(total.bit_length())} | {total})
     types = [

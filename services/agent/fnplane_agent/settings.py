@@ -1,4 +1,4 @@
-"""The settings of the agent and of the workers that it runs."""
+"""The settings of the agent, and of the workers that relay calls to its instances."""
 
 import re
 from datetime import timedelta
@@ -40,14 +40,14 @@ def _split_commas(value: Any) -> Any:
 
 
 class WorkerSettings(Settings):
-    """The settings of a worker, whether it runs inside the agent or as a pod's sidecar."""
+    """The settings of a worker, which relays an instance's calls from the agent or a sidecar."""
 
     unhealthy_timeout: Duration = timedelta(minutes=30)
     """How long an instance that was once healthy may fail its health check before it is ended."""
     progress_timeout: Duration = timedelta(minutes=5)
     """How long `lastUpdatedAt` in a task's progress file may stay unchanged before the task fails."""
     max_result_bytes: PositiveInt = Upstream.max_result_bytes
-    """The maximum size in bytes of a `pexec` or `exec` result with its files. A larger result gets a 502.
+    """The maximum bytes in a `pexec` or `exec` result, including output files. A larger result gets a 502.
 
     A result above 5 MiB is held on disk.
     """
@@ -56,12 +56,12 @@ class WorkerSettings(Settings):
     allowed_hosts: AllowedHosts = ()
     """The private hosts, `host:port` pairs and networks, separated by commas, that tenants may reach.
 
-    This applies to the addresses that tenants supply, such as telemetry endpoints, and to containers' own traffic.
+    This covers both containers' own connections and URLs that tenants supply, such as telemetry endpoints.
     """
 
     @property
     def egress_guard(self) -> EgressGuard:
-        """The egress policy for addresses that tenants supply."""
+        """The check that keeps tenant-supplied URLs from reaching private hosts that `allowed_hosts` does not list."""
         return EgressGuard(
             self.allowed_hosts, " for the cluster's agent, or agentConfig.allowedHosts in an NVCFBackend"
         )
@@ -75,7 +75,7 @@ class AgentSettings(WorkerSettings, ServiceSettings):
     cluster_account: str = ""
     """The account that owns the cluster. It is used only as a label of the agent's metrics."""
     maintenance: Maintenance = Maintenance.NONE
-    """The maintenance mode. `cordon` takes no new instances, and `drain` also gives up the existing ones."""
+    """The maintenance mode. With `cordon`, the cluster takes no new instances. `drain` also removes existing ones."""
     volumes: Volumes = Field(default_factory=list)
     """The named volumes that instances may mount, as JSON."""
 
@@ -93,11 +93,11 @@ class HostAgentSettings(AgentSettings):
     gpus: Annotated[frozenset[NonNegativeInt] | None, NoDecode, BeforeValidator(_split_commas)] = None
     """The indexes of the GPUs to use, such as `0,1`. The default is all the GPUs that NVML finds."""
     keep_instances: bool = False
-    """Whether to leave functions running when the agent exits, for the next agent to adopt."""
+    """Whether functions keep running when the agent exits, so that it can resume them after restarting."""
     denied_networks: Annotated[tuple[IPv4Network | IPv6Network, ...], NoDecode, BeforeValidator(split_commas)] = ()
-    """The networks, separated by commas, that containers may not reach.
+    """Extra networks, separated by commas, that containers may not reach.
 
-    Their host and link-local addresses are blocked in any case.
+    The agent's host and link-local addresses are always blocked.
     """
     model_idle_timeout: IdleTimeout = IDLE_TIMEOUT
     """How long a model or resource may go unused before it is evicted from the host's cache."""

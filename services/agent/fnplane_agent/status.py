@@ -1,4 +1,7 @@
-"""The agent's health routes and metrics, in the form that NVCF's operator, scripts and dashboards expect."""
+"""The agent's health routes and metrics.
+
+Their format is the one that NVCF's Kubernetes operator, scripts and dashboards expect.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -38,7 +41,10 @@ class AgentStatus:
         )
 
     def metrics(self) -> Iterator[Metric]:
-        """Yield the agent's and the driver's metrics, with labels that name the cluster on the `nvca_` ones."""
+        """Yield the Prometheus metrics of the agent and of its host or Kubernetes driver.
+
+        Each metric whose name starts with `nvca_` gets extra labels that identify the cluster.
+        """
         cluster_labels = {
             "nvca_nca_id": self.settings.cluster_account,
             "nvca_cluster_name": self.settings.cluster_name,

@@ -1,1 +1,4 @@
-"""The `invocation` service, which receives function calls over HTTP, WebSocket and gRPC and relays them to workers."""
+"""The `invocation` service, which receives function calls over HTTP, WebSocket and gRPC.
+
+It relays each call to a worker, which is the component that runs beside a function instance and passes calls to it.
+"""

@@ -1,4 +1,7 @@
-"""Assembles the `invocation` service from its pipeline, its frontends and its background tasks."""
+"""Assembles the `invocation` service.
+
+Its parts are a frontend for each protocol, the call handling that all frontends share, and background tasks.
+"""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -62,9 +65,9 @@ class Settings(ServiceSettings, FrontendSettings, StickySessionSettings):
     region: str = Field("local", pattern=r"^[A-Za-z0-9_.-]+$")
     """The region name that functions receive in the `NVCF-INVOCATION-REGION` header."""
     blobs: str | None = None
-    """The fsspec location of the blob store for input assets and large results.
+    """The fsspec URL where input assets and large results are stored.
 
-    All replicas and `api` must share it.
+    All replicas and the `api` service must share it.
     """
     public_url: str | None = Field(None, pattern=r"^https?://[^/\s]+$")
     """The scheme and host used in links to large results. By default, links use the address that the caller used."""

@@ -1,4 +1,4 @@
-"""The settings that select a replica's frontends and configure them."""
+"""The settings that choose which APIs (frontends) a replica of this service serves, and configure them."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -12,7 +12,7 @@ from fnplane_core.settings import Settings
 
 
 class FrontendName(StrEnum):
-    """The names by which `FNPLANE_DOORS` enables the frontends."""
+    """The names of the frontends (the APIs for calling functions), as the `FNPLANE_DOORS` setting lists them."""
 
     HTTP = "http"
     LLM = "llm"
@@ -29,15 +29,15 @@ class FrontendSettings(Settings):
     doors: Annotated[frozenset[FrontendName], NoDecode, Field(min_length=1), _COMMA_SEPARATED] = frozenset(FrontendName)
     """The frontends that this replica serves, separated by commas: any of `http`, `llm`, `vanity` and `grpc`."""
     max_buffered_bytes: PositiveInt = 64 * 1024 * 1024
-    """The maximum bytes of an `exec` or LLM request (413 above it), and of a merged LLM response (502 above it)."""
+    """The maximum bytes of an `exec` or LLM request (413 if larger), or a non-streamed LLM response (502 if larger)."""
     vanity_file: Path | None = None
-    """The path of the YAML file that defines vanity hosts. The file is reloaded when it changes."""
+    """The YAML file that maps custom (vanity) host names to functions. It is reloaded on change."""
     llm_routing_methods: Annotated[frozenset[RoutingMethod], NoDecode, _COMMA_SEPARATED] = frozenset(RoutingMethod)
-    """The values of `routingMethod` that models may use, separated by commas. Calls to a model with another get 400."""
+    """The `routingMethod` values that models may use, separated by commas. Calls to a model using any other get 400."""
     llm_default_routing_method: RoutingMethod = RoutingMethod.POWER_OF_TWO
     """The routing method for a model that does not set `routingMethod`. It must be one of the allowed methods."""
     llm_session_instances: NonNegativeInt = 0
-    """The number of instances that `wait-and-widen` routing prefers for each session. 0 means no preference."""
+    """How many instances `wait-and-widen` routing tries first for a session's calls. 0 disables this."""
     llm_enforce_uris: bool = False
     """Whether to reject calls to endpoints not in a model's `llmConfig.uris`. `/v1/responses` is always checked."""
 

@@ -1,4 +1,4 @@
-"""The stored records of pending calls, their results, and usage."""
+"""The database records of calls that returned 202, of their results, and of accounts' usage."""
 
 from uuid import UUID
 
@@ -10,12 +10,15 @@ from fnplane_relay.protocol.subjects import WorkerAddress
 
 
 class StoredResult(BaseModel, frozen=True):
-    """The status and headers of a finished call, and the location of its body if that is not in the `PendingCall`."""
+    """The status and headers of a finished call's response, and where its body is stored.
+
+    A small body is in the call's `PendingCall` record. A larger one is in the blob store, or in `ResultPart` rows.
+    """
 
     status: int
     headers: list[tuple[str, str]] = []
     blob: str | None = None
-    """The blob store token of the body, if the body is stored there."""
+    """The key of the response body in the blob store, or None if the body is stored elsewhere."""
     is_archive: bool = False
     parts: int = 0
     """The number of `ResultPart` rows that hold the body."""
@@ -35,11 +38,17 @@ class PendingCall(Record):
     instance_id: str
     worker_boot: str
     function_polls_at: str | None = None
-    """Set if the function itself returned the 202. Each poll is then forwarded to it as a GET of this path."""
+    """The path at which to poll the function, if the function itself returned the 202. Otherwise None.
+
+    Each poll from the caller is forwarded to the function as a GET of this path.
+    """
     shared: bool = False
     """Whether the function belongs to an account other than the caller's."""
     generation: int = 0
-    """The number of deleted accounts that previously had the id of the caller's account."""
+    """A number that distinguishes the caller's account from deleted accounts that had the same id.
+
+    It is the number of such deleted accounts, and so is usually 0.
+    """
     owner: str = ""
     """The account that owns the function."""
     waited_seconds: float = 0
@@ -67,10 +76,10 @@ class ResultPart(Record):
 
 
 class UsageBatch(Record):
-    """Part of an account's usage in one hour.
+    """A record of some of an account's usage in one hour. The hour's total is the sum of all such records.
 
-    Only one process writes a batch, and it always writes the whole record, so a repeated write never counts usage
-    twice.
+    Only one process writes each record. It always writes its full counts instead of an increment, so repeating a write
+    never counts usage twice.
     """
 
     table_name = "usage_sheet"
@@ -83,4 +92,7 @@ class UsageBatch(Record):
     hour: int
     lines: list[UsageLine]
     generation: int = 0
-    """The number of deleted accounts that previously had this account's id."""
+    """A number that distinguishes this account from deleted accounts that had the same id.
+
+    It is the number of such deleted accounts, and so is usually 0.
+    """

@@ -1,4 +1,7 @@
-"""Unpacks an untrusted archive safely: only regular files, inside one directory, and up to a size limit."""
+"""Unpacks an untrusted archive safely.
+
+Only regular files are unpacked. They cannot escape the destination directory, and their total size is limited.
+"""
 
 import gzip
 import stat
@@ -18,14 +21,15 @@ _MAX_EXPANSION_RATIO, _ALWAYS_ALLOWED_BYTES = 100, 64 << 20
 _MAX_HEADER_BYTES = 1 << 20
 
 Members = Generator[tuple[str, IO[bytes] | None], None, None]
-"""The name and content of each entry of an archive. A directory's content is None."""
+"""A generator of an archive's entries, as pairs of name and open file. For a directory, the file is None."""
 
 
 def unpack(archive: Path, name: str, destination: Path, limit: int) -> Generator[bool, None, None]:
-    """Unpack a zip or tar archive in steps, for `run_steps` to drive. `name` determines the format.
+    """Unpack a zip or tar archive into `destination`. The extension of `name` determines the format.
 
-    Raises `Invalid` if the archive is damaged, unsafe, or expands to more than `limit` bytes or too many times its
-    size.
+    This is a generator that yields after each small piece of work, so that `run_steps` can run it in a thread and
+    cancel it. Raises `Invalid` if the archive is damaged or unsafe. Also raises `Invalid` if the unpacked files exceed
+    `limit` bytes, or are implausibly large compared with the archive.
     """
     max_bytes = bytes_left = min(limit, max(_ALWAYS_ALLOWED_BYTES, _MAX_EXPANSION_RATIO * archive.stat().st_size))
     try:
@@ -79,7 +83,10 @@ def _tar_members(archive: Path, name: str) -> Members:
 
 
 class _LimitedReader(RawIOBase):
-    """A reader that fails after `budget` bytes. Without it, `tarfile` would load a header of any size."""
+    """A stream wrapper that raises `Invalid` once more than `budget` bytes have been read.
+
+    Without this limit, `tarfile` would load a tar header of any size into memory.
+    """
 
     def __init__(self, stream: BufferedIOBase) -> None:
         self.budget = _MAX_HEADER_BYTES

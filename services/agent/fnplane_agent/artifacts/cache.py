@@ -1,7 +1,10 @@
-"""A directory of downloaded artifacts, which any number of processes and hosts can share.
+"""A cache directory of downloaded models and resources, which many processes and hosts can share.
 
-An entry is downloaded into `parts` and assembled in `draft`. One atomic rename turns `draft` into `files`, the only
-directory that is ever mounted. The modification time of an entry's directory is when it was last known to be in use.
+Each cache entry is a directory. Its files are downloaded into the subdirectory `parts`, and then assembled in `draft`.
+Finally `draft` is atomically renamed to `files`. Instances mount only `files`, so they never see an incomplete
+download.
+
+The modification time of an entry's directory records when the entry was last known to be in use.
 """
 
 import asyncio
@@ -39,9 +42,10 @@ RecordEvent = Callable[[RuntimeEvent], None]
 
 
 def cache_key(tenant: str, artifact: Artifact) -> str:
-    """Return the name of an artifact's cache entry.
+    """Return the name of the cache entry for a model or a resource.
 
-    The key includes the account, because a cached copy does not prove that another account may read the source.
+    The name depends on the account, so accounts never share an entry. Otherwise an account could get a cached copy of
+    files that it is not allowed to download.
     """
     return hashlib.sha256(json.dumps([tenant, artifact.uri, artifact.version]).encode()).hexdigest()[:32]
 
@@ -51,13 +55,19 @@ def cache_keys(launches: Iterable[Launch]) -> set[str]:
 
 
 def directory_variables(launch: Launch, parent: PurePath = CONTAINER_MOUNT_ROOT) -> dict[str, str]:
-    """Return an `NVCF_<KIND>_DIR` environment variable for each kind of artifact that the launch has."""
+    """Return the environment variables that tell an instance where its models and resources are mounted.
+
+    There is one `NVCF_<KIND>_DIR` variable for each kind of artifact (model or resource) that the instance has.
+    """
     kinds = {artifact.kind for artifact in launch.artifacts}
     return {f"NVCF_{kind.upper()}_DIR": str(parent / kind) for kind in ArtifactKind if kind in kinds}
 
 
 def mount_paths(launch: Launch) -> dict[PurePosixPath, PurePosixPath]:
-    """Map each artifact's mount path, such as `models/llama`, to its directory relative to the cache's root."""
+    """Return where each of an instance's models and resources is mounted, and where it is in the cache.
+
+    Each key is a mount path, such as `models/llama`. Each value is a directory relative to the cache's root.
+    """
     return {
         PurePosixPath(artifact.kind, artifact.name): PurePosixPath(
             "entries", cache_key(launch.tenant, artifact), _FILES
@@ -80,9 +90,10 @@ class ArtifactCache:
         limit: int,
         record_event: RecordEvent,
     ) -> None:
-        """Download each of the launch's artifacts that is not cached yet, up to `limit` bytes each.
+        """Download those of an instance's models and resources that are not in the cache yet.
 
-        Raises `StartFailed`, or any error that `get_credentials` raises.
+        Each may be up to `limit` bytes. Raises `StartFailed` if a download fails. Errors from `get_credentials` are
+        passed on.
         """
         for artifact in launch.artifacts:
             job = _DownloadJob(artifact, self.root / "entries" / cache_key(launch.tenant, artifact), record_event)
@@ -96,7 +107,10 @@ class ArtifactCache:
                 raise StartFailed(f"The {job.description} cannot be stored: {error.strerror}.") from error
 
     async def evict(self, in_use: Set[str], unused_since: datetime) -> None:
-        """Delete the entries last used before `unused_since`, and mark those in `in_use` as used now."""
+        """Delete the cache entries that were last used before `unused_since`.
+
+        Entries whose names are in `in_use` are kept, and their time of last use is set to now.
+        """
         for entry in list(self.root.glob("entries/*")):
             with suppress(Timeout, FileNotFoundError), self._lock(entry):  # A locked entry is being downloaded.
                 if entry.name in in_use:
@@ -120,7 +134,7 @@ class ArtifactCache:
             await asyncio.sleep(_LOCK_POLL_SECONDS)
 
     def _lock(self, entry: Path) -> FileLock:
-        """Return the file lock of an entry. The kernel releases the lock however its holder exits."""
+        """Return the file lock of a cache entry. The kernel releases the lock even if its holder crashes."""
         return FileLock(self.root / "locks" / entry.name, blocking=False)
 
 

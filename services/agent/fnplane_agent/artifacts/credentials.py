@@ -9,7 +9,10 @@ from fnplane_contracts.errors import NotFound
 async def artifact_credentials(
     secrets: SecretSource, assignment: Assignment, artifact: Artifact
 ) -> list[RegistryLogin]:
-    """Return the account's credentials for the artifact's source. The list is empty if it has stored none."""
+    """Return the account's credentials for the server that hosts a model or a resource.
+
+    The list is empty if the account has stored no credentials for that server.
+    """
     assertion = await secrets.icms.assertion(secrets.cluster_id, assignment.instance_id, AssertionPurpose.MODELS)
     try:
         stored = await secrets.ess.read(artifact.secrets_path(assignment.launch.account), assertion.token)

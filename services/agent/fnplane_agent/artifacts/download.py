@@ -1,4 +1,4 @@
-"""Downloads all the files of an artifact's source into a directory."""
+"""Downloads all the files of a model or a resource into a directory."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
@@ -29,9 +29,10 @@ async def download(
     limit: int,
     progress: Callable[[int], None],
 ) -> int:
-    """Download a source's files into `destination`, and return the number of bytes downloaded.
+    """Download the files of a model or a resource into `destination`, and return the bytes downloaded.
 
-    Partial downloads in `parts` are resumed. Raises a `DomainError` or an `OSError`.
+    Unfinished files are kept in the directory `parts`, and a later call resumes them. Raises a `DomainError` or an
+    `OSError` if the download fails.
     """
     async with guarded_client(egress_guard) as http:
         remote = SourceClient(http, source, credentials)

@@ -1,4 +1,4 @@
-"""File helpers for downloads: checks on names and disk space, and slow disk work moved off the event loop."""
+"""File helpers for downloads. They check file names and disk space, and run slow disk work in threads."""
 
 import asyncio
 import os
@@ -18,7 +18,7 @@ _RESERVED_BYTES = 1 << 30
 
 
 def safe_relative_path(name: str) -> str:
-    """Return `name` if it cannot escape a directory that it is joined to. Otherwise raise `Invalid`."""
+    """Return `name` if it is a plain relative path, which cannot escape a directory. Otherwise raise `Invalid`."""
     parts = name.split("/")
     if len(name) > 1024 or not name.isprintable() or any(part in ("", ".", "..") for part in parts):
         raise Invalid(f"The file name {name[:200]!r} is not a plain relative path.")
@@ -26,9 +26,9 @@ def safe_relative_path(name: str) -> str:
 
 
 def require_disk_space(directory: Path, needed: int) -> None:
-    """Raise `Invalid` unless the disk has `needed` bytes free beyond a reserve.
+    """Raise `Invalid` unless `needed` bytes can be written to the disk while leaving some space in reserve.
 
-    The reserve is for the logs, results and control plane's store that may share the disk.
+    The reserve is kept because logs, results and the control plane's database may be on the same disk.
     """
     disk = shutil.disk_usage(directory)
     if needed > (available := max(0, disk.free - min(_RESERVED_BYTES, disk.total // 20))):
@@ -48,7 +48,10 @@ async def run_in_thread(work: Callable[..., T], *arguments: object) -> T:
 
 
 async def run_steps(steps: Generator[bool, None, None]) -> None:
-    """Run a generator's steps in a thread. The work can be cancelled wherever the generator yields True."""
+    """Run a generator in a thread, one step at a time, until it finishes.
+
+    The generator must yield True after each step. If the caller is cancelled, the work stops at the next yield.
+    """
     with closing(steps):
         while await run_in_thread(next, steps, False):
             pass

@@ -1,4 +1,4 @@
-"""Lists the files of an artifact's source: an HTTPS URL, a Hugging Face repository or an S3 location."""
+"""Lists the files of a model or a resource at an HTTPS URL, in a Hugging Face repository or in S3."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
@@ -21,7 +21,10 @@ Files = AsyncGenerator[RemoteFile, None]
 
 
 async def list_files(remote: SourceClient) -> list[RemoteFile]:
-    """Return the source's files that pass its include and exclude patterns. Raises `Invalid` if there are none."""
+    """List the remote files of a model or a resource, filtered by its include and exclude patterns.
+
+    Raises `Invalid` if no file is left.
+    """
     source, files_by_name = remote.source, dict[str, RemoteFile]()
     try:
         async with aclosing(
@@ -98,7 +101,11 @@ async def _list_hugging_face(remote: SourceClient) -> Files:
 
 
 async def _list_s3(remote: SourceClient) -> Files:
-    """Yield the S3 object whose key is the source's path, or else all the objects under that prefix."""
+    """Yield the files at an S3 location.
+
+    If the location's path is the key of an object, yield only that object. Otherwise treat the path as a prefix, and
+    yield every object under it.
+    """
     source = remote.source
     url, name = f"{source.url}/{quote(source.path)}", source.path.rpartition("/")[2]
     if name and (source.sha256 or source.unpack or await retry_while_progressing(lambda: _exists(remote, url))):

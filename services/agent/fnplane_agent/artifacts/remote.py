@@ -1,4 +1,7 @@
-"""An HTTP client for an artifact's source. The account's credentials are sent only to the source's own origin."""
+"""An HTTP client for downloading a model or a resource from the server that hosts it.
+
+The account's credentials are sent only to that server, and never to another origin that it redirects to.
+"""
 
 import asyncio
 import base64
@@ -45,11 +48,15 @@ class RemoteFile:
     size: int | None = None
     digest: Digest | None = None
     etag: str | None = None
-    """The ETag from the listing, if it had one. The download then accepts no other version of the file."""
+    """The file's ETag, if the server's list of files gave one. The download then accepts only that version."""
 
 
 class SourceClient:
-    """Sends requests to one source. It tries each of the account's credentials, and prefers the last that worked."""
+    """Sends requests to the server that hosts one model or resource.
+
+    An account may have several credentials for the server. The client tries each in turn, starting with the one that
+    worked most recently.
+    """
 
     def __init__(self, http: httpx.AsyncClient, source: ArtifactSource, credentials: Sequence[RegistryLogin]) -> None:
         self.source = source
@@ -78,7 +85,10 @@ class SourceClient:
             raise Unavailable(f"The connection failed: {str(error)[:300] or type(error).__name__}.") from error
 
     async def read_page(self, url: str) -> tuple[bytes, str | None]:
-        """Return the body of one page of a listing, and the next page's URL if a Link header gives one."""
+        """Fetch one page of a server's list of files, and return its body and the URL of the next page.
+
+        The URL comes from the Link header, and is None if that header names no next page.
+        """
 
         async def read() -> tuple[bytes, str | None]:
             async with self.open(url) as response:
@@ -142,7 +152,8 @@ class SourceClient:
 async def retry_while_progressing(work: Callable[[], Awaitable[T]], progress: Callable[[], int] = lambda: 0) -> T:
     """Retry `work` while it raises `Unavailable`, and give up after several attempts in a row without progress.
 
-    An attempt makes progress if it raises the value of `progress()` to a new maximum.
+    `progress` returns how far the work has got, such as a number of bytes. An attempt has made progress if that number
+    is higher than ever before.
     """
     failures = furthest = 0
     while True:

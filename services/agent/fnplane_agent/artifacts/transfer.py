@@ -60,7 +60,10 @@ class FileTransfer:
 
     @property
     def _validator_path(self) -> Path:
-        """The file with the ETag or Last-Modified value of the partial download, for the If-Range header."""
+        """The path of a small file that holds the ETag or Last-Modified value of the partial download.
+
+        A resumed download sends that value in the If-Range header, to detect that the remote file has changed.
+        """
         return self.final_path.with_suffix(".version")
 
     async def _receive(self) -> tuple[int | None, list[Digest]]:

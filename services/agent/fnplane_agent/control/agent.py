@@ -25,7 +25,7 @@ _SHUTDOWN_SECONDS = 30
 
 
 class Agent:
-    """Reconciles a cluster's instances with its assignments, and reports their states to the control plane."""
+    """Starts and stops a cluster's instances as the control plane directs, and reports their states to it."""
 
     def __init__(
         self,
@@ -65,9 +65,10 @@ class Agent:
                     await asyncio.sleep(0.05)
 
     async def shut_down(self) -> None:
-        """Stop each instance or leave it for the next agent, then send the last logs and reports.
+        """Shut the agent down, and send the last logs and state reports to the control plane.
 
-        Call this after the reconcile loop has stopped.
+        Each instance is either stopped, or left running so that the agent can take it over after a restart. Call this
+        after the reconcile loop has stopped.
         """
         self._is_shutting_down = True
         if not self._driver.keeps_instances:
@@ -91,7 +92,11 @@ class Agent:
             await self._reconcile(self._cluster_id)
 
     async def _reconcile(self, cluster_id: UUID) -> None:
-        """Run one reconcile pass: fetch the assignments, apply them, report states and remove ended instances."""
+        """Make one pass that brings the cluster's instances in line with what the control plane has assigned.
+
+        The pass fetches the list of assigned instances, starts and stops instances to match it, reports their states,
+        and cleans up those that have ended.
+        """
         listing = await self._poller.read()
         if listing.serial < self._serial:
             raise Unavailable(
@@ -123,7 +128,10 @@ class Agent:
                 del self.instances[instance_id]
 
     def _apply_assignment(self, assignment: Assignment) -> InstanceReport | None:
-        """Create or update the assignment's instance, and return the state to report, if there is one."""
+        """Start or update the instance that the control plane has assigned to this cluster.
+
+        Return the instance's state to report to the control plane, or None if there is nothing to report yet.
+        """
         if instance := self.instances.get(assignment.instance_id):
             instance.update(assignment)
             return instance.report if self._can_report_end(instance) or not instance.has_ended else None
@@ -140,13 +148,14 @@ class Agent:
         return None
 
     def _outlives_agent(self, assignment: Assignment) -> bool:
-        """Return whether the instance keeps running when the agent stops. Tasks always do."""
+        """Return whether the instance keeps running when the agent stops. A task (a batch job) always does."""
         return self._driver.keeps_instances or assignment.launch.runs_once
 
     def _can_report_end(self, instance: Instance) -> bool:
-        """Return whether the instance has ended and the wait for its last log lines is over.
+        """Return whether an instance has ended, and that may now be reported to the control plane.
 
-        The lines are sent first, so that a user who sees the instance end can read them. Shutdown skips this wait.
+        The report waits until the instance's last log lines have been sent or have timed out. A user who sees that the
+        instance has ended can then read its whole log. While the agent is shutting down, the report does not wait.
         """
         return instance.has_ended and (self._is_shutting_down or instance.log_shipping.try_finish())
 
@@ -164,9 +173,10 @@ class Agent:
                 instance.unsent_events.popleft()
 
     async def _adopt(self, assigned: Mapping[str, Assignment]) -> None:
-        """Take over the instances that an earlier agent left, and stop those that are no longer assigned.
+        """Take over the instances that an earlier run of the agent left, and stop those that are not in `assigned`.
 
-        This runs only after assignments have been fetched, so that an unwanted instance never takes a call.
+        `assigned` holds the instances that the control plane still wants. The agent fetches it before taking over any
+        instance, so that an unwanted instance never takes a call.
         """
         for instance in await self._driver.adopt(assigned, self._location):
             if instance.assignment.instance_id not in assigned and not self._is_shutting_down:

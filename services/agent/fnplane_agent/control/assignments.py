@@ -1,4 +1,7 @@
-"""Polls the control plane for a cluster's assignments, and downloads the list only when it has changed."""
+"""Polls the control plane for a cluster's assignments: the list of instances that it should run.
+
+The list is downloaded only when it has changed.
+"""
 
 import random
 import time
@@ -12,11 +15,14 @@ _FULL_READ_EVERY = 60  # In case `icms` crashed after changing the list, but bef
 
 
 class AssignmentPoller:
-    """Fetches and caches one cluster's assignments, at the rate that the control plane asks for."""
+    """Fetches and caches the list of instances that one cluster should run.
+
+    The control plane's responses can tell the poller to poll less often.
+    """
 
     def __init__(self, cluster_id: UUID, icms: IcmsAgentClient, clock: Callable[[], float] = time.monotonic) -> None:
         self.is_throttled = False
-        """Whether the last poll succeeded, and its response asked the agent to wait before the next."""
+        """Whether the last poll succeeded, and the control plane asked the agent to wait before polling again."""
         self._cluster_id = cluster_id
         self._icms = icms
         self._clock = clock
@@ -44,6 +50,9 @@ class AssignmentPoller:
         return listing
 
     async def report(self, instance_id: str, report: InstanceReport) -> None:
-        """Report an instance's state, and drop the cached list, which the report makes stale."""
+        """Report an instance's state to the control plane.
+
+        The cached list of assignments includes each instance's state, so this also drops that list.
+        """
         self._cached = None
         await self._icms.report(self._cluster_id, instance_id, report)

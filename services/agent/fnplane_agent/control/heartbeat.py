@@ -18,9 +18,10 @@ _FORCED_HEARTBEAT_EVERY = 30
 
 
 def explain_error(error: DomainError) -> str:
-    """Return an error's message, with advice added if the control plane refused the cluster's credential.
+    """Return the message of a heartbeat's error, with advice if the control plane refused the credential.
 
-    Registering a cluster with keys from the wrong kube context succeeds, so the mistake first shows here.
+    A likely cause of a refusal is that the cluster was registered with the keys of a different Kubernetes cluster, by
+    using the wrong kube context. Registration cannot detect that mistake, so the heartbeat is where it first shows.
     """
     if not isinstance(error, CredentialRefused):
         return str(error)
@@ -31,7 +32,7 @@ def explain_error(error: DomainError) -> str:
 
 
 class ClusterHeartbeat:
-    """Sends the cluster's offer, which lists its GPUs, runtimes and health, to the control plane."""
+    """Sends heartbeats to the control plane. Each describes the cluster's GPUs, runtimes and health."""
 
     def __init__(
         self,
@@ -43,7 +44,7 @@ class ClusterHeartbeat:
     ) -> None:
         self.loop = Reconciler("The heartbeat", self._send, self._cluster_ids, every=HEARTBEAT_SECONDS, workers=1)
         self.offer: AgentOffer | None = None
-        """The last offer that the control plane accepted."""
+        """The cluster's GPUs, runtimes and health, as sent in the last heartbeat that the control plane accepted."""
         self.error: str | None = "The agent has not reached icms yet."
         self.results: Counter[str] = Counter()
         self._cluster_id = cluster_id
@@ -59,7 +60,11 @@ class ClusterHeartbeat:
         self.loop.wake(self._cluster_id)
 
     def set_location(self, location: ClusterLocation) -> None:
-        """Store the cluster's location, and send a heartbeat at once if its attributes have changed."""
+        """Remember the region, group and attributes that the control plane has on record for the cluster.
+
+        The attributes, such as isolation modes, affect the capacity that the cluster reports. So a change to them
+        triggers a heartbeat at once.
+        """
         if self.location and location.attributes != self.location.attributes:
             self.send_soon()
         self.location = location
@@ -99,9 +104,11 @@ class ClusterHeartbeat:
         self.offer, self.error = offer, offer.trouble
 
     def _should_skip(self, offer: AgentOffer) -> bool:
-        """Return whether this heartbeat can be skipped because the offer is unchanged.
+        """Return whether this heartbeat can be skipped, because it would only repeat the previous one.
 
-        A control plane with many clusters counts assignment polls as heartbeats, and wants an unchanged offer rarely.
+        Heartbeats are skipped only while the control plane asks agents to poll less often, as it does when it has many
+        clusters. It then treats the agent's polls as proof that the agent is alive. An unchanged heartbeat is still
+        sent occasionally.
         """
         self._skip_counter = (self._skip_counter + 1) % _FORCED_HEARTBEAT_EVERY
         return self._poller.is_throttled and offer == self.offer and not self.error and self._skip_counter > 0

@@ -1,1 +1,1 @@
-"""What an instance has on every runtime: its state, identity, secrets, health monitor and metrics."""
+"""The parts of an instance that all runtimes share: its state, identity, secrets, health monitor and metrics."""

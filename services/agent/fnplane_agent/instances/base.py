@@ -1,4 +1,4 @@
-"""The base class of instances, through which the agent's reconcile loop controls them on every runtime."""
+"""The base class of instances, which lets the agent control processes, containers and pods in the same way."""
 
 import asyncio
 import logging
@@ -30,7 +30,7 @@ class Instance(ABC):
         self._on_change: Callable[[], None] = lambda: None
         self._stop_requested = asyncio.Event()
         self._agent_stopping = asyncio.Event()
-        """Set when the agent is stopping and leaves the instance to the next agent."""
+        """Set when the agent is stopping, and leaves the instance for the agent's next run to take over."""
         self._keep_running = False
 
     @property
@@ -39,11 +39,14 @@ class Instance(ABC):
 
     @property
     def blocks_handover(self) -> bool:
-        """Whether the instance is at a step of its start at which the next agent could not take it over."""
+        """Whether the agent should delay its own exit, because the instance is in the middle of starting.
+
+        If the agent exited at this point, a restarted agent could not take the instance over.
+        """
         return False
 
     def update(self, assignment: Assignment) -> None:
-        """Apply the latest assignment, and begin to stop if it says that the instance is terminating."""
+        """Apply the control plane's latest record of this instance, and begin to stop if its state is TERMINATING."""
         self.assignment = assignment
         if assignment.state is InstanceState.TERMINATING:
             self.stop()
@@ -53,7 +56,10 @@ class Instance(ABC):
         self._stop_requested.set()
 
     def leave_running(self) -> None:
-        """Stop supervising the instance, and leave it running for the next agent, unless it is already stopping."""
+        """Stop supervising the instance, and leave it running so that a restarted agent can take it over.
+
+        An instance that has already been told to stop is not left running.
+        """
         self._keep_running = not self._stop_requested.is_set()
         self._stop_requested.set()
         self._agent_stopping.set()
@@ -85,7 +91,10 @@ class Instance(ABC):
 
     @abstractmethod
     async def _run(self) -> None:
-        """Start the instance unless it was adopted, and supervise it until it ends. Raises `StartFailed`."""
+        """Start the instance, and supervise it until it ends. Raises `StartFailed` if it cannot be started.
+
+        An instance that was taken over from an earlier run of the agent is only supervised, and is not started again.
+        """
 
     @abstractmethod
     async def _force_stop(self) -> None:
@@ -96,7 +105,10 @@ class Instance(ABC):
         """Clean up after an instance whose end has been reported."""
 
     def _reword_for_task(self, failure: Failure) -> Failure:
-        """Replace "The function" with "The task" in a task's failure. Runtimes write the former for every instance."""
+        """Return the failure, with "The function" changed to "The task" in its message if the instance is a task.
+
+        Runtimes word every failure message as if the instance were a function.
+        """
         return failure.changed(cause=failure.cause.replace("The function", f"The {self.assignment.launch.kind}", 1))
 
     def _set_state(self, state: InstanceState, failure: Failure | None = None, *, completed: bool = False) -> None:

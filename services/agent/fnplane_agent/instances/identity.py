@@ -13,12 +13,15 @@ _HEADER_VARIABLES = ("FUNCTION_ID", "FUNCTION_VERSION_ID", "FUNCTION_NAME", "BAC
 
 @dataclass(frozen=True)
 class ClusterLocation:
-    """The backend (cluster group), region and attributes that the control plane has on record for the cluster."""
+    """What the control plane has on record about this cluster: its backend, its region and its attributes.
+
+    "Backend" is NVCF's word for the name of the group of clusters that this cluster belongs to.
+    """
 
     backend: str = ""
     region: str = ""
     attributes: frozenset[str] = frozenset()
-    """The attributes that the cluster was registered with."""
+    """The flags, such as isolation modes, that were set for the cluster when it was registered."""
 
     @classmethod
     def from_assignments(cls, listing: Assignments) -> "ClusterLocation":

@@ -1,4 +1,4 @@
-"""The workers' Prometheus metrics, under the names that NVCF's dashboards use."""
+"""The Prometheus metrics of workers, which relay calls to instances. The names match NVCF's dashboards."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -22,7 +22,10 @@ class CallbackCollector(Collector):
 
 
 def worker_metrics(monitors: Iterable[InstanceMonitor]) -> Iterator[Metric]:
-    """Yield the slot, call, latency and health check metrics of these workers, with one series for each instance."""
+    """Yield the Prometheus metrics of these function instances, with one series for each instance.
+
+    The metrics cover the concurrency limit, the number of calls, their latency and the number of health checks.
+    """
     slots = GaugeMetricFamily(_PREFIX + "worker_thread_count_total", "Slots", labels=_LABELS)
     busy = CounterMetricFamily(
         _PREFIX + "worker_thread_busy_seconds", "Total time that finished calls held a slot", labels=_LABELS

@@ -1,4 +1,7 @@
-"""Pairs a running function with its worker and its health check, in the agent or in a pod's sidecar."""
+"""Connects a running function to its health check and to its worker, which relays calls to the function.
+
+This code runs in the agent or, on Kubernetes, in the sidecar of the function's pod.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -20,7 +23,7 @@ _MIN_STARTUP_TIMEOUT = timedelta(seconds=1)
 
 
 class FunctionEndpoint(Protocol):
-    """The address and output directory through which a worker reaches a started function."""
+    """Where a running function listens, and the directory in which it writes output files."""
 
     @property
     def host(self) -> str: ...
@@ -36,7 +39,10 @@ class FunctionEndpoint(Protocol):
 
 
 class InstanceMonitor:
-    """Owns one function instance's worker, and lets it accept calls only while the function is healthy."""
+    """Holds a function instance's health check and its worker, which relays calls to the function.
+
+    The worker accepts calls only while the health check passes.
+    """
 
     def __init__(
         self,
@@ -69,14 +75,15 @@ class InstanceMonitor:
         self.worker = Worker(bus, upstream, self.health.report_connect_failure)
 
     def update(self, assignment: Assignment) -> None:
-        """Apply a changed assignment, which may change the worker's number of slots."""
+        """Apply the control plane's latest record of the instance, which may change its limit on concurrent calls."""
         self.assignment = assignment
         self.worker.resize(assignment.launch.as_function().max_concurrency)
 
     async def monitor_health(self, set_state: Callable[[InstanceState], None], started_seconds_ago: float = 0) -> str:
         """Check the function's health in a loop, and accept calls only while the check passes.
 
-        Return the failure's cause when the function misses its startup timeout or stays unhealthy for too long.
+        The loop ends if the function is not healthy within its startup timeout, or later stays unhealthy for too long.
+        It then returns a sentence that says which of these happened.
         """
         launch, health = self.assignment.launch, self.health
         timeout = max(_MIN_STARTUP_TIMEOUT, launch.startup_timeout - timedelta(seconds=started_seconds_ago))

@@ -1,6 +1,7 @@
 """Fetches an instance's secrets from the secret service, `ess`, and writes them to files.
 
-Each read is authorised by an assertion: a token that `icms` issues for that one instance.
+Each read needs an assertion, which is a token that is valid for that one instance. The agent gets assertions from
+`icms`, the service that manages clusters and instances.
 """
 
 import asyncio
@@ -27,7 +28,10 @@ from fnplane_core.loops import repeat
 
 SECRETS_FILE, ACCOUNTS_SECRETS_FILE = "secrets.json", "accounts-secrets.json"
 TELEMETRY_REFRESH_SECONDS = 60
-"""How often an instance fetches its telemetry credentials, in case it is not notified of a change."""
+"""The seconds between fetches of an instance's telemetry credentials.
+
+The credentials are polled because the agent is not always notified when they change.
+"""
 
 SecretFiles = dict[str, SecretData]
 """The contents of an instance's secret files, keyed by file name."""
@@ -44,7 +48,8 @@ def write_secret_files(directory: Path, files: SecretFiles, mode: int = 0o600) -
 def values_to_mask(files: SecretFiles) -> list[Any]:
     """Return every secret value to mask in an instance's logs.
 
-    This includes each telemetry user name and password in the encoded form of a Basic authorization header.
+    For a telemetry credential with a user name and password, the list also has their base64 form, as it would appear in
+    a Basic authorization header.
     """
     values = [value for secrets in files.values() for value in secrets.values()]
     for value in files.get(ACCOUNTS_SECRETS_FILE, {}).values():
@@ -53,9 +58,11 @@ def values_to_mask(files: SecretFiles) -> list[Any]:
 
 
 class SecretDirectory:
-    """The secret files of an instance on a host, and a record of their past values for a later agent to mask.
+    """Manages the secret files of an instance that runs on the agent's host.
 
-    The record stays in `instance_dir` until that is removed, because logs are still sent after the instance ends.
+    It also records current and past secret values in a file in `instance_dir`, so that a restarted agent can still mask
+    them in the instance's log. That file outlives the secret files, because the log is still being sent after the
+    instance ends.
     """
 
     def __init__(self, path: Path, instance_dir: Path, mode: int = 0o600) -> None:
@@ -73,9 +80,10 @@ class SecretDirectory:
             self.masker.update(values_to_mask(files))
 
     def write(self, files: SecretFiles) -> None:
-        """Write the secret files.
+        """Write the instance's secret files.
 
-        Their values are added to the masker first, so the function can never log a value that would not be masked.
+        The new values are first added to the list of values that are masked in logs. The function therefore cannot read
+        and log a secret before it is masked.
         """
         self.masker.update(values_to_mask(files))
         if any(value not in self._recorded for value in self.masker.values):
@@ -126,7 +134,7 @@ class SecretSource:
         return files
 
     async def destinations(self, assignment: Assignment) -> dict[UUID, TelemetryDestination]:
-        """Return the instance's telemetry endpoints with their credentials, keyed by telemetry id."""
+        """Return the endpoints that receive the instance's telemetry, with their credentials, keyed by endpoint id."""
         launch = assignment.launch
         ids = dict.fromkeys(launch.telemetries.ids.values()) if launch.telemetries else {}
         return {
@@ -139,9 +147,10 @@ class SecretSource:
     async def keep_updated(
         self, assignment: Assignment, stale: asyncio.Event, write: Callable[[SecretFiles], None]
     ) -> None:
-        """Fetch the secrets and pass them to `write` whenever `stale` is set, until cancelled.
+        """Keep an instance's secrets up to date, until cancelled.
 
-        An instance that exports telemetry is also refreshed periodically.
+        Whenever the event `stale` is set, fetch the secrets and pass them to `write`. If the instance exports
+        telemetry, also do that periodically, to pick up changed telemetry credentials.
         """
 
         async def update() -> None:
@@ -163,22 +172,27 @@ class SecretSource:
         await repeat("Updating secrets", update, every=0)
 
     async def registry_credentials(self, assignment: Assignment, path: str | None = None) -> list[RegistryLogin]:
-        """Return the account's credentials stored at `path`, which defaults to that of the image's registry.
+        """Return the account's credentials for an image registry.
 
-        The list is empty if the account has none, which is enough for a public image.
+        `path` is where the secret service stores the credentials. Without `path`, return the credentials for the
+        registry of the instance's own image. The list is empty if the account has stored none. A public image can still
+        be pulled in that case.
         """
         encoded = await self.encoded_credentials(assignment, path or assignment.launch.pull_secrets_path)
         return [RegistryLogin.decode(value) for value in encoded]
 
     async def encoded_credentials(self, assignment: Assignment, path: str | None) -> list[str]:
-        """Return the credentials stored at `path`, each as the base64 encoding of `user:password`."""
+        """Return the credentials that the secret service stores at `path`, each as base64 of `user:password`."""
         try:
             return [] if path is None else list((await self._read(assignment, path, AssertionPurpose.PULL)).values())
         except NotFound:
             return []
 
     def credential(self, assignment: Assignment, purpose: AssertionPurpose) -> Credential:
-        """Return a self-renewing token that acts for the instance, for one purpose only."""
+        """Return a self-renewing token with which to call the control plane on behalf of the instance.
+
+        The token is valid only for `purpose`, such as reporting a task's progress or rendering a chart.
+        """
         return RenewingCredential(partial(self.icms.assertion, self.cluster_id, assignment.instance_id, purpose))
 
     async def _read(self, assignment: Assignment, path: str, purpose: AssertionPurpose) -> SecretData:

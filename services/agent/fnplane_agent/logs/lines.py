@@ -1,7 +1,10 @@
-"""Turns the raw fragments of a runtime's log into the lines that the agent sends out.
+"""Turns the raw pieces (fragments) of an instance's log into the lines that the agent sends out.
 
-Fragments are joined and secrets are masked, and only then is a long line split. For a line that is redrawn with
-carriage returns, such as a progress bar, the current text is emitted every `REDRAW_SECONDS` and when the line ends.
+Fragments are first joined into lines, and secrets are masked. An overlong line is split only after that, so that a
+split cannot hide a secret from the masking.
+
+A progress bar redraws one line by using carriage returns. Its current text is emitted every `REDRAW_SECONDS`, and again
+when the line ends.
 """
 
 import asyncio
@@ -22,9 +25,13 @@ async def assemble_lines(
     cursor: str,
     previews: AsyncGenerator[LogFragment, None] | None = None,
 ) -> AsyncGenerator[LogLine, None]:
-    """Yield the masked lines of `fragments`, which begin at `cursor`. `previews` can add progress bar updates.
+    """Join raw pieces of a log into whole lines, mask the secrets in them, and yield the lines.
 
-    A separate task reads the fragments, so that a progress bar is emitted on time even while no fragment arrives.
+    `cursor` is the position in the log at which `fragments` begins. `previews` is an optional second source, which
+    supplies the current text of progress bars that have not reached the log yet.
+
+    The sources are read in background tasks, so that a progress bar's text is emitted on time even while the log is
+    silent.
     """
     queue = asyncio.Queue[LogFragment | Exception | None](_READ_AHEAD)
 
@@ -75,7 +82,9 @@ class _OpenLine:
         self.cut_before = cut_before
         """Whether the start of the line may be missing."""
         self.fragment_ends: list[tuple[int, str]] = []
-        """For each fragment of the line, the offset in `text` at which it ends, and its cursor."""
+        """One pair for each raw piece of the line: the offset in `text` where the piece ends, and the log position
+        there.
+        """
         self.is_redrawn = False
         self.state = self.shown = b""
         self.due_at: float | None = None
@@ -90,9 +99,10 @@ class _OpenLine:
 
 
 class LineAssembler:
-    """Joins fragments into masked lines, with one unfinished line for each stream.
+    """Joins the raw pieces of a log into whole lines, and masks the secrets in them.
 
-    Every parameter named `now` is a monotonic time.
+    Stdout and stderr can interleave, so each stream has its own unfinished line. In every method, `now` is a reading of
+    the monotonic clock.
     """
 
     def __init__(self, masker: SecretMasker, cursor: str) -> None:
@@ -139,14 +149,17 @@ class LineAssembler:
         return min((line.due_at - now for line in self._open_lines.values() if line.due_at is not None), default=None)
 
     def due_lines(self, now: float) -> Iterator[LogLine]:
-        """Yield the current text of each progress bar that is due to be emitted."""
+        """Yield the current text of each progress bar whose next scheduled update has come."""
         for line in self._open_lines.values():
             if line.due_at is not None and line.due_at <= now:
                 line.shown, line.due_at = line.state, None
                 yield self._make_line(line, self._masker.mask(line.state[:MAX_LINE_BYTES].decode(errors="replace")))
 
     def finish(self) -> Iterator[LogLine]:
-        """Yield the unfinished lines, at the end of the log or before a gap in it."""
+        """Yield the lines that still lack a newline.
+
+        Call this when the rest of those lines will never arrive: at the end of the log, or where part of it is missing.
+        """
         lines, self._open_lines = self._open_lines, {}
         for line in lines.values():
             if line.text:
@@ -164,9 +177,10 @@ class LineAssembler:
             yield self._make_line(line, mask_spans(line.text, spans))
 
     def _split_off(self, line: _OpenLine, *, cut_after: bool) -> LogLine:
-        """Remove the first piece from an overlong line, and return it masked.
+        """Remove the first piece from an overlong line, and return that piece with its secrets masked.
 
-        The split is at the end of a fragment if one is near the length limit, and never inside a secret.
+        The line is cut near the length limit, preferably between two of the raw fragments from which it was joined. It
+        is never cut inside a secret.
         """
         ends = [end for end, _ in line.fragment_ends if MAX_LINE_BYTES // 2 <= end <= MAX_LINE_BYTES]
         cut = utf8_boundary(line.text, max(ends, default=MAX_LINE_BYTES))

@@ -8,7 +8,11 @@ from urllib.parse import quote
 
 MASK = b"***"
 MIN_SECRET_BYTES = 4
-"""The length of the shortest value to mask. A value such as `1` would match everywhere, which would reveal it."""
+"""The length of the shortest secret value that is masked in logs.
+
+A shorter value, such as `1`, would also match ordinary text. Readers could then guess the value from where the masks
+appear.
+"""
 
 _MAX_OLD_PATTERNS, _MAX_OLD_BYTES = 4000, 512 * 1024
 _FEW_PATTERNS = 50
@@ -17,7 +21,7 @@ Span = tuple[int, int]
 
 
 class SecretMasker:
-    """Finds and masks an instance's current secret values and, up to a limit, its earlier ones."""
+    """Finds and masks an instance's secret values in text. A limited number of replaced values stay masked too."""
 
     def __init__(self) -> None:
         self.values: list[Any] = []
@@ -49,9 +53,10 @@ class SecretMasker:
             self._by_prefix.setdefault(pattern[:MIN_SECRET_BYTES], set()).add(pattern)
 
     def find_spans(self, text: bytes, *, cut_before: bool = False, cut_after: bool = False) -> list[Span]:
-        """Return the sorted, merged byte ranges of the secrets in `text`.
+        """Return the byte ranges of the secrets in `text`, sorted and with overlapping ranges merged.
 
-        If the text was cut at its start or its end, a partial secret at that edge also counts.
+        `cut_before` and `cut_after` say that the text's start or end may be missing. A secret could have been cut in
+        two there, so a partial match at that edge is returned as well.
         """
         spans = list(self._full_matches(text))
         if cut_before:
@@ -110,10 +115,11 @@ def _overlap(first: bytes, second: bytes) -> int:
 
 
 def _patterns(value: Any) -> set[bytes]:
-    """Return the byte strings to mask for one secret value.
+    """Return the byte strings to search for in logs, in order to mask one secret value.
 
-    These are each string and number in the value, and each of their lines. Every one is included as it is, and as it
-    appears when escaped for JSON, for Python's `repr` and for a URL.
+    The value can be any JSON. Every string and number inside it is a pattern, and so is each line of a multi-line
+    string. Each pattern is included unchanged, and also as it looks when escaped for JSON, for Python's `repr` and for
+    a URL.
     """
     texts = {part.strip() for leaf in _leaves(value) for part in (leaf, *leaf.splitlines())}
     texts |= {text.partition(" ")[2] for text in texts if text.lower().startswith(("bearer ", "basic "))}
@@ -129,7 +135,8 @@ def _patterns(value: Any) -> set[bytes]:
 def _leaves(value: Any) -> Iterator[str]:
     """Yield every string and number in a JSON value.
 
-    A string that itself holds JSON, such as a cloud's key file, is yielded whole and then searched as well.
+    A string may itself contain JSON, as a cloud provider's key file does. Such a string is yielded whole, and so are
+    the strings and numbers inside it.
     """
     pending = [value]
     while pending:

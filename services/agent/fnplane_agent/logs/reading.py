@@ -15,7 +15,10 @@ from fnplane_core.loops import backoff
 
 MAX_LINE_BYTES = 16 * 1024
 UNBUFFERED_ENV = {"PYTHONUNBUFFERED": "1"}
-"""The default environment of every instance. Without it, Python buffers what it prints to a pipe."""
+"""The environment variables that every instance gets by default, so that its log appears promptly.
+
+Without them, a Python program would buffer what it prints to a pipe.
+"""
 _RECONNECT_SECONDS, _MAX_RECONNECT_SECONDS = 0.5, 4
 
 
@@ -41,7 +44,10 @@ class LogFragment(NamedTuple):
     stream: int = 0
     """The stream that wrote the fragment. Fragments of stdout and stderr can interleave."""
     is_preview: bool = False
-    """Whether this is an early copy of the log's unfinished last line, which will be delivered again."""
+    """Whether this is only an early look at the log's unfinished last line, used to show progress bars.
+
+    The same text arrives again later, in an ordinary fragment.
+    """
 
 
 class TimestampedRecord(NamedTuple):
@@ -53,13 +59,15 @@ class TimestampedRecord(NamedTuple):
 
 
 class FollowLog(Protocol):
-    """A function that follows one log from a cursor, which every runtime provides."""
+    """The type of a callable that streams an instance's log from a saved position. Every runtime provides one."""
 
     def __call__(self, cursor: str, last: int | None = None) -> AsyncGenerator[LogLine, None]:
-        """Yield the log's lines after `cursor`, until the instance has ended and every line has been read.
+        """Yield the log's lines after the position `cursor`, until the instance has ended and all are read.
 
-        An empty cursor starts at the oldest retained line. With `last`, all but about that many of the existing lines
-        are skipped. Nothing is buffered for a slow reader, which misses the lines that the runtime rotates out.
+        An empty cursor starts at the oldest line that the runtime still has. If `last` is given, skip ahead to roughly
+        the final `last` lines that exist now, and continue from there.
+
+        Lines are not buffered. A slow reader misses any lines that log rotation deletes before it reaches them.
         """
 
 
@@ -69,10 +77,18 @@ class LineSplitter:
     def __init__(self) -> None:
         self.rest = b""
         self.continues = False
-        """Whether the piece that was just yielded, or else `rest`, continues the line of the previous piece."""
+        """Whether the current piece continues an overlong line, and so does not start a new line.
+
+        While `feed` is yielding, the current piece is the one just yielded. Between calls, it is the leftover bytes in
+        `rest`.
+        """
 
     def feed(self, chunk: bytes) -> Iterator[tuple[bytes, int]]:
-        """Yield each complete line with its newline, and the number of bytes fed so far that come after it."""
+        """Add a chunk of the stream, and yield each line that is now complete, including its newline.
+
+        Each line is paired with the number of bytes that follow it in the data received so far. The caller can subtract
+        that number from its read offset to find where the line ends.
+        """
         data, start = self.rest + chunk, 0
         while (end := data.find(b"\n", start, start + MAX_LINE_BYTES + 1) + 1) or len(data) - start > MAX_LINE_BYTES:
             is_cut, end = not end, end or utf8_boundary(data, start + MAX_LINE_BYTES)
@@ -92,10 +108,13 @@ async def follow_timestamped(
     cursor: str,
     last: int | None = None,
 ) -> AsyncGenerator[LogFragment, None]:
-    """Follow the log of a container engine or a kubelet, and reconnect without repeating lines.
+    """Stream a container's log from a container engine or a kubelet, and reconnect without repeating lines.
 
-    `read(since, last)` streams timestamped records from a Unix time in seconds, and may disconnect at any point. The
-    cursor is a timestamp and the number of lines seen with it, because some engines give only whole seconds.
+    `read(since, last)` opens one connection, which yields timestamped records from the Unix time `since` (in seconds).
+    That connection may drop at any point.
+
+    `cursor` is the position to resume from. It consists of a timestamp and the number of lines already read with that
+    timestamp. The number is needed because some engines round timestamps to whole seconds, so many lines can share one.
     """
     latest, count = map(int, (cursor or "0:0").split(":"))
     clock, empty_attempts = asyncio.get_running_loop().time, 0

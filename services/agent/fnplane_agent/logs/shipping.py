@@ -1,7 +1,8 @@
 """Sends an instance's log to the control plane, which keeps it after the instance has ended.
 
-A short burst of output is sent in full. If a function keeps writing more than one batch every `_STEADY_SECONDS`, only
-its latest lines are sent, and the rest are marked as dropped without being read.
+The log is sent in batches, at a limited rate. A short burst of output is sent in full. If a function keeps filling more
+than one batch every `_STEADY_SECONDS`, the agent skips ahead to its latest lines. The skipped lines are never read, and
+the log shows a gap in their place.
 """
 
 import asyncio
@@ -46,9 +47,9 @@ class _RateLimiter:
 
 
 class LogShipper:
-    """Sends the log of one process or container.
+    """Sends the log of one process or container to the control plane, in batches of lines.
 
-    It holds at most two batches in memory, and leaves the rest in the runtime's own log until there is room.
+    At most two batches are held in memory. Further lines stay unread in the runtime's log until a batch has been sent.
     """
 
     def __init__(self, version_id: UUID, source: str, follow: FollowLog) -> None:
@@ -65,7 +66,11 @@ class LogShipper:
         self._batch_limiter, self._full_batch_limiter = _RateLimiter(), _RateLimiter()
 
     def request_flush(self) -> float:
-        """Signal that the log has ended, and return how many more seconds to wait for its last lines to be sent."""
+        """Tell the shipper that the log has ended, so that it sends the remaining lines promptly.
+
+        Return the number of seconds that the caller should still wait for those lines to be sent. The result is 0 once
+        they have been sent, or the wait has timed out.
+        """
         self._flush_requested.set()
         self._flush_requested_at = min(self._flush_requested_at, now := time.monotonic())
         stalled_at = max(self._flush_requested_at, self._delivered_at) + _STALL_SECONDS
@@ -76,7 +81,7 @@ class LogShipper:
         )
 
     async def finish(self) -> None:
-        """Wait until the last lines of an ended log are sent, or until the time allowed for that is over."""
+        """Wait until the remaining lines of a log that has ended are sent, or until a timeout passes."""
         while seconds := self.request_flush():
             await _wait(self.is_done, seconds)
 
@@ -92,7 +97,11 @@ class LogShipper:
         on_done()
 
     async def _ship(self, send: SendBatch) -> None:
-        """Send batches until the log ends. A first, empty batch asks the control plane where to resume."""
+        """Send the log to the control plane in batches, until the log ends.
+
+        The first batch is empty. The control plane replies to it with the position up to which it already has the log,
+        and sending resumes from there.
+        """
         self._cursor = await retry_while_unavailable("Sending a log", partial(send, self._empty_batch)) or ""
         async with background(self._read()):
             while self._lines or not self._is_all_read:
@@ -116,7 +125,10 @@ class LogShipper:
         self._is_due.set()
 
     async def _read_until_skip(self, last: int | None) -> bool:
-        """Read lines into batches. Return True at the end of the log, or False to skip ahead at the rate limit."""
+        """Read the log's lines into batches, and return True when the log ends.
+
+        Return False if lines arrive faster than the rate limit allows. The caller then skips ahead to the latest lines.
+        """
         is_final = last is not None and self._flush_requested.is_set()
         async with aclosing(self._follow(self._cursor, last)) as lines:
             async for line in lines:
@@ -138,7 +150,10 @@ class LogShipper:
 
 
 async def _deliver(send: SendBatch, batch: LogBatch) -> None:
-    """Send a batch, retrying through outages. A batch that is too large is replaced by a marker of a gap."""
+    """Send a batch of log lines to the control plane, retrying through outages.
+
+    If the control plane rejects the batch as too large, send a marker that says that lines are missing instead.
+    """
     try:
         await retry_while_unavailable("Sending a log", partial(send, batch))
     except TooLarge:  # The control plane's body size limit is set lower than a batch.
@@ -152,7 +167,7 @@ async def _wait(event: asyncio.Event, seconds: float) -> None:
 
 
 class LogShipperGroup:
-    """The log shippers of one instance, with one shipper for each source (a process or a container)."""
+    """Sends all the logs of one instance to the control plane, with one `LogShipper` for each process or container."""
 
     def __init__(self, version_id: UUID) -> None:
         self._version_id = version_id
@@ -161,9 +176,10 @@ class LogShipperGroup:
         self._unstarted = asyncio.Queue[LogShipper]()
 
     def add(self, follow: FollowLog, source: str = "", run: object = None) -> None:
-        """Start shipping a source's log, unless it is being shipped already.
+        """Start sending the log of the process or container named `source`, unless it was already added.
 
-        A source whose log has ended is shipped again if `run` has changed, as it does when a container restarts.
+        `run` identifies the current run of that container. If the earlier log has ended and `run` differs, the
+        container has restarted, and its log is sent anew.
         """
         existing = self._shippers.get(source)
         if existing is None or (self._runs[source] != run and existing.is_done.is_set()):
@@ -171,7 +187,7 @@ class LogShipperGroup:
             self._unstarted.put_nowait(self._shippers[source])
 
     def forget_all_but(self, sources: Set[str]) -> None:
-        """Drop the finished shippers whose sources are not in `sources`."""
+        """Forget the logs that have been sent completely, except those of the containers named in `sources`."""
         for source in self._shippers.keys() - sources:
             if self._shippers[source].is_done.is_set():
                 del self._shippers[source], self._runs[source]
@@ -183,14 +199,18 @@ class LogShipperGroup:
                 group.create_task((await self._unstarted.get()).run(send, on_done))
 
     def try_finish(self) -> bool:
-        """Flush the logs of an ended instance without blocking, and return whether the wait for them is over.
+        """Ask for the remaining log lines of an ended instance to be sent, without blocking.
 
-        The wait is over when the last lines have been sent, or have timed out, counting from the first call.
+        Return True once the lines have been sent, or a timeout has passed. The timeout starts at the first call, so the
+        caller can simply call this again until it returns True.
         """
         return not sum(shipper.request_flush() for shipper in self._shippers.values())
 
     async def finish(self, only: Set[str] | None = None) -> None:
-        """Wait briefly for the last lines of ended logs to be sent. `only` limits the wait to those sources."""
+        """Wait briefly until the remaining lines of logs that have ended are sent.
+
+        If `only` is given, wait only for the logs of the processes or containers that it names.
+        """
         await asyncio.gather(
             *(shipper.finish() for source, shipper in self._shippers.items() if only is None or source in only)
         )

@@ -21,7 +21,10 @@ _EXCERPT_CHARS, _MASKED_CHARS = 4000, 64 * 1024
 
 
 def log_excerpt(log: str, masker: SecretMasker) -> str:
-    """Return the end of a log for a failure report, masked and with only the final text of each progress bar."""
+    """Return the last lines of a log, for inclusion in a failure report.
+
+    Secrets are masked, and each progress bar is reduced to the text that it showed last.
+    """
     lines = [line.rstrip("\r").rpartition("\r")[2] for line in log.removesuffix("\n").split("\n")[-EXCERPT_LINES:]]
     return masker.mask("\n".join(lines)[-_MASKED_CHARS:])[-_EXCERPT_CHARS:]
 
@@ -38,7 +41,7 @@ class StartRequest:
     """The cache directory of each model and resource, keyed by its mount path, such as `models/llama`."""
     record_event: Callable[[RuntimeEvent], None]
     before_start: Callable[[], Awaitable[None]]
-    """A hook that the runtime awaits when everything is prepared, just before it runs the workload."""
+    """A callback that the runtime awaits just before it starts the instance's process or container."""
 
 
 class RunningProgram(FunctionEndpoint, Protocol):
@@ -55,7 +58,7 @@ class RunningProgram(FunctionEndpoint, Protocol):
         """Whether the workload has exited with code 0."""
 
     async def wait(self) -> str:
-        """Wait until no process of the workload is left, and return a sentence that says how it ended."""
+        """Wait until all of the instance's processes have exited, and return a sentence that says how it ended."""
 
     def write_secrets(self, secrets: SecretFiles) -> None:
         """Replace the files from which the workload reads its secrets."""
@@ -74,7 +77,10 @@ class RunningProgram(FunctionEndpoint, Protocol):
 
     @property
     def log_cursor_file(self) -> Path:
-        """The file that records how far the log has been exported. It is removed with the workload."""
+        """The file that records how much of the log has been exported to the account's telemetry endpoint.
+
+        The file is deleted when the instance's other files are.
+        """
 
     def remove(self) -> None:
         """Delete the files and other remains of a workload that has ended."""
@@ -89,19 +95,19 @@ class Runtime(Protocol):
 
     @property
     def firewall_error(self) -> str | None:
-        """The reason that containers are not firewalled from the host, or None.
+        """The reason that no firewall protects the host from its containers, or None if there is no such problem.
 
-        While this is set, the runtime starts only the instances of the cluster's owner.
+        While this is set, the runtime starts instances only for the account that owns the cluster.
         """
 
     async def watch(self, on_change: Callable[[], None]) -> None:
         """Run the runtime's background work, and call `on_change` when `error` or `firewall_error` changes."""
 
     async def start(self, request: StartRequest) -> RunningProgram:
-        """Start a workload. A cancelled start leaves nothing behind.
+        """Start an instance's process or container. If the call is cancelled, nothing is left behind.
 
-        Raises `StartFailed`, or `Unavailable` if the caller should try again.
+        Raises `StartFailed` for a permanent failure, or `Unavailable` if the caller should try again.
         """
 
     def adopt(self) -> list[RunningProgram]:
-        """Return the workloads that an earlier agent left, whether they are running or have ended."""
+        """Return the processes or containers that an earlier run of the agent left, whether running or ended."""

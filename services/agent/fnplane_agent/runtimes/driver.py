@@ -17,7 +17,11 @@ from fnplane_core.clients.credentials import Credential
 
 @dataclass(frozen=True)
 class ClusterMembership:
-    """The cluster's id, and the means by which its agent and its workers connect to the control plane."""
+    """What the agent needs in order to act for its cluster.
+
+    That is the cluster's id, its credential for the control plane, and a way to open a message bus connection for each
+    instance.
+    """
 
     cluster_id: UUID
     token: Credential
@@ -25,7 +29,10 @@ class ClusterMembership:
 
 
 class ClusterDriver(Protocol):
-    """Creates and adopts instances on one host or one Kubernetes cluster, and reports its capacity."""
+    """Runs instances on one host or one Kubernetes cluster, and reports the capacity that is available there.
+
+    A driver creates new instances, and takes over those that an earlier run of the agent left.
+    """
 
     @property
     def keeps_instances(self) -> bool:
@@ -38,9 +45,10 @@ class ClusterDriver(Protocol):
         """Return the cluster's capacity, runtimes and health. Raises `Unavailable` until those are known."""
 
     async def adopt(self, assigned: Mapping[str, Assignment], location: ClusterLocation) -> list[Instance]:
-        """Return the instances, running or ended, that an earlier agent left. Raises `Unavailable`.
+        """Return the instances, running or ended, that an earlier run of the agent left, so as to take them over.
 
-        Each instance is returned only once.
+        Repeated calls never return the same instance twice. Raises `Unavailable` if the cluster's state is not known
+        yet.
         """
 
     def create(self, assignment: Assignment, location: ClusterLocation) -> Instance:

@@ -12,19 +12,21 @@ from fnplane_core.net.egress import EgressDenied, EgressGuard
 REGISTRY_OUTAGE = re.compile(
     r"dial tcp|timeout|deadline exceeded|toomanyrequests|qps exceeded|(status:?|code|:) (429|50\d)\b", re.IGNORECASE
 )
-"""Matches the message of a pull that failed because the registry was down or throttling.
+"""Matches the error message of an image pull that failed because the registry was down or rate limiting.
 
-Engines and kubelets give every failed pull the same status, so only the text tells an outage from a denial.
+Container engines and kubelets give every failed pull the same status. Only the message distinguishes an outage from a
+denial of access.
 """
 
 _DNS_TIMEOUT_SECONDS = 3
 
 
 async def check_registry(image: str, egress_guard: EgressGuard) -> None:
-    """Raise `StartFailed` if the egress policy does not allow the image's registry.
+    """Raise `StartFailed` if the image's registry is at an address that tenants are not allowed to reach.
 
-    The engine or the kubelet makes the connection, so the agent can only check beforehand. A host name that does not
-    resolve here is allowed, because the engine may have a mirror or a proxy for it.
+    The container engine or the kubelet pulls the image, so the agent cannot check the connection itself. It checks the
+    registry's host beforehand instead. A host name that the agent cannot resolve is allowed, because the pull may go
+    through a mirror or a proxy.
     """
     try:
         registry = urlsplit(f"//{registry_of(image)}")

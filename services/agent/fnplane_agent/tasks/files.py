@@ -1,4 +1,4 @@
-"""Lists the files in a task's results directory, and splits any number of them into archive-sized parts."""
+"""Lists the files in a task's results directory, and splits them into groups that each fit in one zip archive."""
 
 import hashlib
 import os
@@ -26,9 +26,10 @@ class ResultFile(NamedTuple):
     """The path relative to the results directory."""
     size: int
     fingerprint: bytes
-    """A hash of the file's path, inode, size and times, which changes whenever the file does.
+    """A hash of the file's path, inode, size and timestamps, which changes whenever the file does.
 
-    It is compared only for equality, so a jump of the system clock cannot hide a change.
+    Changes are detected by comparing fingerprints, and never by asking which timestamp is later. A jump of the system
+    clock therefore cannot hide a change.
     """
 
 
@@ -43,9 +44,10 @@ def digest(files: Iterable[ResultFile]) -> str:
 
 
 def walk(directory: str, root: str, on_unstorable: OnUnstorable) -> Iterator[ResultFile]:
-    """Yield the readable regular files under the folder `root`, without following symlinks.
+    """Yield the readable regular files under `root`, a subfolder of a task's results directory.
 
-    An empty `root` means the whole results directory, except for the progress file.
+    If `root` is empty, the whole results directory is listed, except for the task's progress file. Symlinks are not
+    followed.
     """
     unread = [root]
     while unread:
@@ -95,7 +97,10 @@ def _stat_if_readable(
 def split_into_parts(
     files: Iterable[ResultFile], max_bytes: int | None, on_unstorable: OnUnstorable
 ) -> Iterator[list[ResultFile]]:
-    """Group files into lists that each fit in a zip of `max_bytes`. Report and skip a file that cannot fit."""
+    """Split files into groups that each fit in a zip archive of `max_bytes`, and yield the groups.
+
+    A file that is too large on its own is skipped, and `on_unstorable` is called with a message about it.
+    """
     part: list[ResultFile] = []
     capacity, size = float("inf") if max_bytes is None else max_bytes - _ZIP_HEADER_BYTES, 0
     for file in files:

@@ -44,10 +44,11 @@ class TaskProgressFile(ApiModel):
 async def follow(
     directory: str, task_id: UUID, timeout: timedelta, has_exited: Callable[[], bool]
 ) -> AsyncIterator[TaskProgressFile]:
-    """Poll the progress file until the task exits, and yield it whenever its name or percentage changes.
+    """Poll a task's progress file until the task exits, and yield the parsed content when progress changes.
 
-    Raises `InvalidProgress` if the file stays invalid, or if `lastUpdatedAt` does not change within `timeout`. That
-    field is never compared with the system clock, which may jump.
+    Progress has changed if the `name` or `percentComplete` field has. Raises `InvalidProgress` if the file stays
+    invalid, or if its `lastUpdatedAt` field keeps the same value for longer than `timeout`. That field is never
+    compared with the system clock, which may jump.
     """
     latest: TaskProgressFile | None = None
     seen, is_last = None, False
@@ -84,7 +85,10 @@ def _is_disk_full(directory: str) -> bool:
 
 
 def read(directory: str) -> bytes | None:
-    """Return the progress file's bytes, up to one past the size limit, or None if there is no such file."""
+    """Return the bytes of a task's progress file, or None if there is no such file.
+
+    Reading stops one byte past the size limit, which is enough for the caller to see that a file is too large.
+    """
     try:
         with open_output(directory, FILE_NAME) as file:
             return file.read(MAX_PROGRESS_BYTES + 1)
@@ -115,5 +119,8 @@ def parse(text: bytes, task_id: UUID) -> TaskProgressFile:
 
 
 def _finite_or_none(text: str) -> float | None:
-    """Parse a JSON number, and map NaN and infinity to None. Python writes a diverged loss as NaN, which JSON lacks."""
+    """Parse a number from a task's progress file, and return None in place of NaN or infinity.
+
+    JSON does not allow those values, but a Python task may write them, for example when a training loss diverges.
+    """
     return number if math.isfinite(number := float(text)) else None

@@ -1,4 +1,7 @@
-"""Sends a task's progress and results to the `tasks` service. During an outage, reports queue in order."""
+"""Sends a task's progress and results to the `tasks` service.
+
+While that service is unreachable, reports are queued, and they are later sent in order.
+"""
 
 import asyncio
 import logging
@@ -29,15 +32,18 @@ class _TaskDeleted(Exception):
 
 
 class TaskReporter:
-    """Reports one task's progress to the control plane, and uploads its files.
+    """Reports one task's progress to the control plane, and uploads its result files.
 
-    A task that has reported 100% gets `exit_seconds` to exit, so that its exit code can decide whether it succeeded.
-    While it is still writing files it gets longer, up to its grace period.
+    Once a task has reported 100%, the reporter waits `exit_seconds` for it to exit, so that its exit code can decide
+    whether it succeeded. If the task is still writing files, the wait is extended, up to the task's grace period. A
+    task that still has not exited is reported as complete.
 
-    `outcome` returns the final report of a task that has exited by itself. Normally the end of the instance conveys
-    that result, after the uploads. The reporter sends it earlier only if the uploads keep failing.
+    `outcome` is a callback that returns the success or failure of a task that has exited by itself. The control plane
+    normally learns that from the agent, after the uploads. If the uploads keep failing, the reporter sends the outcome
+    itself.
 
-    `keeps_unstored_files` says that the caller keeps what cannot be uploaded, so the reporter may give up on it.
+    Set `keeps_unstored_files` if the caller preserves files that cannot be uploaded. Only then may the reporter give up
+    on such files.
     """
 
     def __init__(
@@ -53,7 +59,7 @@ class TaskReporter:
         keeps_unstored_files: bool = False,
     ) -> None:
         self.is_stopped = False
-        """Whether the task has been told to stop. The reporter's owner sets this."""
+        """Whether the task has been told to stop. The code that created the reporter sets this."""
         self._task_id = launch.id
         self._uploader = (
             ResultUploader(directory, client, self._send, self._send_upload_failure) if launch.uploads else None
@@ -77,16 +83,20 @@ class TaskReporter:
         return self._last_ack.is_deleted
 
     async def run(self) -> None:
-        """Report until the task has exited and its files are uploaded, or the control plane wants no more.
+        """Send the task's progress and result files, until the task has exited and its files are uploaded.
 
-        Raises `UploadAbandoned` if some files can never be uploaded.
+        Return sooner if the control plane needs no more reports, for example because the task was deleted. Raises
+        `UploadAbandoned` if some files can never be uploaded.
         """
         with suppress(_TaskDeleted):
             async with background(self._watch_progress()):
                 await self._send_reports()
 
     async def _watch_progress(self) -> None:
-        """Queue a report for each change of the progress file, and then None when the task has exited."""
+        """Queue a report for each change of the task's progress file.
+
+        When the task has exited, queue None to mark the end of the reports.
+        """
         try:
             async for progress_file in self._progress_updates:
                 await self._queue.put(TaskReport(progress=progress_file.progress))
@@ -116,9 +126,10 @@ class TaskReporter:
             await self._send(TaskReport(has_unstored_files=False))
 
     async def _next_report(self) -> TaskReport | None:
-        """Wait for the next report to send, or return None when the task has exited.
+        """Wait for the next report to send to the control plane, or return None when the task has exited.
 
-        A task that stays at 100% without exiting or changing its files is reported as complete.
+        A task may reach 100% and then keep running. Once such a task has stopped changing its files, or its grace
+        period has passed, return a report that declares it complete.
         """
         if self._percent < 100 or self._last_ack.is_final:
             return await self._next_report_within(_HEARTBEAT_SECONDS)
@@ -130,7 +141,7 @@ class TaskReporter:
         return report
 
     async def _next_report_within(self, seconds: float) -> TaskReport | None:
-        """Return the next queued report, or an empty one, which serves as a heartbeat, after `seconds`."""
+        """Return the next queued report. If none arrives within `seconds`, return an empty report as a heartbeat."""
         try:
             async with asyncio.timeout(seconds):
                 return await self._queue.get()
@@ -145,9 +156,10 @@ class TaskReporter:
         return self._last_ack.latest.percent if self._last_ack.latest else 0
 
     def _is_out_of_time(self) -> bool:
-        """Return whether to give up on files that cannot be uploaded.
+        """Return whether to give up on result files that cannot be uploaded.
 
-        That requires that the caller keeps such files, and that the task exited more than a grace period ago.
+        Two conditions must hold. The reporter was created with `keeps_unstored_files`, so the files will not be lost.
+        And the time since the task exited is longer than its grace period.
         """
         return self._keeps_unstored_files and time.monotonic() - self._exited_at > self._grace_seconds
 
@@ -170,7 +182,11 @@ class TaskReporter:
             await self._send(TaskReport(lingers=True))
 
     async def _send_upload_failure(self, reason: str, failures: int) -> None:
-        """Report a failed upload. After several failures in a row, include the task's outcome if it is known."""
+        """Tell the control plane that an upload of the task's files has failed.
+
+        After several failures in a row, also say whether the task itself succeeded, if that is known. The uploads then
+        no longer hold up that news.
+        """
         if failures.bit_count() == 1:
             log.warning("The files of task %s cannot be stored yet. %s", self._task_id, reason)
         outcome = self._outcome() if self._has_exited() else TaskReport(lingers=self._completed_while_running)

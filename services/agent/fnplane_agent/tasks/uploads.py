@@ -1,4 +1,8 @@
-"""Uploads a task's files: the directory that each result names, and finally all files that are new or changed."""
+"""Uploads a task's result files to the control plane.
+
+When the task's progress file names a subdirectory of its results, that subdirectory is uploaded. At the end, all files
+that are new or have changed since their upload are uploaded too.
+"""
 
 import asyncio
 import re
@@ -50,10 +54,13 @@ class ResultUploader:
         self._on_failure = on_failure
         self._uploaded_files: set[bytes] = set()
         self._uploaded_parts: set[str] = set()
-        """The digests of the parts that have been uploaded. `_uploaded_files` has the fingerprints of their files."""
+        """One hash for each group of files that has been uploaded as an archive, so that no group is uploaded twice."""
 
     async def begin(self) -> None:
-        """Tell the control plane to expect files, and find out which ones an earlier agent or sidecar has uploaded."""
+        """Tell the control plane that the task will upload files, and learn which files it already has.
+
+        It may have some if the agent or the sidecar has restarted while the task was running.
+        """
         ack = await self._send_report(TaskReport(has_unstored_files=True))
         self._uploaded_parts = set(ack.digests)
 
@@ -68,14 +75,20 @@ class ResultUploader:
         await asyncio.to_thread(find_uploaded)
 
     def has_directory(self, name: str) -> bool:
-        """Return whether a result's name is that of a subdirectory of the results. Any other name is only a label."""
+        """Return whether `name`, from the task's progress file, is a subdirectory of the task's results directory.
+
+        If it is not, the name only labels a step of the task, and there is nothing to upload for it.
+        """
         if _DIRECTORY_NAME.fullmatch(name):
             with suppress(OSError), open_directory(self._directory, name):
                 return True
         return False
 
     async def upload_directory(self, step: TaskProgress) -> None:
-        """Upload the directory that a progress report names. Unstorable files are left for `upload_remainder`."""
+        """Upload the subdirectory of the task's results that a progress report names.
+
+        Files that are unreadable or too large are skipped. The final upload, `upload_remainder`, tries them again.
+        """
         sent: set[str] = set()
 
         async def attempt() -> None:
@@ -86,10 +99,11 @@ class ResultUploader:
         await self._retry(attempt)
 
     async def upload_remainder(self, percent: int, is_out_of_time: Callable[[], bool]) -> None:
-        """Upload every file that is new or has changed since it was last uploaded.
+        """Upload every result file that is new, or has changed since it was last uploaded.
 
-        An outage is retried without limit. A file that is unreadable or too large raises `UploadAbandoned`, but only
-        once all other files are uploaded and `is_out_of_time` returns True.
+        During an outage of the control plane, the upload is retried without limit. A file that is unreadable or too
+        large is retried until `is_out_of_time` returns True. `UploadAbandoned` is then raised, after all other files
+        have been uploaded.
         """
         step, sent = TaskProgress(percent=percent, name=REMAINDER_NAME, is_rest=True), set[str]()
         saw_unstorable = False
@@ -127,9 +141,10 @@ class ResultUploader:
     async def _upload_parts(
         self, step: TaskProgress, root: str, listed: Iterator[ResultFile], sent: set[str], on_unstorable: OnUnstorable
     ) -> None:
-        """Upload files as one archive for each part, skipping the parts that have been uploaded.
+        """Split the files of one result into groups, and upload each group as a zip archive.
 
-        `sent` collects the digests of this result's parts, so that a retry resumes after them.
+        The hash of each uploaded group is added to `sent`. A retry passes the same set, and so skips the groups that
+        are already uploaded.
         """
         parts = files.split_into_parts(listed, self.max_archive_bytes, on_unstorable)
         while part := await asyncio.to_thread(next, parts, None):

@@ -1,1 +1,1 @@
-"""Exports an instance's logs, metrics and traces to its owner's OTLP endpoints."""
+"""Exports an instance's logs, metrics and traces to the OpenTelemetry (OTLP) endpoints of its account."""

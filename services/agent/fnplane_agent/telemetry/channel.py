@@ -30,7 +30,10 @@ class ExportError(Exception):
 
 
 class OtlpChannel:
-    """The HTTP clients for one signal (logs, metrics or traces) of one instance. No connection is shared."""
+    """Sends one kind of an instance's telemetry (logs, metrics or traces) over OTLP.
+
+    Each channel has its own HTTP clients, and shares no connection with another channel.
+    """
 
     def __init__(self, signal: Signal, egress_guard: EgressGuard) -> None:
         self._signal = signal
@@ -65,10 +68,10 @@ class OtlpChannel:
         await self._post(destination, f"/v1/{self._signal.lower()}", headers, gzip.compress(body, 1))
 
     async def _send_grpc(self, destination: TelemetryDestination, body: bytes) -> None:
-        """Send a batch as a unary gRPC call.
+        """Send a batch of telemetry as a unary gRPC call. Raises `ExportError` if the call fails.
 
-        The HTTP client hides trailers, so the result is inferred: an error has its status in the response headers or
-        has no message, and a success has a message.
+        gRPC normally puts the status in HTTP trailers, which the HTTP client does not expose. The call therefore counts
+        as successful if the response has a gRPC message in its body, and no error status in its headers.
         """
         path = f"/opentelemetry.proto.collector.{_GRPC_SERVICES[self._signal]}/Export"
         headers = {"content-type": "application/grpc", "te": "trailers"}

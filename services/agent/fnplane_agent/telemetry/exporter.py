@@ -47,9 +47,10 @@ class TelemetryExporter:
         self._closed.set()
 
     async def flush(self, *, has_ended: bool, seconds: float = FLUSH_SECONDS) -> None:
-        """Send what is still buffered and stop, waiting at most `seconds`.
+        """Send the telemetry that is still buffered and stop exporting, waiting at most `seconds`.
 
-        If the instance has not ended, the rest of its log is left for the next agent.
+        If the instance has not ended, as when only the agent is stopping, its remaining log is not sent now. The agent
+        sends it after restarting.
         """
         self._has_ended = has_ended
         self._closing.set()

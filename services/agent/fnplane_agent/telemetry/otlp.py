@@ -21,7 +21,8 @@ _CUMULATIVE = metrics_pb2.AGGREGATION_TEMPORALITY_CUMULATIVE
 class OtlpEncoder:
     """Builds the bodies of OTLP export requests for one instance.
 
-    It serialises the data messages, such as `LogsData`, which have the same encoding as the export requests.
+    It serialises OTLP's data messages, such as `LogsData`, instead of its request messages, such as
+    `ExportLogsServiceRequest`. The two have the same wire format.
     """
 
     def __init__(self, resource: Mapping[str, str]) -> None:
@@ -53,7 +54,7 @@ class OtlpEncoder:
         return bytes(data.SerializeToString())
 
     def metrics(self, families: Iterable[Metric]) -> bytes:
-        """Encode Prometheus metric families. Each must have exactly one series, that of the instance."""
+        """Encode Prometheus metric families as an OTLP request body. Each family must have exactly one time series."""
         data = metrics_pb2.MetricsData()
         records = data.resource_metrics.add(resource=self._resource).scope_metrics.add(scope=_SCOPE).metrics
         for family in families:

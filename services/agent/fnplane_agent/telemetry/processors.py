@@ -1,6 +1,7 @@
-"""The loops that batch and send logs, metrics and spans.
+"""The loops that export an instance's logs, metrics and spans in batches.
 
-Each loop holds one batch and a bounded queue, and pauses between batches so that it does not slow down calls.
+Each loop limits its memory to one batch and a bounded queue. It shares an event loop with the function's calls, so it
+pauses between batches to avoid slowing them down.
 """
 
 import asyncio
@@ -28,9 +29,9 @@ _METRICS_SECONDS, _MAX_RETRY_SECONDS = 15, 10
 
 @dataclass(frozen=True)
 class BatchProcessors:
-    """The export loops of one instance, one for each signal.
+    """The three loops that export one instance's logs, metrics and spans.
 
-    Once `closing` is set, each loop sends what is left without retrying, and returns.
+    Once the event `closing` is set, each loop sends what is left without retrying, and returns.
     """
 
     sender: OtlpSender
@@ -59,9 +60,10 @@ class BatchProcessors:
             await self._pause(_BUSY_SECONDS if len(batch) == _BATCH_SPANS else _IDLE_SECONDS)
 
     async def export_logs(self, log: LogSource) -> None:
-        """Export the log's lines in batches.
+        """Export the lines of an instance's log in batches.
 
-        The saved cursor advances only past lines that were sent, so a crash can repeat lines but never lose them.
+        The position in the log is saved only after the lines before it have been sent. After a crash of the agent, some
+        lines may therefore be sent twice, but none is skipped.
         """
         queue, all_read = asyncio.Queue[LogLine](_BATCH_LINES), asyncio.Event()
         sent = saved = log.load_cursor()

@@ -26,13 +26,16 @@ class LogSource:
 
     follow: FollowLog
     load_cursor: Callable[[], str]
-    """Returns the cursor up to which an earlier agent exported the log, or "" to start at the beginning."""
+    """A callback that returns the saved position up to which the log has already been exported.
+
+    It returns "" if there is no saved position, and the export then starts at the beginning.
+    """
     save_cursor: Callable[[str], Awaitable[None]]
     save_interval_seconds: float = 0
 
     @classmethod
     def with_cursor_file(cls, path: Path, follow: FollowLog) -> Self:
-        """Return a source that keeps its cursor in the file at `path`."""
+        """Return a `LogSource` that uses the file at `path` to save how far the log has been exported."""
 
         async def save(cursor: str) -> None:
             with suppress(OSError):
@@ -43,7 +46,7 @@ class LogSource:
 
 @dataclass(frozen=True)
 class MetricsAndSpans:
-    """A function that collects an instance's metrics, and the queue of its finished spans."""
+    """An instance's metrics and traces: a callback that collects the metrics, and a queue of finished spans."""
 
     metrics: Callable[[], Iterable[Metric]]
     spans: deque[OwnerSpan]
@@ -54,7 +57,7 @@ class MetricsAndSpans:
 
 
 class TaskTelemetry:
-    """The telemetry of a task, which takes no calls: a gauge of its running time, and one span for the whole run."""
+    """The metrics and traces of a task: a gauge of its running time, and one span that covers its whole run."""
 
     def __init__(self, assignment: Assignment, started_at: datetime) -> None:
         self.source = MetricsAndSpans(self._metrics, deque())
@@ -62,7 +65,7 @@ class TaskTelemetry:
         self._started_at = started_at
 
     def end(self, *, succeeded: bool) -> None:
-        """Queue the span for the whole run, if it is sampled.
+        """Queue the trace span that covers the task's whole run, if trace sampling selects this task.
 
         The trace id is the task's id, so that the trace is easy to find and the task can add spans of its own.
         """

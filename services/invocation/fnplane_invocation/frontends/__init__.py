@@ -1,1 +1,4 @@
-"""The frontends, each of which accepts calls in one protocol and submits them to the call pipeline."""
+"""The frontends, each of which accepts function calls in one protocol.
+
+All of them pass their calls to the same pipeline, which authenticates, routes and dispatches them.
+"""

@@ -1,1 +1,4 @@
-"""The steps that all frontends share: authentication, routing, dispatch, revocation, metrics and usage."""
+"""The call handling that is the same for every protocol.
+
+It authenticates, routes and dispatches calls, ends those whose caller loses access, and records metrics and usage.
+"""

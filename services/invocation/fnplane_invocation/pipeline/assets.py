@@ -1,4 +1,7 @@
-"""Resolves the input assets of a call. `api` checks who owns them, and the blob store holds their content."""
+"""Finds a call's input assets, which are files that the caller uploaded beforehand.
+
+The `api` service checks that the caller's account owns each asset. The content is read from the blob store.
+"""
 
 from functools import partial
 from uuid import UUID
@@ -10,7 +13,7 @@ from fnplane_relay.dispatcher import AssetSource
 
 
 class AssetResolver:
-    """Turns an account's asset ids into sources from which a call can stream the assets' content."""
+    """Looks up an account's uploaded assets by id, and returns a way to stream each one's content to a function."""
 
     def __init__(self, api: ApiClient, blobs: ExpiringBlobStore | None) -> None:
         self._api = api

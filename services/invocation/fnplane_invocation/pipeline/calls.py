@@ -25,7 +25,7 @@ _DRAIN_POLL_SECONDS = 0.1
 
 
 class CallPipeline:
-    """Authenticates, admits and submits calls on behalf of all frontends."""
+    """Authenticates, routes, rate limits and queues function calls, whichever protocol they arrived in."""
 
     def __init__(
         self,
@@ -48,9 +48,10 @@ class CallPipeline:
         self._trace_ratio = trace_ratio if tracing.is_exported() else None
 
     async def authenticate(self, context: RequestContext, *, is_poll: bool = False) -> Principal:
-        """Authenticate a request, require the scope to invoke functions, and return the caller.
+        """Authenticate a request, check that its credential may invoke functions, and return the caller.
 
-        While this replica or its gateway is draining, every request except a poll is rejected.
+        While this replica or the gateway in front of it is shutting down, new calls are rejected with `Unavailable`.
+        Polls for the results of earlier calls are still accepted.
         """
         if not is_poll and (context.arrived >= self._drain.began_at or DRAINING_HEADER in context.headers):
             raise _draining_error()
@@ -62,7 +63,8 @@ class CallPipeline:
     async def read_body(self, context: RequestContext, limit: int) -> bytes:
         """Read the whole request body, for frontends that need it before they authenticate the caller.
 
-        The caller is authenticated as soon as more than 1 MiB is buffered. Raises `TooLarge` above `limit` bytes.
+        To keep an anonymous client from filling memory, the caller is authenticated as soon as more than 1 MiB has
+        arrived. Raises `TooLarge` if the body exceeds `limit` bytes.
         """
         parts, size, authenticated = [], 0, False
         expected = int(context.headers.get(b"content-length", 0))
@@ -79,19 +81,29 @@ class CallPipeline:
         raise TooLarge(f"The body is larger than {limit} bytes (FNPLANE_MAX_BUFFERED_BYTES).")
 
     async def admit(self, context: RequestContext, caller: Principal, target: CallTarget) -> Route:
-        """Choose the function version for a call, apply its rate limit, and return its route."""
+        """Choose the function version for a call, and apply that version's rate limit.
+
+        Return the version's `Route`, which has what is needed to send calls to it.
+        """
         route = _require_no_token_limit(await self._route_table.choose(caller, target))
         await self.admit_to_route(context, caller, target, route)
         return route
 
     async def reauthorize(self, caller: Principal, route: Route) -> Route:
-        """Authorize another call in a sticky session, and return the current route. No rate limit is charged."""
+        """Check that the caller may make a further call in an open sticky session.
+
+        Return the up-to-date `Route` of the session's function version. The call does not count against the rate limit.
+        """
         return _require_no_token_limit(await self._route_table.reauthorize(caller, route))
 
     async def admit_to_route(
         self, context: RequestContext, caller: Principal, target: CallTarget, route: Route
     ) -> None:
-        """Record the route that was chosen for a call, count the call, and apply the version's rate limit."""
+        """Accept a call for a function version that has already been chosen.
+
+        This stores the version's `route` in `context`, counts the call in the metrics, and applies the version's rate
+        limit.
+        """
         context.route, context.account, context.names_version = route, caller.account, target.version_id is not None
         self._metrics.count_call(route, caller.account)
         if route.rate_limit:
@@ -107,9 +119,10 @@ class CallPipeline:
         timeout_seconds: int,
         request_id: bytes = b"",
     ) -> RequestStart:
-        """Build the frame that starts a call.
+        """Build the first bus message of a call, which carries its method, path and headers to the instance.
 
-        Pass `request_id` to tell the function that this continues an earlier call.
+        The function receives a request id in the `nvcf-reqid` header, which is normally new. For a poll, pass the
+        earlier call's id as `request_id`, so that the function knows which call is meant.
         """
         call_id = str(uuid4())
         headers = requests.forwarded_headers(client_headers, target, caller, request_id or call_id.encode())
@@ -133,10 +146,10 @@ class CallPipeline:
         model: str | None = None,
         to_inference_url: bool = False,
     ) -> Call:
-        """Submit a call to the dispatcher, and return it.
+        """Hand a call to the dispatcher, which queues it until an instance is free, and return the call.
 
-        The client's request body is streamed, unless `body` is given. If there are assets, this returns only after they
-        have been sent.
+        If `body` is given, it is the request body. Otherwise the body is streamed from the client. If the call has
+        input assets, this returns only after they have been sent to the instance.
         """
         account, priority, rest = caller.account, route.priority_of(caller.account) or 0, b""
         asset_call = AssetCall(request, account, assets, priority=priority) if assets else None
@@ -170,7 +183,10 @@ class CallPipeline:
         return call
 
     def _move(self, context: RequestContext, call: Call, to_inference_url: bool, route: Route) -> None:
-        """Move a queued call to another version's queue. No instance has admitted it, so it cannot run twice."""
+        """Move a queued call to the queue of another version of its function.
+
+        No instance has accepted the call yet, so moving it cannot make it run twice.
+        """
         assert call.pool
         call.pool.finish(call)
         call.pool, context.route = None, route
@@ -188,7 +204,10 @@ class CallPipeline:
             self._start_span(context, route, request)
 
     async def reject_queued_on_drain(self) -> None:
-        """Once the replica drains, keep rejecting queued calls, including those that workers refuse later."""
+        """Wait until this replica is shutting down, then reject the calls that are still queued after a short delay.
+
+        The rejection repeats until cancelled, because a call returns to the queue if an instance refuses it.
+        """
         await self._drain.begun.wait()
         await asyncio.sleep(self._drain.queue_seconds)
         while True:
@@ -197,12 +216,19 @@ class CallPipeline:
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
     def record_demand(self, version: str) -> None:
-        """Report load on a version for a request that bypasses the dispatcher's queue."""
+        """Tell the autoscaler that a function version is in use, for a request that is not queued like other calls.
+
+        Without this, such a request would not count as demand for the version's instances.
+        """
         self._dispatcher.request_instance(version)
 
     @staticmethod
     def _is_sampled(headers: dict[bytes, bytes], ratio: float) -> bool:
-        """Return whether to trace a call: by the sampled flag of its `traceparent`, or else at random by `ratio`."""
+        """Return whether to trace a call.
+
+        If the call has a `traceparent` header, follow its sampled flag. Otherwise trace the call with probability
+        `ratio`.
+        """
         parent = headers.get(b"traceparent")
         return parent[-1] in b"13579bdf" if parent else random.random() < ratio
 

@@ -1,4 +1,4 @@
-"""The state of one HTTP request at a frontend, and its link to the call or poll that serves it."""
+"""The state of one client's HTTP request while it is served, whether it calls a function or polls for a result."""
 
 import asyncio
 import time
@@ -31,12 +31,19 @@ class CallerDisconnected(Exception):
 
 
 class RequestContext:
-    """One client request: its ASGI channels, its caller and route, and the call or poll that serves it."""
+    """The state of one client request while it is being served.
+
+    It holds the request's ASGI channels, the caller, the function version that was chosen, and the exchange with the
+    instance. That exchange is either a new call, or a poll for the result of an earlier call.
+    """
 
     is_billed = True
     caller: Principal | None = None
     polled: tuple[CallTarget, bool] | None = None
-    """For a poll: the version that is polled, and whether it belongs to another account."""
+    """Set if the request polls for the result of an earlier call.
+
+    The pair holds that call's function version, and whether the version belongs to an account other than the caller's.
+    """
     revoked: DomainError | None = None
     """The reason why the caller lost access during the request, if it did."""
     on_revoked: Callable[[], object] | None = None
@@ -50,7 +57,7 @@ class RequestContext:
         """The request id, which is set once the call is submitted. Earlier rejections have no request id."""
         self.route: Route | None = None
         self.account = ""
-        """The caller's account, which is set once a route has been chosen."""
+        """The caller's account. It is empty until a function version has been chosen for the call."""
         self.instance_responded = False
         """Whether an instance has started to respond."""
         self.failed = False
@@ -61,7 +68,10 @@ class RequestContext:
         self.status = 0
         """The HTTP status that was sent to the caller, or 0 if none has been sent yet."""
         self.is_pending = False
-        """Whether the call returned 202 and is still running. Its outcome is then counted when its result is stored."""
+        """Whether the caller got a 202 response, and the call is still running.
+
+        The metrics then count the call's outcome later, when its result is stored, and not when this request ends.
+        """
         self.send = send
         self._stream: Call | Poll
         self._attached = False
@@ -69,12 +79,18 @@ class RequestContext:
 
     @property
     def generation(self) -> int:
-        """The number of deleted accounts that previously had the id of the caller's account."""
+        """A number that distinguishes the caller's account from deleted accounts that had the same id.
+
+        It is the number of such deleted accounts, and so is usually 0.
+        """
         return self.caller.generation if self.caller else 0
 
     @property
     def access(self) -> tuple[CallTarget, bool] | None:
-        """The version that the request uses and whether it belongs to another account, or None if not yet known."""
+        """The function version that the request uses, and whether an account other than the caller's owns it.
+
+        This is None until the version is known.
+        """
         if route := self.route:
             return CallTarget(route.function_id, route.version_id), route.account != self.account
         return self.polled
@@ -91,10 +107,10 @@ class RequestContext:
                 self.on_revoked()
 
     async def read_first_chunk(self) -> tuple[bytes, bool]:
-        """Return the first part of the request body, and whether that is all of it.
+        """Return the first part of the request body, and whether that part is the whole body.
 
-        This waits for a body of known length, so that a small body needs no second bus message. It does not wait for a
-        chunked body.
+        If the body has a known length, wait for its first part. A small body can then travel to the instance in the
+        same bus message as the headers. If the body uses chunked encoding, return empty bytes at once.
         """
         if b"transfer-encoding" in self.headers:
             return b"", False
@@ -104,7 +120,10 @@ class RequestContext:
         return message["body"], not message["more_body"]
 
     def attach(self, stream: Call | Poll) -> None:
-        """Set the call or poll that serves this request. Raises if the caller has disconnected or lost access."""
+        """Link this request to the call or poll from which its response will be read.
+
+        Raises an error if the caller has already disconnected or lost access.
+        """
         if self.revoked:
             raise self.revoked
         # Between polls, the watcher ends only if the caller has disconnected.
@@ -113,16 +132,17 @@ class RequestContext:
         self._stream, self._attached = stream, True
 
     def detach(self) -> None:
-        """Close the current call, so that a retry can be attached."""
+        """Close the call that is serving this request, so that the request can be retried with a new call."""
         if self._watcher and self._watcher.done():
             raise CallerDisconnected
         self.close()
         self._watcher = None
 
     def watch_client(self, rest: bytes = b"") -> None:
-        """Start forwarding the rest of the request body and watching for a disconnect, unless already started.
+        """Start a background task that sends the rest of the request body, and notices if the client disconnects.
 
-        `rest` is the remainder of the body, if it has already been read.
+        Does nothing if the task is already running. If the rest of the body has already been read from the client, pass
+        it as `rest`.
         """
         if self._watcher is None:
             self._watcher = asyncio.create_task(
@@ -158,7 +178,10 @@ class RequestContext:
         await self.send({"type": "http.response.body", "body": body, "more_body": not end})
 
     async def respond(self, response: Response) -> None:
-        """Send a response that the platform generated, adding the request id headers if there is a request id."""
+        """Send a response that comes from fnplane itself and not from the function, such as an error or a redirect.
+
+        If the call has been given a request id, the `nvcf-reqid` and `nvcf-status` headers are added.
+        """
         self.status = response.status_code
         if self.request_id:
             response.raw_headers += responses.call_headers(self.status, self.request_id)

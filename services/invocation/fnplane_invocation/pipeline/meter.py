@@ -1,4 +1,7 @@
-"""Meters each account's calls and tokens. A call only updates in-memory counters, which a background loop saves."""
+"""Counts each account's calls and LLM tokens, for usage reports.
+
+A call only updates counters in memory. A background loop saves them to the database.
+"""
 
 import asyncio
 import logging
@@ -49,14 +52,19 @@ class UsageMeter:
         self._counts: dict[tuple[str, int, str], UsageCount] = {}
         self._hour = 0
         self._batches: dict[tuple[str, int], list[_Batch]] = {}
-        """The current hour's batches, by account and account generation."""
+        """The usage records that this process is writing for the current hour.
+
+        The key is the account's id and its generation, a number that distinguishes it from deleted accounts with the
+        same id.
+        """
         self._unsaved: dict[_Batch, None] = {}
         self._saving = asyncio.Lock()
 
     def counter(self, account: str, route: Route, generation: int) -> UsageCount:
-        """Return the live counter of an account's usage of a version.
+        """Return the in-memory counter to which an account's usage of a function version should be added.
 
-        Do not keep the counter across an await, because the next save replaces it.
+        Do not keep the counter across an await. Each periodic save replaces it, and later additions to the old counter
+        would be lost.
         """
         count = self._counts.get((account, generation, route.version))
         if count is None:
@@ -79,7 +87,10 @@ class UsageMeter:
             log.error("The usage of the last calls is lost, because the store is not responding")
 
     async def lines(self, account: str, period: UsagePeriod) -> list[UsageLine]:
-        """Save this replica's counts, and return an account's stored usage totals for a period."""
+        """Return an account's usage totals for a period, by function version.
+
+        This replica's latest counts are saved first, so that the totals include them.
+        """
         await self.save()
         totals = UsageTotals()
         for day in range(period.first // 24, (period.end + 23) // 24):

@@ -1,6 +1,7 @@
-"""Records each call in Prometheus metrics, in recent call statistics and in the usage meter.
+"""Records each function call in three places.
 
-The metrics have the names that NVCF's dashboards use.
+These are the Prometheus metrics, each version's statistics of recent latency and errors, and the account's usage
+counts. The Prometheus metrics have the names that NVCF's dashboards use.
 """
 
 import time
@@ -48,7 +49,10 @@ class HandlerMetrics:
 
 
 class CallMetrics(Collector):
-    """A Prometheus collector of calls, by version and by handler. It also feeds the stats and the usage meter."""
+    """A Prometheus collector of function calls, by function version and by HTTP handler.
+
+    It also adds each call to its version's statistics of recent latency and errors, and to its account's usage.
+    """
 
     def __init__(self, dispatcher: Dispatcher, meter: UsageMeter) -> None:
         self._meter = meter
@@ -78,7 +82,10 @@ class CallMetrics(Collector):
                 self._meter.counter(context.account, route, context.generation).requests += 1
 
     def end_pending(self, pending_call: PendingCall, status: int, seconds: float) -> None:
-        """Record the outcome of a call that returned 202, which may have entered through another replica."""
+        """Record the final outcome of a call whose caller got a 202 response earlier.
+
+        The call may have been received by a different replica from this one.
+        """
         version_id = str(pending_call.version_id)
         version = self._versions.setdefault(
             version_id, _VersionMetrics(str(pending_call.function_id), pending_call.owner or pending_call.account)
@@ -95,7 +102,10 @@ class CallMetrics(Collector):
         self._stats[version_id].record(seconds, failed or status >= 500 or status == 429)
 
     def take_stats(self) -> dict[str, CallStats]:
-        """Return the statistics gathered since the previous call, by version id, and reset them."""
+        """Return each function version's call statistics since this method last ran, and reset them.
+
+        The result is keyed by version id.
+        """
         stats, self._stats = self._stats, defaultdict(CallStats)
         return stats
 

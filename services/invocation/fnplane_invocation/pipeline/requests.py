@@ -1,4 +1,4 @@
-"""Parses a request's target and NVCF options, and decides which of its headers the function receives."""
+"""Parses which function a request calls and its NVCF options, and decides which headers the function receives."""
 
 import re
 from collections.abc import Iterable
@@ -40,9 +40,10 @@ def parse_uuid(text: bytes) -> UUID | None:
 
 
 def direct_target(headers: dict[bytes, bytes]) -> CallTarget | None:
-    """Return the target of a direct call, or None if the request names no function.
+    """Return the function, and any version, that a request names in its headers, or None if it names none.
 
-    The target comes from the `function-id` header, or else from a host of the form `[<version>.]<function>.<anything>`.
+    The function id comes from the `function-id` header. Without that header, it comes from a host name of the form
+    `[<version>.]<function>.<anything>`.
     """
     function_id = parse_uuid(headers.get(b"function-id", b"")[:37])
     version_id = parse_uuid(headers.get(b"function-version-id", b"")[:37])
@@ -56,14 +57,18 @@ def direct_target(headers: dict[bytes, bytes]) -> CallTarget | None:
 
 
 def pexec_target(path: bytes) -> CallTarget | None:
-    """Return the target that a `pexec` path names, or None for any other path."""
+    """Return the function, and any version, that the URL path of a `pexec` call names. None for any other path."""
     match = _PEXEC_PATH.fullmatch(path)
     function_id, version_id = (parse_uuid(match[1]), parse_uuid(match[2] or b"")) if match else (None, None)
     return CallTarget(function_id, version_id) if match and function_id and (version_id or not match[2]) else None
 
 
 def poll_seconds(headers: dict[bytes, bytes], default: int = DEFAULT_POLL_SECONDS) -> int:
-    """Return the request's validated NVCF-POLL-SECONDS, raised to at least 1, or `default` if it is absent."""
+    """Return the seconds that a request may wait for its response, from its NVCF-POLL-SECONDS header.
+
+    Return `default` if the header is absent. A value of 0 is treated as 1. Raises `Invalid` if the value is malformed
+    or too large.
+    """
     value = headers.get(b"nvcf-poll-seconds")
     if value is None:
         return default
@@ -83,9 +88,10 @@ def asset_ids(references: Iterable[bytes]) -> list[UUID]:
 
 
 def forwarded_headers(client_headers: Headers, target: bytes, caller: Principal, request_id: bytes) -> Headers:
-    """Return the headers for the function: the client's permitted headers, followed by the platform's.
+    """Return the request headers to send to the function.
 
-    The worker later adds the headers that describe the instance.
+    The client's headers come first, without those that a client may not set. The platform's headers follow, with the
+    request id and the caller's identity. Headers that describe the instance are added later, when the call reaches it.
     """
     size = len(target)
     has_type = False
@@ -112,9 +118,10 @@ def forwarded_headers(client_headers: Headers, target: bytes, caller: Principal,
 
 
 def llm_headers(headers: Headers, priority: int | None) -> Headers:
-    """Remove the LLM router headers that the client sent, and add the account's priority, if any.
+    """Return the headers for a call to an LLM function, without any routing headers that the client sent.
 
-    A model server may trust these headers, so callers must not be able to set them through any frontend.
+    A model server may trust headers such as `x-priority` and `x-routing-key`, so no caller may set them, whichever API
+    it uses. If the caller's account has a configured `priority`, that is added as `x-priority`.
     """
     permitted = [header for header in headers if header[0].replace(b"_", b"-") not in _LLM_ROUTER_HEADERS]
     return permitted if priority is None else [*permitted, (b"x-priority", b"%d" % priority)]

@@ -18,7 +18,11 @@ def call_headers(status: int, request_id: bytes) -> Headers:
 
 
 def response_headers(status: int, headers: Headers, request_id: bytes) -> Headers:
-    """Return the function's response headers, with those that the platform owns removed or replaced."""
+    """Return the response headers to send to the caller.
+
+    These are the function's headers, except that those reserved for the platform, such as `nvcf-reqid`, are removed or
+    given the platform's values.
+    """
     dropped = _DROPPED_HEADERS | {b"content-length"} if status in _BODYLESS_STATUSES else _DROPPED_HEADERS
     return [header for header in headers if header[0] not in dropped] + call_headers(status, request_id)
 

@@ -1,8 +1,10 @@
 """Ends open calls and sticky sessions whose caller has lost access.
 
-The checks read the same caches as new calls do. Bus messages invalidate those caches, and they are refreshed within 30
-s. Only an explicit denial ends a call. An outage does not, and neither does the expiry of the token that opened the
-call.
+Access is rechecked periodically, against the same cached credentials and permissions that authorize new calls. A change
+invalidates those caches through a bus message. If that message is lost, they still refresh within 30 s.
+
+Only an explicit denial ends a call. A call continues if the check fails because of an outage, or if the token that
+opened the call merely expires.
 """
 
 import asyncio
@@ -37,14 +39,18 @@ class Revocable(Protocol):
 
     @property
     def access(self) -> tuple[CallTarget, bool] | None:
-        """The version in use, and whether it belongs to another account."""
+        """The function version in use, and whether an account other than the caller's owns it."""
 
     def revoke(self, error: DomainError) -> None:
         """End the call or session with an error. This may be called more than once."""
 
 
 class RevocationMonitor:
-    """Periodically rechecks the credentials and the function sharing that open calls and sessions rely on."""
+    """Periodically checks that the callers of open calls and sticky sessions still have access.
+
+    A call is ended if its credential has been revoked, or if its function is no longer shared with the caller's
+    account.
+    """
 
     def __init__(self, authenticator: Authenticator, route_table: RouteTable) -> None:
         self._authenticator = authenticator
@@ -52,7 +58,10 @@ class RevocationMonitor:
         self._open: dict[Revocable, float] = {}
         """The open calls and sessions, each with the wall-clock time of its arrival."""
         self._checks: dict[Hashable, asyncio.Task[None]] = {}
-        """The checks in progress, by the credential or the sharing that they check."""
+        """The background checks that are in progress, keyed by what each one checks.
+
+        A key is either a credential, or a pair of an account and a function version that is shared with it.
+        """
 
     def add(self, revocable: Revocable) -> None:
         self._open[revocable] = time.time()
@@ -61,9 +70,10 @@ class RevocationMonitor:
         self._open.pop(revocable, None)
 
     async def check(self) -> None:
-        """Start a check of each credential and shared version in use. Call this every `CHECK_INTERVAL_SECONDS`.
+        """Start rechecking the access of every open call. Call this every `CHECK_INTERVAL_SECONDS`.
 
-        The checks run in the background, so that one slow lookup does not delay the others.
+        There is one check for each credential in use, and one for each function version that another account is
+        calling. The checks run in the background, so that one slow lookup does not delay the others.
         """
         by_origin: dict[CredentialSource, list[Revocable]] = {}
         by_sharing: dict[tuple[str, CallTarget], list[Revocable]] = {}

@@ -1,4 +1,8 @@
-"""Chooses the function version for each call. Routes are cached, so a warm call makes no request to `api`."""
+"""Chooses the function version for each call.
+
+A route describes one deployed version: its status, who may call it, and its share of the traffic. Routes come from the
+`api` service and are cached, so most calls need no request to that service.
+"""
 
 import random
 from collections.abc import Callable
@@ -37,14 +41,21 @@ class MovableCall:
 
 
 class RouteTable:
-    """Caches each function's routes, chooses versions for calls, and updates queued calls when routes change."""
+    """Chooses the function version for each call, from a cache of routes.
+
+    A route describes one deployed version of a function. When a function's routes change, its queued calls are moved to
+    another version or rejected, as needed.
+    """
 
     def __init__(self, api: ApiClient, dispatcher: Dispatcher) -> None:
         self.reconciler = Reconciler(
             "Checking on queued calls", self._reconcile, self._refresh_watched, every=_RECHECK_SECONDS
         )
         self.movable: dict[Call, MovableCall] = {}
-        """The calls that may be moved to another version. The code that adds a call must also remove it."""
+        """The queued calls that may be moved to another version of their function.
+
+        This class never removes an entry, so the code that adds a call must also remove it.
+        """
         self._api = api
         self._dispatcher = dispatcher
         self._routes: Cache[UUID, list[Route]] = Cache()
@@ -52,9 +63,9 @@ class RouteTable:
         self._has_reached_api = False
 
     async def check(self) -> None:
-        """Check readiness by querying `api`, until one query succeeds.
+        """The readiness check that fails until this replica has reached the `api` service once.
 
-        A new replica has no cached routes or credentials, so it cannot serve calls before it has reached `api`.
+        A new replica has not cached any functions or credentials, so it cannot serve calls before then.
         """
         if not self._has_reached_api:
             await self._api.routes(UUID(int=0))
@@ -65,9 +76,9 @@ class RouteTable:
         return eligible[0] if len(eligible) == 1 else self.pick(eligible)
 
     async def eligible_routes(self, caller: Principal, target: CallTarget, model: str | None = None) -> list[Route]:
-        """Return the route of every version that could serve the call, or raise the reason why there is none.
+        """Return a `Route` for each deployed version of the function that could serve the call.
 
-        If `model` is given, only LLM versions that serve that model qualify.
+        If no version can, raise an error that says why. If `model` is given, only versions that serve that LLM qualify.
         """
         routes = await self._routes_of(target.function_id)
         try:
@@ -111,26 +122,37 @@ class RouteTable:
         return eligible
 
     async def reauthorize(self, caller: Principal, route: Route) -> Route:
-        """Recheck an open session's authorization, ignoring the deployment's status, and return the latest route."""
+        """Check that the caller of an open sticky session may still call its function version.
+
+        Return the version's latest `Route`. The deployment's status is not checked, so a session can continue while its
+        version is being undeployed.
+        """
         route = await self._accessible_route(caller, CallTarget(route.function_id, route.version_id)) or route
         caller.require_covers(route.function_id, route.version_id, shared=route.account != caller.account)
         return route
 
     async def authorize_poll(self, caller: Principal, target: CallTarget, *, shared: bool) -> None:
-        """Raise unless the caller may still access the version whose call it is polling."""
+        """Check that a caller who polls for a call's result still has access to that call's function version.
+
+        Raises an error if the caller does not.
+        """
         if shared:
             await self._accessible_route(caller, target)
         caller.require_covers(target.function_id, target.version_id, shared=shared)
 
     async def is_open_to(self, account: str, target: CallTarget) -> bool:
-        """Return False if the version is deployed and the account may not call it, and otherwise True."""
+        """Return whether the account still has access to a function version.
+
+        A version that is no longer deployed gives True, so that undeploying it does not end calls that are in progress.
+        """
         routes = await self._routes_of(target.function_id)
         return all(route.is_open_to(account) for route in routes if route.version_id == target.version_id)
 
     async def _accessible_route(self, caller: Principal, target: CallTarget) -> Route | None:
-        """Return the version's route, or raise if the version is no longer shared with the caller's account.
+        """Return the `Route` of a function version, or raise if it is no longer shared with the caller's account.
 
-        Return None if the version is no longer deployed, which is not an error for calls that are in progress.
+        Return None if the version is no longer deployed. That is not an error, because calls that are in progress may
+        still finish.
         """
         route = next(
             (route for route in await self._routes_of(target.function_id) if route.version_id == target.version_id),
@@ -141,15 +163,21 @@ class RouteTable:
         return route
 
     def watch(self, route: Route) -> None:
-        """Recheck this version's route periodically while the version has calls, as some of them may be queued."""
+        """Start rechecking this function version periodically, for as long as it has calls on this replica.
+
+        The rechecks move or reject its queued calls if the version can no longer serve them.
+        """
         self._watched_versions.setdefault(route.function_id, set()).add(route.version_id)
 
     def watched_function(self, version_id: UUID) -> UUID | None:
-        """Return the id of the function that a watched version belongs to, or None if the version is not watched."""
+        """Return the id of the function that a version belongs to, or None if it is not known.
+
+        It is known only for versions that were passed to `watch` and still have calls.
+        """
         return next((id for id, versions in self._watched_versions.items() if version_id in versions), None)
 
     def invalidate(self, function_id: UUID) -> None:
-        """Drop a function's cached routes, and recheck its queued calls."""
+        """Drop the cached state of a function's versions, and recheck whether its queued calls can be served."""
         self._routes.invalidate(function_id)
         if function_id in self._watched_versions:
             self.reconciler.wake(function_id)
@@ -161,10 +189,11 @@ class RouteTable:
         return await self._routes.get(function_id, partial(self._api.routes, function_id))
 
     def pick(self, routes: list[Route]) -> Route:
-        """Choose a route at random by weight, preferring versions that have or keep instances.
+        """Choose one of these function versions at random, by traffic weight.
 
-        If the choice is a version that has scaled to zero, an instance is requested for it, but the call goes to a warm
-        version if there is one. The cold version might never start.
+        The chosen version may have scaled to zero. In that case an instance is requested for it, but this call goes to
+        a version that has instances, or is configured to keep some, if there is one. The call does not wait for the new
+        instance, because that might never start.
         """
         picked = _weighted_choice(routes)
         warm = [route for route in routes if route.keeps_instances or self._dispatcher.has_workers(route.version)]
@@ -179,7 +208,7 @@ class RouteTable:
 
     @staticmethod
     def _rejection(account: str, target: CallTarget, routes: list[Route]) -> DomainError:
-        """Return the error that explains why none of these routes can serve a call."""
+        """Return the error that explains why none of these function versions can serve a call."""
         for route in routes:
             cause = route.failure if route.account == account else "Its owner can see why."
             if route.status is FunctionStatus.DEGRADED:
@@ -193,7 +222,10 @@ class RouteTable:
         return NotFound(f"{subject} {target.function_id} does not exist or is not deployed.")
 
     async def _refresh_watched(self) -> list[UUID]:
-        """Stop watching versions that have no calls, and return the ids of the functions that are still watched."""
+        """Stop the periodic rechecks of function versions that no longer have calls.
+
+        Return the ids of the functions that still have a version to recheck.
+        """
         pools = self._dispatcher.pools
         self._watched_versions = {
             function_id: active
@@ -212,7 +244,11 @@ class RouteTable:
                 self._move_or_fail_queued(function_id, await self._routes_of(function_id))
 
     def _move_or_fail_queued(self, function_id: UUID, routes: list[Route]) -> None:
-        """Move queued calls to a better version, and fail those whose version is gone, failing or no longer shared."""
+        """Update a function's queued calls to match the current state of its versions.
+
+        A call that named no version is moved if another version can serve it sooner. A call that stays is rejected if
+        its version is no longer deployed, cannot start instances, or is no longer shared with the caller's account.
+        """
         by_id = {route.version_id: route for route in routes}
         for version_id in list(self._watched_versions.get(function_id, ())):
             watched = CallTarget(function_id, version_id)
@@ -232,7 +268,11 @@ class RouteTable:
     def _better_routes(
         self, watched: CallTarget, routes: list[Route], caller: Principal, model: str | None
     ) -> list[Route]:
-        """Return the routes that a queued call should move to, or an empty list if it should stay where it is."""
+        """Return the function versions to which a queued call could move, or an empty list if it should stay.
+
+        A call moves if its current version can no longer serve it. It also moves if its version has no instance, and
+        another version has one or is configured to keep one.
+        """
         try:
             eligible = self._filter_eligible(caller, CallTarget(watched.function_id, None), routes, model)
         except DomainError:

@@ -1,4 +1,8 @@
-"""Caches the list of instances that `icms` trusts to receive calls. The cache stays in use while `icms` is down."""
+"""Caches the list of instances that are trusted to receive calls.
+
+The list comes from `icms`, the service that manages clusters and instances. While `icms` is down, the last list stays
+in use.
+"""
 
 import asyncio
 import math
@@ -15,14 +19,20 @@ from fnplane_core.loops import repeat
 from fnplane_relay.dispatcher.trusted_bus import TrustedWorkerBus
 
 _REFRESH_SECONDS = 5
-"""The interval between refreshes, which bounds the delay that a lost change notification can cause."""
+"""The seconds between fetches of the list of trusted instances.
+
+If the notification of a change is lost, the list is out of date for about this long at most.
+"""
 _DEBOUNCE_SECONDS = 0.05
 _UNTRUSTED_REFRESH_SECONDS = 1
 _MAX_CONFIRMATIONS = 1000
 
 
 class TrustedWorkerCache:
-    """Keeps the trusted instance ids up to date, and provides a `bus` that reaches only those instances."""
+    """Keeps an up-to-date list of the instances that are trusted to receive calls.
+
+    Its `bus` attribute wraps the message bus, so that calls are exchanged only with those instances.
+    """
 
     def __init__(self, icms: IcmsClient, bus: Bus) -> None:
         self._icms = icms
@@ -36,14 +46,18 @@ class TrustedWorkerCache:
         self._untrusted_refresh_at = -math.inf
 
     async def check(self) -> None:
-        """Check readiness by fetching the list, until one fetch succeeds. Without the list, no call can be sent."""
+        """The readiness check that fails until the list of trusted instances has been fetched once.
+
+        Without that list, this replica cannot send a call to any instance.
+        """
         if not self._has_fetched:
             await self._fetch()
 
     async def run(self, replica: str) -> None:
-        """Keep the list up to date until cancelled.
+        """Keep the list of trusted instances up to date, until cancelled.
 
-        `replica` is the name under which revocations are confirmed to `icms`.
+        When the `icms` service revokes an instance, it asks each replica to confirm that it has the new list. `replica`
+        is the name that this replica sends in its confirmation.
         """
         subscription = self.bus.subscribe(WORKERS_CHANGED, self._on_notice)
         try:
@@ -81,9 +95,10 @@ class TrustedWorkerCache:
         self._stale.set()
 
     def _on_untrusted(self) -> None:
-        """Refresh the list after a message from an untrusted instance, which may be new and its notification lost.
+        """Schedule a refresh of the list of trusted instances, because a message came from one that is not on it.
 
-        This is rate limited, because a revoked instance can keep sending messages.
+        The sender may be a new instance, if the notification that announced it was lost. It may also be a revoked
+        instance that keeps sending messages, so these refreshes are rate limited.
         """
         if (now := time.monotonic()) - self._untrusted_refresh_at > _UNTRUSTED_REFRESH_SECONDS:
             self._untrusted_refresh_at = now

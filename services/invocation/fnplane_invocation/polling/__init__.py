@@ -1,1 +1,4 @@
-"""Calls that return 202: their polls, their queue positions, and the storage of their results."""
+"""Handles slow calls, whose callers get a 202 response and then poll for the result.
+
+This covers serving the polls, storing the results, and reporting a call's position in the queue.
+"""

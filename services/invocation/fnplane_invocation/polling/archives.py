@@ -22,7 +22,7 @@ class ArchiveStore:
         self._public_url = public_url
 
     async def store(self, context: RequestContext, response: ResponseStart) -> str:
-        """Store the body of a worker's response for an hour, and return its download link."""
+        """Store a large result, which the instance sends as a zip archive, for an hour. Return its download link."""
         if self._blobs is None:
             raise CallAborted(Abort(response.call, NO_BLOB_STORE, 502))
         try:

@@ -1,4 +1,7 @@
-"""Fetches the results of calls that returned 202 from their workers, and stores them."""
+"""Fetches and stores the results of slow calls, whose callers got a 202 response and will poll.
+
+Until a result is stored, it is held by the worker, which relays calls to the instance that produced it.
+"""
 
 import asyncio
 import json
@@ -24,16 +27,18 @@ _MAX_RESULTS_PER_WORKER = 256
 _MAX_CONCURRENT_FETCHES = 32
 _FETCH_TIMEOUT_SECONDS = 5
 _RECORD_GRACE_SECONDS = 60
-"""How long to wait for the `PendingCall` record of a finished call.
+"""The seconds to wait for a finished call's `PendingCall` record to appear, before discarding its result.
 
-A call can finish before its record is written. If there is still no record after this time, the caller never got a 202.
+The record is written just before the caller gets a 202 response, and a call can finish before that write does. If there
+is still no record after this time, the caller never got a 202, and so will never poll.
 """
 
 
 class ResultCollector:
-    """Stores the results that workers announce or return to a poll.
+    """Moves the results of calls that returned 202 from the instances' workers into the database.
 
-    A worker repeats each announcement until it is told to discard the result.
+    A worker announces a finished result on the message bus, or returns it when a caller polls. The worker repeats its
+    announcement until it is told to discard the result, so a lost announcement does no harm.
     """
 
     def __init__(
@@ -44,12 +49,16 @@ class ResultCollector:
         self._results = results
         self._has_blobs = has_blobs
         self._announced: dict[WorkerAddress, dict[str, ResultReady]] = {}
-        """The announced results, by worker and request id, oldest first.
+        """The finished results that workers have announced, and that still have to be fetched and stored.
 
-        The oldest result of each worker may be in the middle of a fetch.
+        They are keyed by worker and then by request id, oldest first. A result stays here while it is being fetched.
         """
         self._worker_queue: asyncio.Queue[WorkerAddress] = asyncio.Queue()
-        """The workers that have results. Each gets one fetch at a time, so that a slow worker delays no other."""
+        """The workers that have finished results waiting to be fetched.
+
+        Only one result is fetched from a worker at a time, so a slow worker cannot tie up the fetches from other
+        workers.
+        """
 
     def on_result_ready(self, worker: WorkerAddress, announcement: ResultReady) -> None:
         if worker not in self._announced:
@@ -66,9 +75,10 @@ class ResultCollector:
     async def read_and_store(
         self, pending_call: PendingCall, poll: Poll, response: ResponseStart
     ) -> ResponseStart | ArchivedResult:
-        """Read the rest of a result, store it, and tell its worker to discard it.
+        """Read a finished call's result from its worker, store it, and tell the worker to discard its copy.
 
-        An inline result is returned even if it cannot be stored. In that case the worker keeps its copy.
+        Return the result. A result that is small enough to be a response body, rather than a zip archive, is returned
+        even if storing it fails. The worker then keeps its copy, so that it can be stored later.
         """
         if response.outcome is Outcome.ARCHIVE and self._has_blobs:
             try:

@@ -25,17 +25,17 @@ from fnplane_relay.protocol.link import CallAborted
 from fnplane_relay.protocol.subjects import WorkerAddress
 
 _RETENTION_WHILE_RUNNING = timedelta(days=366)
-"""How long the record of a running call is kept.
+"""How long the database keeps the record of a call that returned 202 and is still running.
 
-Expiry uses the wall clock. The value is large so that a clock jump cannot expire the record, which would make the
-call's polls fail.
+The value is far longer than any call, because records expire by the wall clock. With a short value, a jump of that
+clock could expire the record, and polls for the call would then fail.
 """
 _SLOT_RETRY_SECONDS = 0.1
 _STORE_RETRY_SECONDS = 2
 
 
 class _PortClosing(Exception):
-    """Raised in a waiting poll when the server is closing its ports, so that the poll responds immediately."""
+    """Raised in a waiting poll when the server is shutting down, so that the poll responds 202 immediately."""
 
 
 class PendingCallManager:
@@ -63,7 +63,10 @@ class PendingCallManager:
         self._waiting: set[Poll] = set()
 
     async def first_response(self, context: RequestContext, call: Call) -> ResponseStart:
-        """Wait for the start of a call's response and return it. If it is a 202, first make the call pollable."""
+        """Wait for the start of a call's response, and return it.
+
+        If the response is a 202, first store the record that lets the caller poll for the result.
+        """
         collected = call.request.mode is CallMode.COLLECT
         try:
             response, route = await context.read_response_start(), context.route
@@ -88,10 +91,11 @@ class PendingCallManager:
         *,
         collected: bool = False,
     ) -> ResponseStart | ArchivedResult:
-        """Serve a poll, returning either another 202 or the final result.
+        """Serve a poll for the result of an earlier call. Return the result, or a 202 if the call is still running.
 
-        If `collected` is true, only calls whose response the worker buffers are found, and streamed calls are reported
-        as unknown.
+        Usually the platform sent the first 202, and buffers the function's response. A function can also send a 202
+        itself, on a streamed call. Pass `collected` to accept only the first kind of call, and to report the second
+        kind as not found.
         """
         pending_call = await self._pending_calls.get(request_id)
         owned_by_caller = pending_call and (pending_call.account, pending_call.generation) == (
@@ -129,9 +133,11 @@ class PendingCallManager:
     async def _make_pollable(
         self, context: RequestContext, call: Call, route: Route, response: ResponseStart
     ) -> ResponseStart:
-        """Store the record that must exist before a 202 is sent, and return the response to send.
+        """Store the `PendingCall` record that lets a caller poll, and return the response to send to that caller.
 
-        While the store is unavailable, the caller keeps waiting, and may get the final result instead of a 202.
+        The response is normally a 202, which must not be sent before the record exists. While the database is down,
+        this keeps retrying and the caller keeps waiting. If the call finishes in the meantime, its final result is
+        returned instead.
         """
         assert call.worker
         while response.outcome is Outcome.PENDING:
@@ -190,7 +196,10 @@ class PendingCallManager:
     async def _poll_function(
         self, context: RequestContext, caller: Principal, pending_call: PendingCall, timeout_seconds: int
     ) -> ResponseStart:
-        """Forward a poll to a function that returned 202 itself. Such a poll needs a free slot on the instance."""
+        """Forward a caller's poll to the function, for a call to which the function itself responded 202.
+
+        The poll counts against the instance's concurrency limit like a call, so it waits while the instance is full.
+        """
         assert pending_call.function_polls_at
         path = pending_call.function_polls_at.encode()
         client_headers = [header for header in context.scope["headers"] if header[0] != b"content-length"]

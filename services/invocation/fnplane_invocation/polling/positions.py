@@ -19,7 +19,10 @@ _MAX_PENDING_QUERIES = 1000
 async def serve_position_queries(
     bus: Bus, dispatcher: Dispatcher, pending_calls: Table[PendingCall], route_table: RouteTable
 ) -> None:
-    """Reply to position queries until cancelled. A query for a call that this replica cannot find gets no reply."""
+    """Reply to the `api` service's queries for a call's position in the queue, until cancelled.
+
+    Every replica receives each query. A replica that does not know the call stays silent, so that another can reply.
+    """
 
     async def position(request_id: str) -> QueuePosition | None:
         for version, pool in dispatcher.pools.items():

@@ -26,10 +26,13 @@ class ArchivedResult(NamedTuple):
 
 
 class ResultStore:
-    """Stores each result in its call's `PendingCall` record.
+    """Stores the results of calls that returned 202, each in its call's `PendingCall` record.
 
-    A body that is too large for the record goes to the blob store or, failing that, to `ResultPart` rows. The body is
-    written first, so a crash can only leave an unreferenced body, which expires.
+    A body that is too large for that record is stored separately. It goes to the blob store or, if there is no working
+    blob store, to `ResultPart` rows.
+
+    Such a body is written before the record that refers to it. A crash between the two writes therefore leaves only an
+    unused body, which expires by itself.
     """
 
     def __init__(self, keyspace: Keyspace, blobs: ExpiringBlobStore | None, metrics: CallMetrics, clock: Clock) -> None:
@@ -40,7 +43,10 @@ class ResultStore:
         self._clock = clock
 
     async def store(self, pending_call: PendingCall, response: ResponseStart) -> None:
-        """Store an inline result. `response` must contain the whole body."""
+        """Store a finished call's ordinary response, as opposed to a zip archive.
+
+        `response` must hold the whole body.
+        """
         headers = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in response.headers]
         body, blob, parts = response.body, None, 0
         if len(body) > _MAX_ROW_BYTES:
@@ -77,7 +83,11 @@ class ResultStore:
         return ResponseStart(str(pending_call.request_id), 0, body, True, result.status, headers, Outcome.RESPONSE)
 
     async def count_lost(self, pending_call: PendingCall) -> None:
-        """Count a call whose instance is gone as failed. It is counted once, though polls may continue for an hour."""
+        """Count a call as failed in the metrics, because its instance disappeared before returning a result.
+
+        The caller may keep polling for an hour, and each poll ends up here. A flag in the call's record ensures that
+        the call is counted only once.
+        """
         with suppress(Unavailable):
             if not pending_call.counted and await self._pending_calls.replace(
                 pending_call.changed(counted=True, keep_until=self._clock() + RESULT_RETENTION)
@@ -127,7 +137,10 @@ class ResultStore:
         return pending_call
 
     async def _remove_unreferenced_blob(self, pending_call: PendingCall, blob: str | None) -> None:
-        """Delete a blob unless the call's record refers to it, as it may after a write that appeared to fail."""
+        """Delete a result's body from the blob store, unless the call's record refers to it.
+
+        The record is read again first, because a write of the record that seemed to fail may in fact have succeeded.
+        """
         with suppress(Unavailable):
             if blob and self._blobs:
                 current = await self._pending_calls.get(pending_call.request_id)

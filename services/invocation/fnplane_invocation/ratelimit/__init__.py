@@ -1,1 +1,1 @@
-"""Rate limit counters that hold across replicas and survive restarts."""
+"""Rate limit counters that are shared by all replicas of this service, and that survive restarts."""

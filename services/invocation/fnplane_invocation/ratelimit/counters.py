@@ -1,8 +1,11 @@
-"""Persists the counters of long rate windows and token buckets, so that they outlive the replica that owns them.
+"""Saves rate limit counters in the database, so that they survive when a replica stops.
 
-A call only changes a counter in memory, and a background loop saves it. A call waits for a read from the store only if
-this replica has not read the counter since the set of replicas last changed. Two replicas may briefly update the same
-counter, so a save adds this replica's unsaved amount to whatever the other has stored.
+Only counters with a long time window are saved. Each counter is kept in the memory of one replica, its owner. A call
+changes only that copy, and a background loop saves it.
+
+Owners change when replicas join or leave. The first call that uses a counter after that waits while the counter is read
+from the database. During such a change, two replicas may briefly update the same counter. A save therefore adds this
+replica's unsaved amount to what the other replica has stored, instead of overwriting it.
 """
 
 import asyncio
@@ -32,35 +35,50 @@ CounterKey = tuple[str, int]
 
 
 class RateCounter(Record):
-    """The stored form of a `WindowCounter`."""
+    """The database row that stores one rate limit counter (a `WindowCounter`)."""
 
     table_name = "rate_counter"
     partition_key = ("id",)
 
     id: str
-    """A hash of the counter's key, because the key may be long and may identify a user."""
+    """A hash of the counter's name and window length.
+
+    The name itself is not stored, because it may be long and may identify a user.
+    """
     amount: float
     size: int
     age: float
-    """The seconds between the counter's `since` and `saved_at`."""
+    """How old the counter was when it was saved, in seconds.
+
+    The age counts from when the counter's fixed window opened or, for a token bucket, from the bucket's last change.
+    """
     saved_at: datetime
     writer: str
 
 
 @dataclass(slots=True)
 class WindowCounter:
-    """The calls or tokens spent in one rate limit window. It expires one window length after `since`."""
+    """The number of calls or LLM tokens that have been used in one time window of a rate limit.
+
+    The counter expires one window length after the time in its `since` field.
+    """
 
     amount: float
     since: float
     """The monotonic time at which a fixed window opened, or at which a token bucket last changed."""
     size: int = 0
-    """The tokens that a bucket regains over one window length. It is 0 for a fixed window."""
+    """For a token bucket, the number of tokens that it refills over one window length.
+
+    It is 0 for a fixed-window counter of calls, which does not refill gradually.
+    """
     unsaved: float = 0
     """The part of `amount` that has not been saved to the store yet."""
 
     def spent(self, seconds: int, now: float) -> float:
-        """Return the amount that is still spent at `now`, after refill and expiry, for a window of `seconds`."""
+        """Return how much of the limit is used up at the time `now`. `seconds` is the length of the window.
+
+        Tokens that have refilled since the last change are subtracted. The result is 0 once the counter has expired.
+        """
         age = max(0, now - self.since)
         return max(0, self.amount - age * self.size / seconds) if age < seconds else 0
 
@@ -80,7 +98,7 @@ class Counters:
 
 
 class CounterStore:
-    """Synchronises one replica's in-memory counters with the store."""
+    """Saves one replica's in-memory rate limit counters to the database, and loads those of other replicas."""
 
     def __init__(
         self, kind: str, counters: Counters, table: Table[RateCounter], load_aggregator: LoadAggregator, name: str
@@ -92,23 +110,26 @@ class CounterStore:
         self._name = name
         self._loaded: set[CounterKey] = set()
         self._revisions: dict[CounterKey, str] = {}
-        """The revisions of the stored rows that have already been merged into the in-memory counters."""
+        """For each counter, the revision of the database row that was last merged into memory.
+
+        This keeps the same row from being merged twice.
+        """
         self._syncs: dict[CounterKey, asyncio.Task[None]] = {}
         self._replicas: set[str] = set()
         self._handover_ends: float | None = None
         self._clock_offset = time.time() - time.monotonic()
 
     def unloaded_keys(self, keys: Iterable[CounterKey]) -> list[CounterKey]:
-        """Return those of the keys whose counters must be loaded from the store before use."""
+        """Return the keys, among `keys`, whose counters must be loaded from the database before they are used."""
         if saved := [key for key in keys if key[1] >= MIN_SAVED_WINDOW_SECONDS]:
             self._check_membership()
         return [key for key in saved if key not in self._loaded]
 
     async def load(self, keys: list[CounterKey], *, timeout_seconds: float) -> None:
-        """Load counters from the store.
+        """Load rate limit counters from the database into memory.
 
-        If the store does not respond in time, calls proceed with the in-memory values, and the next save merges the
-        two.
+        If the database does not respond within `timeout_seconds`, return anyway, so that calls proceed with the
+        in-memory counts. The next save then merges the stored counts with them.
         """
         await asyncio.wait([self._sync(key) for key in keys], timeout=timeout_seconds)
         self._loaded.update(keys)
@@ -146,9 +167,10 @@ class CounterStore:
             await asyncio.gather(*self._syncs.values(), return_exceptions=True)
 
     def _check_membership(self) -> None:
-        """Mark all counters for reloading when replicas join or leave, because counters then change owner.
+        """If replicas have joined or left, mark all rate limit counters as needing to be loaded again.
 
-        The previous owner saves a moment later, so the counters are marked again after a handover delay.
+        Such a change moves counters from one replica to another. The replica that had a counter before may save its
+        last counts a moment later. So the counters are marked a second time, after a short delay.
         """
         replicas, now = set(self._load_aggregator.dispatchers) - {self._name}, time.monotonic()
         if replicas != self._replicas:
@@ -159,9 +181,10 @@ class CounterStore:
             self._loaded.clear()
 
     def _check_clock_step(self) -> None:
-        """Mark all counters for saving if the wall clock has jumped.
+        """Mark all rate limit counters for saving if the wall clock has jumped.
 
-        Rows carry wall-clock timestamps, so after a jump they would all appear older or newer than they are.
+        A stored counter's age is computed from its wall-clock timestamp, so after a jump it would appear older or newer
+        than it is. Saving it again corrects the timestamp.
         """
         offset = time.time() - time.monotonic()
         if abs(offset - self._clock_offset) > _CLOCK_STEP_SECONDS:
@@ -210,7 +233,11 @@ class CounterStore:
             self._counters.changed.add(key)
 
     def _merge(self, key: CounterKey, row: RateCounter) -> None:
-        """Adopt another replica's row plus this replica's unsaved amount, unless the in-memory counter is higher."""
+        """Merge a counter that another replica saved into this replica's in-memory counter.
+
+        The new count is the saved count plus what this replica has counted but not yet saved. If the in-memory count is
+        already higher than that, it is kept.
+        """
         now, seconds = time.monotonic(), key[1]
         merged = WindowCounter(row.amount, now - row.age - clock.age(row.saved_at).total_seconds(), row.size)
         stored = merged.spent(seconds, now)

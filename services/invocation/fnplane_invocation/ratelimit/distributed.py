@@ -1,6 +1,8 @@
-"""Enforces a limit across replicas by sending each charge to the one replica that owns its counters.
+"""Enforces a rate limit across all replicas of this service.
 
-All replicas agree on the owner by rendezvous hashing over the replicas that publish load reports.
+Each counter is kept by one replica, its owner. Any other replica sends the owner a charge (the calls or tokens to
+count), and gets back the decision. All replicas compute the same owner by rendezvous hashing over the live replicas.
+They know which replicas are live from the load reports that each publishes on the message bus.
 """
 
 import asyncio
@@ -27,7 +29,11 @@ _EXPIRY_INTERVAL_SECONDS = 60
 
 
 class DistributedLimiter(Generic[ChargeT, DecisionT]):
-    """One replica's part in enforcing one kind of limit. A subclass defines a charge, and how to decide on one."""
+    """The base class of a rate limiter whose counters are spread over the replicas of this service.
+
+    Each replica runs one object of each subclass. A subclass defines what a charge is (such as one call, or a number of
+    LLM tokens), and how to decide whether a charge is within the limit.
+    """
 
     _kind: str
     _subject: Callable[[str], str]
@@ -44,7 +50,7 @@ class DistributedLimiter(Generic[ChargeT, DecisionT]):
         self._reply_tasks: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
-        """Decide on charges from other replicas and save the counters, until cancelled."""
+        """Answer other replicas' rate limit requests, and periodically save the counters, until cancelled."""
         subscription = self._bus.subscribe(self._subject(self._name), self._on_charge)
         try:
             async with background(
@@ -59,22 +65,26 @@ class DistributedLimiter(Generic[ChargeT, DecisionT]):
         await self._store.close()
 
     def _keys(self, charge: ChargeT) -> list[CounterKey]:
-        """Return the keys of the counters that a charge affects."""
+        """Return the keys of the rate limit counters against which `charge` (some calls or tokens) is counted."""
         raise NotImplementedError
 
     def _decide(self, charge: ChargeT) -> DecisionT:
-        """Apply a charge to the in-memory counters, and return the decision."""
+        """Count `charge` (some calls or tokens) against the in-memory counters, and return whether it is allowed.
+
+        The subclass defines the type of that decision.
+        """
         raise NotImplementedError
 
     def _adjust(self, charge: ChargeT) -> None:
-        """Apply a charge whose sender expects no reply."""
+        """Update the counters for a charge that needs no decision, such as a refund of unused LLM tokens."""
         self._decide(charge)
 
     async def _charge_at_owner(self, shard_key: str, charge: ChargeT) -> tuple[str, DecisionT]:
-        """Send a charge to the replica that owns `shard_key`. Return the replica that decided, and its decision.
+        """Ask the replica that keeps the counters for `shard_key` whether `charge` is within the rate limit.
 
-        If the owner is no longer subscribed, the next replica in the ranking is tried. If a request times out, this
-        replica decides.
+        Return the name of the replica that decided, and its decision. The replicas are ranked by rendezvous hashing,
+        and the first is asked. If that replica has left the message bus, the next is asked. If a replica does not reply
+        in time, this replica decides from its own counters.
         """
         replicas = {self._name, *self._load_aggregator.dispatchers}
         for owner_replica in sorted(

@@ -1,4 +1,7 @@
-"""Enforces request rate limits across replicas. Each version's counters are owned by one replica."""
+"""Enforces limits on the rate of calls, across all replicas of this service.
+
+One replica keeps all the counters of a function version, and the other replicas ask it about each call.
+"""
 
 import math
 import time
@@ -18,13 +21,18 @@ from fnplane_relay.protocol import subjects
 from fnplane_relay.protocol.load import LoadAggregator
 
 Budgets = list[tuple[str, RateWindows]]
-"""The limits that a call is charged against, in order. Each is a counter name and its windows."""
+"""The rate limits that a call counts against, in the order in which they are checked.
+
+Each item is a counter's name and its windows. A window is a length in seconds and the number of calls allowed in that
+time.
+"""
 
 
 class FixedWindows(Counters):
-    """Fixed-window request counters. A window opens with its first call.
+    """Counts calls in fixed time windows. A window opens with its first call.
 
-    A rejected call still counts against the budget that rejected it and any earlier one, but not against later budgets.
+    A call is checked against several limits in order, such as the user's and then the account's. If one limit rejects
+    the call, the call still counts against that limit and the earlier ones, but not against the later ones.
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
@@ -82,9 +90,9 @@ class RequestRateLimiter(DistributedLimiter[Budgets, int]):
 
 
 def account_key(caller: Principal) -> str:
-    """Return the name of the caller's account for use in counter keys.
+    """Return the string that identifies the caller's account in the names of rate limit counters.
 
-    The name includes the account's generation, so an account that reuses a deleted account's id does not inherit its
-    counts.
+    If deleted accounts had the same id, the string includes how many did (the account's generation). A new account
+    therefore does not inherit the counts of a deleted one.
     """
     return f"{caller.account}#{caller.generation}" if caller.generation else caller.account

@@ -1,4 +1,4 @@
-"""One instance's container, and the host directory that holds its record, its secrets and its outputs."""
+"""One instance's container, and the host directory that holds its saved details, secrets and output files."""
 
 import asyncio
 import os
@@ -33,7 +33,10 @@ _NOT_STARTED_STATUSES = ("created", "configured", "initialized")
 
 
 class ContainerRecord(ApiModel):
-    """What is saved on disk about a container, so that a later agent can serve calls even if the engine is down."""
+    """The details of a container that the agent saves on disk.
+
+    With them, a restarted agent can relay calls to the container even while Docker or Podman is not responding.
+    """
 
     assignment: Assignment
     devices: list[str]
@@ -44,9 +47,10 @@ class ContainerRecord(ApiModel):
 
 
 class ContainerDir:
-    """The host directory of one container, which has the container's name.
+    """The directory on the host that holds one container's files. It is named after the container.
 
-    Every user in the container can read the mounted subdirectories. Other users on the host cannot.
+    Some of its subdirectories are mounted in the container, where every user can read them. On the host, only the
+    agent's user can enter the directory.
     """
 
     def __init__(self, path: Path) -> None:
@@ -75,9 +79,12 @@ class ContainerDir:
 def container_address(inspected: Mapping[str, Any], port: int) -> tuple[str, int]:
     """Return the host and port at which the agent reaches a container's `port`.
 
-    This is the container's own IP address if the agent's host is on its network. Otherwise, as with a rootless engine,
-    it is a port published on loopback. The direct address is better: the engine's proxy accepts a connection even when
-    the function is dead, and such a call cannot safely be retried.
+    If the agent's host is on the container's network, this is the container's own IP address. Otherwise, as with
+    rootless Docker or Podman, it is a port that the engine publishes on the loopback address.
+
+    The container's own address is preferred, because a dead function then refuses the connection, and the call can
+    safely be retried. On a published port, the engine's proxy accepts the connection anyway, so the agent cannot tell
+    whether the function received the call.
     """
     settings = inspected["NetworkSettings"]
     host_addresses = {each.address for addresses in psutil.net_if_addrs().values() for each in addresses}
@@ -116,9 +123,10 @@ class DockerContainer:
         self.has_succeeded = False
 
     async def wait(self) -> str:
-        """Wait until the engine confirms that the container has exited, and return the cause as a sentence.
+        """Wait until Docker or Podman confirms that the container has exited, and return a sentence on why.
 
-        There is no timeout. The signals that `terminate` and `kill` request are sent only while this waits.
+        There is no timeout. `terminate` and `kill` only request a signal, and this method is what sends it. They
+        therefore have no effect unless this method is running.
         """
         async with background(self._progress_bars.watch(), *map(self._send_signal_on_request, self._signals)):
             while (cause := await self._wait_for_exit()) is None:  # noqa: ASYNC110  # Nothing announces that an engine is back.
@@ -152,9 +160,10 @@ class DockerContainer:
         return podman_log.read_log(self._directory.podman_log, since, last, lambda: self._has_ended)
 
     async def _read_engine_log(self, since: int, last: int | None) -> AsyncGenerator[TimestampedRecord, None]:
-        """Yield log records from the engine's API, and stop following as soon as the container has exited.
+        """Yield the container's log records from the API of Docker or Podman.
 
-        Just after an exit, Podman drops lines at random from a followed log, so the caller reads the rest again.
+        A live stream is abandoned as soon as the container has exited, because Podman drops random lines from it at
+        that point. The caller then calls this again, to read the remaining lines from the finished log.
         """
         follow = not self._has_ended
         async with aclosing(self._engine.read_log(self._directory.name, since, last, follow=follow)) as lines:
@@ -188,7 +197,10 @@ class DockerContainer:
         return _exit_cause(inspected)
 
     async def _send_signal_on_request(self, signal: str) -> None:
-        """Wait until the signal is requested, then send it, retrying until the engine accepts it."""
+        """Wait until `terminate` or `kill` requests this signal, then send it to the container.
+
+        Sending is retried until Docker or Podman accepts the request.
+        """
         await self._signals[signal].wait()
         while True:
             with suppress(Unavailable, EngineError):

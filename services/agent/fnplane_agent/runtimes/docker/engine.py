@@ -39,7 +39,10 @@ class EngineNotFound(EngineError):
 
 @dataclass(frozen=True)
 class EngineInfo:
-    """The engine host's cores, its memory in bytes, and the CDI devices that the engine has discovered."""
+    """What Docker or Podman reports about its host: the CPU cores, the memory in bytes, and the CDI devices.
+
+    CDI (the Container Device Interface) is one way to give GPUs to containers.
+    """
 
     cores: int
     memory: int
@@ -62,13 +65,17 @@ class ContainerEngine:
         await self._connector.close()
 
     async def ping(self, seconds: float) -> None:
-        """Check that the engine responds, by listing containers. The /_ping route would miss a deadlocked engine."""
+        """Check that Docker or Podman responds, by asking it to list containers.
+
+        Its own /_ping route is not used, because that still responds when the engine is deadlocked.
+        """
         await self.list_containers({"fnplane.nothing": "none"}, seconds)
 
     async def is_podman(self) -> bool:
-        """Return whether the engine is Podman.
+        """Return whether the container engine is Podman.
 
-        The result is cached until the engine next fails to respond, as Podman runs the package manager for each query.
+        Asking is slow, because Podman runs the host's package manager each time that it reports its version. So the
+        result is cached until the engine next fails to respond.
         """
         if self._is_podman is None:
             async with self._engine_call():
@@ -77,7 +84,10 @@ class ContainerEngine:
         return self._is_podman
 
     async def is_rootless(self) -> bool:
-        """Return whether the engine is rootless. The result is cached like that of `is_podman`."""
+        """Return whether the container engine runs without root.
+
+        The result is cached until it next fails to respond.
+        """
         if self._is_rootless is None:
             async with self._engine_call():
                 info = await self._docker.system.info()
@@ -134,7 +144,8 @@ class ContainerEngine:
     async def _pull_anonymously(self, image: str) -> AsyncGenerator[None, None]:
         """Pull an image on Podman without credentials, and yield once for each progress message.
 
-        Given no credentials, Podman would use the host's. So it is sent a placeholder for a different registry.
+        If the request had no credentials at all, Podman would use those stored on the host, which the tenant must not
+        use. To prevent that, the request has dummy credentials for a registry that does not exist.
         """
         placeholder = {"none.invalid": {"username": "none", "password": "none"}}
         headers = {"X-Registry-Auth": base64.urlsafe_b64encode(json.dumps(placeholder).encode()).decode()}
@@ -155,7 +166,10 @@ class ContainerEngine:
             return [network["Name"] for network in await self._docker.networks.list(filters=_label_filter(labels))]
 
     async def bridge_interface(self, network: str) -> str:
-        """Return the name of the network's bridge on the host. Podman creates it only once a container joins."""
+        """Return the name of the host's bridge interface for a container network.
+
+        On Podman, the interface may not exist yet, because it is created when the first container joins the network.
+        """
         is_podman = await self.is_podman()
         async with self._engine_call():
             if is_podman:
@@ -216,9 +230,10 @@ class ContainerEngine:
             await self._docker.containers.container(name).kill(signal=signal)
 
     async def tail_log(self, name: str, lines: int) -> str:
-        """Return the last lines of a container's log.
+        """Return the last lines of a container's log, from both stdout and stderr.
 
-        Partial writes to stdout and to stderr are joined into whole lines before the two streams are merged.
+        A line that was written in several parts is joined first, so that output of the other stream cannot land in the
+        middle of it.
         """
         complete, unfinished = deque[bytes](maxlen=lines), dict[int, bytes]()
         query = {"stdout": "1", "stderr": "1"}
@@ -257,9 +272,10 @@ class ContainerEngine:
     async def _stream_frames(
         self, method: str, path: str, query: dict[str, str]
     ) -> AsyncGenerator[tuple[int, bytes], None]:
-        """Yield the stream number and data of each frame of the engine's multiplexed output format.
+        """Send a request for a container's output, and yield pairs of stream number (stdout or stderr) and data.
 
-        This replaces aiodocker's own stream, which cannot be closed partway through.
+        The engine sends both streams in one response, as a series of frames. The `aiodocker` library can parse those
+        too, but its reader cannot be closed before the response ends.
         """
         request = self._docker.session.request(method, _BASE_URL + path, params=query, timeout=aiohttp.ClientTimeout())
         async with self._engine_call(None), request as response:

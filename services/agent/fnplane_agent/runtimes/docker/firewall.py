@@ -1,6 +1,7 @@
-"""The host firewall for containers.
+"""The host firewall for instances' containers.
 
-It blocks containers from reaching their host and link-local addresses, and lets only the agent reach containers.
+A container cannot connect to its host or to link-local addresses. Only the agent can connect to a container from
+outside the container's network.
 """
 
 import asyncio
@@ -38,13 +39,14 @@ class Firewall:
         self._allowed = [AllowedHost.parse(entry) for entry in allowed]
         self._denied = denied
         self._addresses: dict[str, set[Network]] = {}
-        """The addresses that each allowed host name last resolved to."""
+        """The IP addresses from the last DNS lookup of each host name that containers are allowed to reach."""
         self._is_removed = False
 
     async def enforce(self, networks: Collection[str]) -> None:
-        """Replace the rules so that they cover exactly these container networks.
+        """Replace the firewall rules, so that they cover exactly these container networks.
 
-        With no networks, remove the rules, but still check that they could be installed.
+        If there are no networks, the rules are installed and removed again in one step. That leaves no rules, but still
+        reveals whether the firewall would work.
         """
         if not networks and self._is_removed and not self.error:
             return
@@ -81,7 +83,10 @@ class Firewall:
         ]
 
     async def _resolve(self, name: str) -> None:
-        """Resolve an allowed host name. If that fails, its earlier addresses stay allowed."""
+        """Look up the IP addresses of a host name that containers are allowed to reach.
+
+        If the lookup fails, the addresses from the previous lookup stay allowed.
+        """
         with suppress(OSError, ValueError):
             async with asyncio.timeout(_DNS_TIMEOUT_SECONDS):
                 address_infos = await asyncio.get_running_loop().getaddrinfo(name, None, type=socket.SOCK_STREAM)

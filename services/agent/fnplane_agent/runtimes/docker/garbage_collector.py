@@ -1,7 +1,8 @@
 """Removes the cluster's containers, networks, firewall rules and directories that no instance uses.
 
-One sweep removes everything that has the cluster's label and belongs to no instance. It therefore cleans up alike after
-a normal exit, a failed or cancelled start, and a crash at any step. Unlabelled objects are never touched.
+The agent labels its containers and networks with the cluster's id. A cleanup pass, called a sweep, removes everything
+that has this label and belongs to no instance. The same code therefore cleans up after a normal exit, a failed or
+cancelled start, and a crash of the agent. Objects without the label are never touched.
 """
 
 import asyncio
@@ -38,7 +39,7 @@ class GarbageCollector:
         self._sweep_requested = asyncio.Event()
 
     def retain(self, container_dir: ContainerDir, account: str) -> None:
-        """Protect a container and its account's network from the sweep.
+        """Mark a container and its account's network as in use, so that the periodic cleanup does not remove them.
 
         Each account has a network of its own, and no traffic passes between those networks.
         """
@@ -47,16 +48,20 @@ class GarbageCollector:
         )
 
     def discard(self, container_dir: ContainerDir) -> None:
-        """Delete a container's secrets and record now, and schedule a sweep to remove the rest."""
+        """Mark a container as no longer in use, and delete its secret files and its saved details at once.
+
+        This also triggers a background cleanup, which removes the container and its other files.
+        """
         del self._retained[container_dir.name]
         self._sweep_requested.set()
         container_dir.secrets.remove_files()
         container_dir.record.unlink(missing_ok=True)
 
     async def prepare_network(self, container_dir: ContainerDir) -> str:
-        """Create the account's network if needed, apply the firewall rules, and return the network's name.
+        """Create the account's container network if needed, apply the firewall rules, and return the network's name.
 
-        Orphaned containers are removed first, because one of them might still hold the GPUs.
+        Containers that belong to no instance are removed first, because one of them might still hold the GPUs that the
+        new container needs.
         """
         network = self._retained[container_dir.name]
         async with self._lock:
@@ -67,7 +72,10 @@ class GarbageCollector:
         return network
 
     async def run(self) -> None:
-        """Sweep periodically and after each `discard`, and keep the firewall rules current, until cancelled."""
+        """Remove unused containers, networks and directories, and keep the firewall rules current, until cancelled.
+
+        The removal runs periodically, and also after each call to `discard`.
+        """
 
         async def sweep_and_wait() -> None:
             self._sweep_requested.clear()
@@ -82,7 +90,11 @@ class GarbageCollector:
             await repeat("Removing old containers", sweep_and_wait, every=0)
 
     async def refresh_firewall(self) -> None:
-        """Apply the firewall rules again, as an allowed host may have a new address or the rules may be flushed."""
+        """Apply the firewall rules again.
+
+        This is needed periodically, because an allowed host name may resolve to a new address, or another program may
+        have deleted the rules.
+        """
         async with self._lock:
             with _log_engine_error("list its networks"):
                 await self._refresh_firewall()
@@ -91,7 +103,7 @@ class GarbageCollector:
         await self._firewall.enforce(await self._engine.list_networks(self.labels))
 
     async def sweep(self) -> None:
-        """Remove the containers, networks and directories that are not retained, and update the firewall rules."""
+        """Remove the containers, networks and directories that no instance uses, and update the firewall rules."""
         async with self._lock:
             with _log_engine_error("list what it has"):
                 await self._sweep_containers()
@@ -113,7 +125,7 @@ class GarbageCollector:
 
 @contextmanager
 def _log_engine_error(action: str) -> Iterator[None]:
-    """Log and suppress an `EngineError`. The next sweep tries the action again."""
+    """Log and suppress an `EngineError` from the block. The next periodic cleanup tries the action again."""
     try:
         yield
     except EngineError as error:

@@ -1,7 +1,8 @@
 """Pulls the image for an instance with the credentials of the instance's account.
 
-All accounts share the engine's image cache, so a cached image does not prove that an account may use it. Every start
-therefore pulls, which downloads only missing layers. Images under `localhost/` belong to the host and are never pulled.
+All accounts share the container engine's image cache, so an account might find an image there that it is not allowed to
+pull. Every start therefore pulls the image again, which checks access and downloads only the missing layers. Images
+whose names start with `localhost/` exist only on the host, and are never pulled.
 """
 
 import hashlib
@@ -27,9 +28,10 @@ _IMAGE_REFERENCE = re.compile(r"[\w\[][\w.:\]-]*(/[a-z0-9][a-z0-9._-]*)+(:\w[\w.
 
 
 def qualified_image_name(image: str) -> str:
-    """Return an image name with its registry added. Raises `StartFailed` if the name is malformed.
+    """Return an image's full name, including its registry. Raises `StartFailed` if the name is malformed.
 
-    An engine could take an unqualified name for an image id, or for a similar name in its cache.
+    The full name is needed because Docker or Podman could mistake a short name for an image id, or match it to a
+    different cached image.
     """
     registry, (first, slash, rest) = registry_of(image), image.partition("/")
     path = rest if slash and canonical_registry(first) == registry else image
@@ -40,7 +42,10 @@ def qualified_image_name(image: str) -> str:
 
 
 class ImagePuller:
-    """Pulls images, and falls back to the account's last successful pull while a registry is down."""
+    """Pulls images for instances.
+
+    While a registry is down, an instance uses the copy of the image that its account last pulled successfully.
+    """
 
     def __init__(
         self, engine: ContainerEngine, secrets: SecretSource, egress_guard: EgressGuard, last_pulls: Path
@@ -49,7 +54,7 @@ class ImagePuller:
         self._secrets = secrets
         self._egress_guard = egress_guard
         self._last_pulls = last_pulls
-        """A directory with one file for each account and image name, which holds the id of the image last pulled."""
+        """A directory that records the id of the image that was last pulled, in one file per account and image name."""
         last_pulls.mkdir(mode=0o700, exist_ok=True)
 
     async def ensure_image(self, assignment: Assignment, record_event: Callable[[RuntimeEvent], None]) -> str:

@@ -1,7 +1,8 @@
 """Generates the nftables rules for a cluster's container networks.
 
-The rules have their own table, so they survive a restart of the engine, which rewrites only its own chains. They can
-only block traffic: what they accept must still pass the engine's rules and the host's.
+The rules are in a table of their own. They therefore survive a restart of Docker or Podman, which rewrites only its own
+chains. The rules can block traffic, but cannot force it through: a packet that they accept must still pass the other
+firewall rules on the host.
 """
 
 from collections.abc import Collection, Iterable
@@ -9,7 +10,7 @@ from ipaddress import IPv4Network, IPv6Network, ip_network
 
 Network = IPv4Network | IPv6Network
 AllowedDestination = tuple[Network, int | None]
-"""A network that the operator allows containers to reach, and the allowed port, or None for all ports."""
+"""An IP network that the cluster's administrator lets containers reach, and the port, or None for any port."""
 
 # Link-local addresses, and the other addresses at which clouds serve a machine's credentials.
 _METADATA_NETWORKS = [
@@ -22,7 +23,10 @@ _METADATA_NETWORKS = [
 
 
 def removal_script(table: str) -> str:
-    """Return a script that deletes the table. It declares the table first, so it succeeds if there is none."""
+    """Return an nftables script that deletes the table.
+
+    The script first declares the table, so that the deletion succeeds even if the table did not exist.
+    """
     return f"table inet {table}\ndelete table inet {table}\n"
 
 
@@ -33,9 +37,10 @@ def ruleset_script(
     denied: Iterable[Network],
     agent_uid: int,
 ) -> str:
-    """Return a script that replaces the cluster's table in one transaction.
+    """Return an nftables script that replaces the cluster's firewall rules in one transaction.
 
-    A wide allowed network, such as 0.0.0.0/0, does not give access to a cloud metadata address.
+    The addresses of cloud metadata services stay blocked even if they fall inside a wide network in `allowed`, such as
+    0.0.0.0/0. They are reachable only if `allowed` names them specifically.
     """
     cluster_bridges = _nft_set(f'"{bridge}"' for bridge in bridges)
     same_bridge = _nft_set(f'"{bridge}" . "{bridge}"' for bridge in bridges)

@@ -18,10 +18,13 @@ _HELPER_TIMEOUT_SECONDS = 120
 async def make_accessible(
     engine: ContainerEngine, container: str, inspected: Mapping[str, Any], directory: Path
 ) -> None:
-    """Make an exited container's output directory accessible to the agent, if it is not. Raises `Unavailable`.
+    """Let the agent read and delete the files in the output directory of a container that has exited.
 
-    This runs `chmod` from the container's image. That is the tenant's program, so it runs in a helper container with no
-    network and no other mount.
+    If the agent lacks permission, this runs `chmod` as root in a helper container that is made from the same image. The
+    tenant controls that image, and so the `chmod` program. The helper therefore gets no network, and mounts only this
+    directory.
+
+    Raises `Unavailable` if the container engine does not respond.
     """
     if not directory.exists() or await asyncio.to_thread(_is_accessible, directory):
         return

@@ -1,9 +1,11 @@
-"""Reads a container's log from the file that Podman writes, as Podman 4's API loses and reorders lines.
+"""Reads a container's log directly from the file that Podman writes.
 
-That API drops lines for a follower when a container exits, and its `tail` scrambles lines that were written in parts.
+Podman 4's log API is not used, because it has two faults. It drops lines from a live stream when the container exits,
+and its `tail` option scrambles lines that were written in several parts.
 
-The file has the CRI format. Each record is `<time> <stream> <flag> <data>` and a newline. The flag is `F` if the data
-ends a line, and `P` if the line goes on. When the file is full, Podman renames an empty one over it.
+The file has Kubernetes' CRI log format. Each record is `<time> <stream> <flag> <data>` and a newline. The flag is `F`
+if the data ends a line, and `P` if the line goes on. When the file reaches its size limit, Podman replaces it with a
+new, empty file.
 """
 
 import asyncio
@@ -25,9 +27,10 @@ _STREAMS = {b"stdout": 1, b"stderr": 2}
 async def read_log(
     path: Path, since: int, last: int | None, has_ended: Callable[[], bool]
 ) -> AsyncGenerator[TimestampedRecord, None]:
-    """Yield the records from the second `since` on, until the container has ended or its file has been removed.
+    """Yield the records of a Podman log file, until the container has ended or the file is removed.
 
-    With `last`, all but about that many of the records that are already there are skipped.
+    Records from before the Unix time `since` (in seconds) are skipped. If `last` is given, skip ahead to roughly the
+    final `last` records that exist now.
     """
     with suppress(FileNotFoundError):
         file, rest = await asyncio.to_thread(path.open, "rb"), b""
@@ -57,7 +60,10 @@ def _is_replaced(file: BinaryIO) -> bool:
 
 
 def _skip_old_records(records: list[bytes], since: int, last: int | None) -> list[bytes]:
-    """Return the records from the Unix time `since` on, and only about the final `last` if that is given."""
+    """Return the log records from the Unix time `since` onwards.
+
+    If `last` is given, return only roughly that many of them, counted from the end.
+    """
     first = bisect_left(records, since * 10**9, key=lambda record: parse_timestamp_ns(record.partition(b" ")[0]))
     if last and len(records) - last > first:
         # Start the tail at the beginning of a line, but go back no more than `last` further records to find one.

@@ -1,4 +1,8 @@
-"""Reads progress bars by attaching to a container, as Docker logs a line only at a newline or at 16 KiB."""
+"""Reads a container's progress bars by attaching to its output.
+
+A progress bar redraws one line without ending it. Docker adds a line to its log only at a newline or after 16 KiB, so
+the log alone would show the bar late.
+"""
 
 import asyncio
 import time
@@ -20,10 +24,16 @@ class ProgressBarWatcher:
         self._engine = engine
         self._container = container
         self._latest: dict[int, LogFragment] = {}
-        """For each stream whose unfinished line contains a carriage return, the text that was drawn last."""
+        """The latest text of the progress bar on each stream (stdout or stderr) that is currently drawing one.
+
+        A progress bar is recognised as an unfinished line that contains a carriage return.
+        """
 
     async def watch(self) -> None:
-        """Stay attached to the container until cancelled. Return at once on Podman, which logs every write."""
+        """Stay attached to the container and track its progress bars, until cancelled.
+
+        On Podman, return at once. Podman logs every write immediately, so its log already shows progress bars.
+        """
         while True:
             with suppress(Unavailable, EngineError):
                 if await self._engine.is_podman():
@@ -33,7 +43,7 @@ class ProgressBarWatcher:
             await asyncio.sleep(_REATTACH_SECONDS)
 
     async def follow(self) -> AsyncGenerator[LogFragment, None]:
-        """Yield a preview fragment whenever the text of a progress bar changes."""
+        """Yield a progress bar's current text whenever it changes, as a log fragment that is marked as a preview."""
         seen: dict[int, LogFragment] = {}
         while True:
             await asyncio.sleep(_POLL_SECONDS)
@@ -43,9 +53,10 @@ class ProgressBarWatcher:
                     yield latest
 
     async def _read(self) -> None:
-        """Attach to the container, and record its progress bars.
+        """Attach to the container's output, and record the current text of its progress bars.
 
-        Detach if it writes very fast. Such output reaches the log soon anyway, and must not be slowed by this reader.
+        Detach if the container writes very fast, because an attached reader that falls behind would block the
+        container. Fast output soon fills Docker's line buffer, and so appears in the ordinary log anyway.
         """
         second, size = 0, 0
         async with aclosing(self._engine.attach(self._container)) as frames:

@@ -1,4 +1,7 @@
-"""Finds the socket of the host's container engine, without importing the Docker client, which is slow."""
+"""Finds the API socket of Docker or Podman on this host.
+
+This module does not import the Docker client library, because that import is slow.
+"""
 
 import os
 from pathlib import Path
@@ -7,9 +10,11 @@ _SCHEME = "unix://"
 
 
 def engine_socket() -> Path | None:
-    """Return the socket that DOCKER_HOST names, or else the first usable one of the standard sockets.
+    """Return the path of the API socket of Docker or Podman, or None if there is none.
 
-    Return None if there is none, or if DOCKER_HOST names a remote engine, which could not mount this host's files.
+    If DOCKER_HOST is set, use the socket that it names. Otherwise use the first accessible socket among the standard
+    locations. Return None if DOCKER_HOST names a remote engine, because a remote engine could not mount this host's
+    files.
     """
     if docker_host := os.getenv("DOCKER_HOST"):
         return Path(docker_host.removeprefix(_SCHEME)) if docker_host.startswith(_SCHEME) else None

@@ -27,11 +27,19 @@ class ResourceLimits:
     memory: int
     pids: int
     oom_score: int
-    """The container's `oom_score_adj`. CPU instances can overcommit the host, so the kernel kills them first."""
+    """The container's `oom_score_adj`, which tells the kernel what to kill when the host runs out of memory.
+
+    Instances without GPUs get a higher score and are killed first, because their memory limits can add up to more than
+    the host has.
+    """
 
     @classmethod
     def for_instance(cls, cores: int, memory: int, *, gpus: int, total_gpus: int) -> Self:
-        """Return limits in proportion to the instance's share of the GPUs. A CPU instance gets a quarter."""
+        """Return the limits of an instance that has `gpus` of the host's `total_gpus` GPUs.
+
+        The instance may use the same fraction of the host's CPU, memory and processes. An instance without GPUs may use
+        a quarter.
+        """
         fraction = gpus / total_gpus if gpus else _CPU_TYPE_FRACTION
         return cls(
             cores=max(1, cores * fraction),
@@ -57,9 +65,10 @@ class BindMount:
 
 
 def volume_mounts(declared: list[Volume], launch: Launch) -> list[BindMount]:
-    """Return the bind mounts for the named volumes that a launch asks for. Raises `StartFailed`.
+    """Return the bind mounts for the cluster's named volumes that a function or a task asks for.
 
-    The scheduler has already checked that the account may mount them, but the host decides about its own disks.
+    Raises `StartFailed` if a volume does not exist, or the account may not mount it. The control plane has already
+    checked both, but the agent checks again because it has the final say over its own host's disks.
     """
     allowed = {volume.name: volume for volume in declared if volume.offer.is_open_to(launch.account)}
     mounts = []
@@ -89,10 +98,11 @@ class ContainerSpec:
     podman_log: Path
 
     def for_docker(self, cdi_devices: Collection[str]) -> dict[str, Any]:
-        """Return the body of Docker's request to create the container.
+        """Return the body of the Docker API request that creates the container.
 
-        GPUs are requested through CDI if all of them are in `cdi_devices`, which Docker has discovered. Otherwise they
-        are requested through the NVIDIA Container Toolkit's hook.
+        `cdi_devices` lists the devices that Docker has discovered through CDI (the Container Device Interface). If it
+        includes all of the container's GPUs, they are requested through CDI. Otherwise they are requested through the
+        NVIDIA Container Toolkit's hook.
         """
         limits, requests = self.limits, list[dict[str, Any]]()
         uses_cdi = bool(self._cdi_names) and set(self._cdi_names) <= set(cdi_devices)
@@ -177,9 +187,10 @@ class ContainerSpec:
         return [] if self.gpus_are_fake else [f"nvidia.com/gpu={gpu}" for gpu in self.gpus]
 
     def _environment(self, *, uses_cdi: bool) -> dict[str, str]:
-        """Return the container's environment, with `NVIDIA_VISIBLE_DEVICES` always overridden.
+        """Return the container's environment, in which the agent always sets `NVIDIA_VISIBLE_DEVICES` itself.
 
-        Where NVIDIA's runtime is the default, an image or a function could otherwise set it to get any GPU.
+        On a host whose default container runtime is NVIDIA's, that variable decides which GPUs a container gets. If an
+        image or a function could set it, the container could take any GPU on the host.
         """
         return {
             **self.environment,

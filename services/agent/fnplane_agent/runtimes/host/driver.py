@@ -1,4 +1,4 @@
-"""The cluster driver for a single host, which owns its GPUs and its process and container runtimes."""
+"""Runs a cluster that consists of a single host: allocates its GPUs, and starts processes and containers."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Set
@@ -43,9 +43,10 @@ async def host_driver(
     kinds: Set[RuntimeKind],
     if_present: Set[RuntimeKind] = frozenset(),
 ) -> AsyncIterator[ClusterDriver]:
-    """Yield a driver for the agent's own host.
+    """Yield a driver that runs instances on the agent's own host.
 
-    The runtimes in `kinds` are required. Those in `if_present` are used only if the host supports them.
+    `kinds` names the runtimes (process or Docker) that the host must support. `if_present` names further runtimes,
+    which are used only if the host supports them.
     """
     if settings.fake_gpus and settings.gpus:
         raise Misconfigured("--gpus chooses among real GPUs, so it cannot be given with --fake-gpus.")
@@ -77,7 +78,11 @@ def _check_volumes(settings: HostAgentSettings) -> None:
 
 
 def _find_engine_socket(*, required: bool, wanted: bool) -> Path | None:
-    """Return the container engine's socket if an engine is required, or is wanted and usable. Otherwise None."""
+    """Return the API socket of Docker or Podman, or None if no container engine is to be used.
+
+    With `required`, raise `Misconfigured` if there is no socket. With only `wanted`, return the socket if there is one
+    that the agent may access.
+    """
     socket = engine_socket()
     if required and socket is None:
         raise Misconfigured(
@@ -123,9 +128,10 @@ class HostDriver:
             await repeat("Evicting models", self._evict_artifacts, every=sweep_seconds(self._model_idle_timeout))
 
     async def offer(self, location: ClusterLocation) -> AgentOffer:
-        """Return the host's GPUs, runtimes and volumes.
+        """Return the host's GPUs, runtimes and volumes, for the heartbeat to the control plane.
 
-        A failing optional runtime is left out of the offer, so that the other runtimes still receive instances.
+        An optional runtime that is failing, such as Docker when it is down, is left out. The cluster then still counts
+        as healthy, and receives instances for its other runtimes.
         """
         offered = [
             runtime for runtime in self._enabled_runtimes if runtime.kind in self._required_kinds or not runtime.error

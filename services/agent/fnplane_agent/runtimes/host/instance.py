@@ -1,4 +1,4 @@
-"""The lifecycle of an instance on the agent's own host: its start, its worker, its timeouts and its stop."""
+"""The lifecycle of an instance on the agent's own host: starting it, relaying its calls, and stopping it."""
 
 import asyncio
 import time
@@ -44,14 +44,18 @@ class HostContext:
 
     @property
     def unstored_dir(self) -> Path:
-        """The directory, in the agent's data directory, for task files that can never be uploaded."""
+        """The directory that keeps tasks' result files if uploading them has failed for good.
+
+        It is inside the agent's data directory.
+        """
         return self.artifact_cache.root.with_name("unstored")
 
 
 class HostInstance(Instance):
     """An instance that runs as a process or a container on the agent's host.
 
-    Pass `runtime` to start a new instance, or `workload` to adopt one that an earlier agent started.
+    To start a new instance, pass the `runtime` that should run it. To take over an instance from an earlier run of the
+    agent, pass its existing process or container as `workload`.
     """
 
     def __init__(
@@ -108,9 +112,10 @@ class HostInstance(Instance):
             await self._workload.wait()
 
     async def _start(self, runtime: Runtime) -> RunningProgram | None:
-        """Start the workload, retrying through outages.
+        """Start the instance's process or container and return it, retrying through outages.
 
-        Return None if a stop is requested first, which can happen during a long image pull or model download.
+        Return None if the instance is told to stop before it has started, which can happen during a long image pull or
+        model download.
         """
         async with task_group() as group:
             starting = group.create_task(
@@ -150,7 +155,7 @@ class HostInstance(Instance):
         return {mount_path: cache.root / cache_path for mount_path, cache_path in mount_paths(launch).items()}
 
     async def _before_start(self) -> None:
-        """Run just before the workload starts. Does nothing for a function."""
+        """A hook that runs just before the process or container starts. Only the subclass for tasks uses it."""
 
     async def _supervise(self, workload: RunningProgram) -> None:
         """Serve calls until the function exits, fails its health check or is told to stop, then drain and stop it."""
@@ -195,15 +200,19 @@ class HostInstance(Instance):
 
 
 def marker_path(workload: RunningProgram, name: str) -> Path:
-    """Return the path of a marker file that passes state to the next agent, and is removed with the instance."""
+    """Return the path of a small per-instance file, in which the agent saves a fact across its own restarts.
+
+    The file is deleted with the instance's other files.
+    """
     return workload.log_cursor_file.with_name(f"{name}.mark")
 
 
 def seconds_since_first_call(marker: Path) -> float:
-    """Return the seconds since this or an earlier agent first called this function with the file `marker`.
+    """Return the seconds since this helper was first called with the path `marker`, even across agent restarts.
 
-    The file holds a time of the monotonic clock, so the result is valid only until the host reboots. If the file cannot
-    be written, as on a full disk, the next agent starts again from 0.
+    The first call writes the current time to that file, and returns 0. The time comes from the monotonic clock, so the
+    result is valid only until the host reboots. If the file cannot be written, as on a full disk, the next call counts
+    from 0 again.
     """
     now = time.monotonic()
     with suppress(OSError, ValueError):

@@ -30,9 +30,10 @@ _STOPPING_MARKER, _STORED_MARKER = "stopping", "stored"
 
 
 class HostTask(HostInstance):
-    """A task instance that runs as a process or a container on the agent's host.
+    """A task (a batch job) that runs as a process or a container on the agent's host.
 
-    The instance ends only once its files are uploaded. If the agent stops first, the next agent uploads them.
+    The instance counts as ended only once the task's result files are uploaded. If the agent stops before that, it
+    finishes the uploads after it restarts.
     """
 
     _is_stored = False
@@ -42,7 +43,11 @@ class HostTask(HostInstance):
         return self.report.state is InstanceState.STARTING
 
     async def remove(self) -> None:
-        """Remove the workload, after moving any files that were not uploaded to a directory that is kept."""
+        """Remove the task's process or container and its files.
+
+        If the result files were not all uploaded, first move them to a directory that is kept, so that they are not
+        lost.
+        """
         if self._workload and self.assignment.launch.uploads and not self._is_stored:
             try:
                 self._move_to_unstored(self._workload.output_dir)
@@ -58,9 +63,11 @@ class HostTask(HostInstance):
             log.warning("A task's files could not be uploaded to the control plane. They are in %s", destination)
 
     async def _before_start(self) -> None:
-        """Report STARTING, wait until the control plane has recorded that, and disable retries of the start.
+        """Make sure that the task can never run twice, just before its process or container starts.
 
-        Together these ensure that a task never runs twice.
+        This reports the state STARTING, and waits until the control plane has recorded it. A restarted agent starts
+        only PENDING instances, so it will not start this one again. This also stops the current agent from retrying a
+        start that fails.
         """
         self._may_retry = False
         self._set_state(InstanceState.STARTING)
@@ -116,7 +123,11 @@ class HostTask(HostInstance):
         )
 
     async def _report(self, workload: RunningProgram, reporter: TaskReporter) -> None:
-        """Run the reporter, unless an earlier agent finished that, and record whether the files may be deleted."""
+        """Send the task's progress and result files to the control plane, and note if that has succeeded.
+
+        The local files may be deleted only after a success. A marker file records the success, so that a restarted
+        agent does not repeat the work.
+        """
         stored = marker_path(workload, _STORED_MARKER)
         if not stored.exists():
             try:
@@ -134,13 +145,19 @@ class HostTask(HostInstance):
             stored.touch()
 
     async def _terminate(self, workload: RunningProgram, ended: asyncio.Task[str]) -> None:
-        """Stop the task, allowing its grace period less any time that an earlier agent has already waited."""
+        """Send the task SIGTERM, and kill it if it has not exited by the end of its grace period.
+
+        If the agent restarts in the meantime, the grace period still counts from the first SIGTERM.
+        """
         spent = seconds_since_first_call(marker_path(workload, _STOPPING_MARKER))
         remaining = self.assignment.launch.drain_timeout.total_seconds() - spent
         await terminate_then_kill(workload, ended, asyncio.get_running_loop().time() + remaining)
 
     async def _wait_for_uploads(self, reported: asyncio.Task[None]) -> None:
-        """Wait for the reporter to finish. Once the agent is stopping, wait only a few more seconds."""
+        """Wait until the task's progress reports and result files have been sent.
+
+        If the agent begins to shut down, wait only a few more seconds.
+        """
         agent_stopping = asyncio.create_task(self._agent_stopping.wait())
         try:
             await asyncio.wait([reported, agent_stopping], return_when=asyncio.FIRST_COMPLETED)
@@ -149,7 +166,10 @@ class HostTask(HostInstance):
         await asyncio.wait([reported], timeout=_LAST_UPLOAD_SECONDS)
 
     def _outcome(self, workload: RunningProgram, ended: asyncio.Task[str]) -> TaskReport | None:
-        """Return the report of how the task exited by itself, or None if it is still running or was told to stop."""
+        """Return a report that says whether the task succeeded or failed, if it has exited by itself.
+
+        Return None if the task is still running, or was told to stop.
+        """
         if self._stop_requested.is_set() or not ended.done() or ended.cancelled() or ended.exception():
             return None
         if workload.has_succeeded:

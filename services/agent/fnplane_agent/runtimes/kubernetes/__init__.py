@@ -1,1 +1,1 @@
-"""The Kubernetes runtime, which runs each instance as a pod with a worker sidecar, or as a Helm chart."""
+"""The Kubernetes runtime, which runs each instance as a single pod with a sidecar, or as a Helm chart."""

@@ -206,7 +206,7 @@ class KubernetesDriver:
             self._location, self._cached_catalog = location, None
 
     def _require_synced(self) -> None:
-        """Raise `Unavailable` unless the node, device, pod and namespace informers have completed their first list."""
+        """Raise `Unavailable` until the informers have loaded the cluster's nodes, devices, pods and namespaces."""
         for informer in (self._nodes, self._slices, self._pods, self._charts.namespaces, self._charts.pods):
             if not informer.has_synced:
                 raise Unavailable(informer.error or "")
@@ -220,7 +220,11 @@ class KubernetesDriver:
         return self._cached_catalog
 
     def _gpus(self) -> list[Gpu]:
-        """Return the GPU capacity to offer, allowing for the instances that run on cordoned or unready nodes."""
+        """Return the GPU capacity to report to the control plane.
+
+        Cordoned and unready nodes add no free capacity. However, the GPUs of instances that still run on them are
+        included, because the control plane subtracts every instance from the reported capacity.
+        """
         gpu_counts = defaultdict(list)
         for pod in self._pods.items.values():
             if self._is_on_unusable_node(pod) and (config := _sidecar_config(pod)):
@@ -248,10 +252,10 @@ class KubernetesDriver:
         return pod.spec.node_name is not None and pod.spec.node_name not in self._catalog.usable_nodes
 
     def _plan(self, assignment: Assignment, location: ClusterLocation) -> InstancePlan:
-        """Return the plan for an instance's pods.
+        """Return the `InstancePlan` from which an instance's Kubernetes objects are built.
 
-        Raises `StartFailed` if the cluster cannot run the instance, or `Unavailable` until the workload namespace is
-        prepared.
+        Raises `StartFailed` if the cluster cannot run the instance. Raises `Unavailable` until the agent has set up the
+        namespace in which instances' pods run.
         """
         if self._prerequisites.error:
             raise Unavailable(self._prerequisites.error)
@@ -280,7 +284,11 @@ class KubernetesDriver:
             self._offer_stale.set()
 
     def _on_event(self, event: Event) -> None:
-        """Pass an event to the instance whose pod it concerns, or to every instance on the node that it concerns."""
+        """Pass a Kubernetes event to the instances that it affects.
+
+        An event about a pod goes to that pod's instance. An event about a node goes to each instance whose pod is on
+        that node.
+        """
         involved = event.involved_object
         if involved.kind == "Node":
             node_pods = [pod.metadata for pod in self._pods.items.values() if pod.spec.node_name == involved.name]
@@ -293,6 +301,9 @@ class KubernetesDriver:
 
 
 def _sidecar_config(pod: Pod) -> SidecarConfig | None:
-    """Return the sidecar config of an instance's pod, or None if the pod has no valid config for its own name."""
+    """Return the instance description that the agent stored in a pod's annotation.
+
+    Return None if the annotation is missing or invalid, or if the instance id in it differs from the pod's name.
+    """
     config = SidecarConfig.from_annotation(pod)
     return config if config and config.assignment.instance_id == pod.metadata.name else None

@@ -52,9 +52,10 @@ class ModelCacheStorage(ApiModel):
 
 
 class ModelCacheBinding(Object):
-    """A custom resource that records the model cache's storage, and owns its PersistentVolumeClaim.
+    """A custom resource that records which storage class and size were chosen for the model cache.
 
-    The storage is chosen only once, because a claim cannot move to another storage class.
+    It is the Kubernetes owner of the cache's PersistentVolumeClaim. The choice is made only once, because an existing
+    claim cannot move to another storage class.
     """
 
     api_version = "nvcf.nvidia.io/v1"
@@ -75,9 +76,9 @@ class ModelCache:
         self._options = options
 
     async def prepare(self, launch: Launch) -> None:
-        """Create the cache's volume claim if the launch needs it. Call this before creating the launch's pod.
+        """Create the model cache's PersistentVolumeClaim, if an instance has models or resources to cache.
 
-        Raises `StartFailed` if the cluster has no suitable storage class.
+        Call this before creating the instance's pod. Raises `StartFailed` if the cluster has no suitable storage class.
         """
         if not (launch.artifacts and self._options.enabled):
             return
@@ -94,7 +95,10 @@ class ModelCache:
         )
 
     async def run_sweeps(self, running: Callable[[], Iterable[Launch]]) -> None:
-        """Periodically evict unused entries. The agent does not mount the volume, so it runs a pod for each sweep."""
+        """Periodically delete the unused entries of the model cache.
+
+        The agent does not mount the cache's volume, so each time it starts a short-lived pod to do the deleting.
+        """
 
         async def sweep() -> None:
             try:
@@ -145,9 +149,10 @@ class ModelCache:
             await kubernetes.delete(Pod, _SWEEPER_POD, WORKLOAD_NAMESPACE)
 
     def _sweeper_pod(self, binding: ModelCacheBinding, in_use: set[str]) -> Manifest:
-        """Return a pod that evicts the idle entries that are not in `in_use`.
+        """Return the manifest of a pod that deletes the model cache's idle entries, except those in `in_use`.
 
-        The cutoff time is fixed now, so a pod that starts late still keeps any entry that has been used meanwhile.
+        An entry is idle if it was last used before a cutoff time. The cutoff is computed here, and not when the pod
+        runs. A pod that starts late therefore keeps any entry that has come into use in the meantime.
         """
         settings, since = self._settings, utc_now() - self._options.idle_timeout
         container = {

@@ -1,4 +1,8 @@
-"""Sets up and maintains what pods need before they start: network policies, CA bundle and signing keys."""
+"""Sets up and maintains what instances' pods need before they start.
+
+They need network policies and the control plane's CA certificates. The control plane also needs the cluster's public
+keys, to verify the pods' service account tokens.
+"""
 
 import json
 from collections.abc import Callable
@@ -23,7 +27,7 @@ _REFRESH_SECONDS = 60
 
 @dataclass(frozen=True)
 class ControlPlaneEndpoints:
-    """The control plane's addresses and CA certificates. Workers use the same ones as the agent."""
+    """The control plane's URLs and CA certificates. The agent uses them, and passes them on to the pods' sidecars."""
 
     server: str
     ess_server: str
@@ -33,7 +37,11 @@ class ControlPlaneEndpoints:
 
 
 class Prerequisites:
-    """Periodically prepares the workload namespace, and registers the cluster's token signing keys."""
+    """Keeps in place what instances' pods need before they start.
+
+    It periodically applies network policies and CA certificates in the pods' namespace. It also sends the control plane
+    the public keys that verify the cluster's service account tokens.
+    """
 
     def __init__(
         self,
@@ -46,7 +54,11 @@ class Prerequisites:
         self.version: str | None = None
         self.policies: dict[str, Manifest] = {}
         self.authorities: dict[str, str] = {}
-        """The data of the CA ConfigMap. Like `policies`, it is also applied in the namespace of each chart."""
+        """The data of the ConfigMap that holds the control plane's CA certificates.
+
+        The ConfigMap is applied in the namespace that instances share, and in the namespace of each Helm chart that
+        needs it.
+        """
         self._kubernetes = kubernetes
         self._icms = icms
         self._control_plane = control_plane
@@ -73,7 +85,10 @@ class Prerequisites:
         return {f"FNPLANE_{name.upper()}": str(value) for name, value in values.items()}
 
     async def run(self, on_change: Callable[[], None]) -> None:
-        """Prepare the namespace and register keys every minute. Call `on_change` if `error` or `version` changes."""
+        """Every minute, set up the namespace for instances' pods, and register the cluster's token signing keys.
+
+        Call `on_change` whenever the setup's `error` or the cluster's Kubernetes `version` changes.
+        """
 
         async def prepare() -> None:
             previous = self.error, self.version
@@ -112,9 +127,11 @@ class Prerequisites:
         self.version = json.loads(await self._kubernetes.read("/version"))["gitVersion"][:64]
 
     async def _register_keys(self) -> None:
-        """Send the cluster's service account signing keys to the control plane if they have changed.
+        """Send the public keys that verify the cluster's service account tokens to the control plane, if changed.
 
-        Kubernetes publishes a new key before signing the agent's token with it, so the old token authorises the update.
+        This request is itself authenticated with such a token. That works during a key rotation, because Kubernetes
+        publishes a new key before it signs the agent's token with it. The agent's token is therefore still signed with
+        a key that the control plane knows.
         """
         keys = await self._kubernetes.read("/openid/v1/jwks")
         if keys != self._registered_keys:

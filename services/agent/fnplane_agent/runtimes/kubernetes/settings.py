@@ -10,7 +10,7 @@ from fnplane_kube.options import Attributes, PodOptions
 
 
 class KubernetesSettings(AgentSettings):
-    """The settings of an agent on Kubernetes. The operator sets them from the `NVCFBackend` resource."""
+    """The agent's settings on Kubernetes. fnplane's Kubernetes operator sets them from the `NVCFBackend` resource."""
 
     cluster_id: UUID
     """The id under which the cluster is registered with the control plane."""
@@ -19,8 +19,8 @@ class KubernetesSettings(AgentSettings):
     worker_image: str
     """The image of the worker sidecar, and of the other containers that fnplane adds to pods."""
     worker_pull_secrets: list[str] = Field(default_factory=list)
-    """The names of the Secrets, in the workload namespace, that are needed to pull the worker image."""
+    """The names of the image pull Secrets for the worker image, in the namespace where instances run."""
     attributes: Attributes = Field(default_factory=list)
-    """The cluster's attributes, such as its isolation modes, in addition to those that it was registered with."""
+    """Flags for the cluster, such as isolation modes. They add to the flags set when it was registered."""
     pods: PodOptions = PodOptions()
     """The options for instances' pods, as JSON: scheduling, resources, network policies and the model cache."""

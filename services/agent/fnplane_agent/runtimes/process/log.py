@@ -1,4 +1,4 @@
-"""Follows the log file that a supervisor writes, across its rotation from `log` to `log.old`."""
+"""Streams the log file of an instance that runs as a process, across its rotation from `log` to `log.old`."""
 
 import asyncio
 import os
@@ -16,7 +16,11 @@ _TYPICAL_LINE_BYTES = 100
 
 
 class _PrefixParser:
-    """Parses the file number and time that prefix each line, and detects gaps from skipped file numbers."""
+    """Parses the prefix that the supervisor process puts on each line of an instance's log.
+
+    The prefix holds a time and a file number, which goes up by one at each log rotation. A jump of more than one shows
+    that lines are missing.
+    """
 
     def __init__(self, file_number: int) -> None:
         self._file_number = file_number
@@ -25,9 +29,9 @@ class _PrefixParser:
         self.file_time = 0
 
     def fragment(self, text: bytes, cursor: str, *, continues: bool) -> LogFragment:
-        """Return a line as a fragment, without its prefix.
+        """Return a log line as a `LogFragment`, without the prefix that holds its file number and time.
 
-        A line without a prefix, as the previous release's supervisor writes, gets the file's modification time.
+        The previous release of fnplane writes no prefix. Such a line gets the log file's modification time instead.
         """
         is_after_gap, self.has_skipped = self.has_skipped, False
         if not continues and (prefix := LINE_PREFIX.match(text)):
@@ -39,9 +43,10 @@ class _PrefixParser:
 async def follow(
     instance_dir: Path, is_running: Callable[[], bool], cursor: str, last: int | None = None
 ) -> AsyncGenerator[LogFragment, None]:
-    """Yield the log's fragments after `cursor`, until the supervisor has exited and everything is read.
+    """Yield the raw pieces of a process's log after the position `cursor`, until it has exited and all are read.
 
-    The cursor is `inode:offset:file number`. One from the previous release has no file number.
+    The cursor has the form `inode:offset:file number`, where the file number counts log rotations. A cursor that the
+    previous release of fnplane saved has no file number.
     """
     inode, offset, file_number, *_ = map(int, f"{cursor or '0:0'}:-1".split(":"))
     lines, parser, files = LineSplitter(), _PrefixParser(file_number), dict[int, BinaryIO]()
@@ -81,13 +86,20 @@ def _size(file: BinaryIO) -> int:
 
 
 def _has_file_number(file: BinaryIO, number: int) -> bool:
-    """Return whether the file can be the one that had `number`. A deleted file's inode is soon reused."""
+    """Return whether this could be the log file with the rotation number `number`, judging by its first line.
+
+    A saved position identifies its log file by inode. That alone is not enough, because a new log file soon reuses the
+    inode of a deleted one.
+    """
     prefix = LINE_PREFIX.search(os.pread(file.fileno(), 2 * MAX_LINE_BYTES, 0))
     return prefix is None or number < 0 or int(prefix[1]) <= number + 1  # A huge line can span two files.
 
 
 def _seek_to_tail(files: Reversible[BinaryIO], tail_bytes: int) -> bool:
-    """Seek to the first line that starts in the last `tail_bytes` of the log. Return whether any was skipped."""
+    """Skip ahead in the log files to the first line that starts within the last `tail_bytes` of the log.
+
+    Return whether any unread data was skipped.
+    """
     has_skipped = False
     for file in reversed(files):
         if (unread := (size := _size(file)) - file.tell()) > tail_bytes:

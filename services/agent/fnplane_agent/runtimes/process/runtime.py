@@ -1,4 +1,8 @@
-"""The process runtime: starts and adopts supervised processes, each in a directory named after its instance."""
+"""The process runtime, which runs instances as processes on the agent's host.
+
+Each instance has a supervisor process, and a directory that is named after the instance. A restarted agent takes the
+instances over from those directories.
+"""
 
 import logging
 import marshal
@@ -91,7 +95,11 @@ class ProcessRuntime:
         return workloads
 
     def _start(self, request: StartRequest, instance_dir: Path, port: int) -> SupervisedProcess:
-        """Start a supervisor, save its record, and only then send it the command to run."""
+        """Start the supervisor process that will run the instance's command.
+
+        The supervisor is sent the command only after its pid and other details are saved on disk. A crash of the agent
+        therefore cannot leave a running function that a restarted agent would not find.
+        """
         assignment, devices = request.assignment, request.devices
         launch = assignment.launch
         command = [_PORT_IN_ARGS.sub(str(port), word) for word in shlex.split(launch.args)]

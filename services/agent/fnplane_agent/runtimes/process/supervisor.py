@@ -1,10 +1,14 @@
-"""A script that runs one function, and keeps its log and exit status in files so that any agent can adopt it.
+"""The supervisor: a script that runs one function as its child process.
 
-It is run by path, in the instance's directory. It imports little, since every cold start waits for it. It inherits the
-write end of a named pipe, whose closing tells the agent that the supervisor has exited.
+It writes the function's log and exit status to files, so that the agent can restart without losing either. The agent
+runs it as a standalone file, in the instance's directory. It imports few modules, because every cold start waits for
+it.
 
-SIGTERM is forwarded to the function's process group, and SIGUSR1 kills that group. The supervisor is a subreaper, so it
-becomes the parent of the function's orphaned descendants, and it kills them all when the function ends.
+The supervisor holds the write end of a named pipe. When that pipe closes, the agent knows that the supervisor has
+exited.
+
+SIGTERM is forwarded to the function's process group, and SIGUSR1 kills that group. The supervisor is a Linux subreaper,
+so it becomes the parent of the function's orphaned descendants. It kills them all when the function ends.
 """
 
 import ctypes
@@ -20,9 +24,11 @@ LOG_BYTES = 1024 * 1024
 EXIT_BYTES = 4096
 SUCCESS_MESSAGE = "The function exited with code 0."
 RLIMIT_LOCKS = 10
-"""The resource limit whose value marks an instance's processes, so the agent can find them if the supervisor dies.
+"""The number of a Linux resource limit that is used here as a tag on an instance's processes.
 
-Linux does not enforce this limit, and children inherit it even if they change their session and environment.
+The supervisor sets the limit to a value that is unique to the instance. If the supervisor dies, the agent finds the
+instance's processes by that value. The limit suits this purpose because Linux does not enforce it, and children inherit
+it even if they change their session and environment.
 """
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -31,10 +37,10 @@ _READ_BYTES = 65536
 
 
 class LogFile:
-    """A rotating log file that keeps between one and two times `LOG_BYTES` of the latest output.
+    """A rotating log file that keeps between one and two times `LOG_BYTES` of a function's latest output.
 
-    Each line is prefixed with the file's number and the time. A skipped number tells a reader that lines were lost. A
-    full disk loses whole lines, but does not block the function.
+    Each line is prefixed with the time and a file number, which goes up by one at each rotation. A larger jump tells a
+    reader that lines were lost. If the disk is full, whole lines are dropped, so that the function is never blocked.
     """
 
     def __init__(self, path: str) -> None:
@@ -69,9 +75,11 @@ class LogFile:
         self._flush()
 
     def _drop_lines(self) -> None:
-        """Drop buffered lines that cannot be written, and skip a file number to mark the gap.
+        """Drop the buffered lines that cannot be written to disk, and mark the gap for readers of the log.
 
-        Keep the end of the line that is partly in the file, and the start of the line that the function is writing.
+        The mark is a jump in the file number that prefixes each line. Only whole lines are dropped. The buffer keeps
+        the rest of a line that is already partly in the file, and the start of the line that the function is still
+        writing.
         """
         first, newline, rest = self._unwritten.partition(b"\n")
         self._unwritten = first[:_READ_BYTES] + newline + rest.rpartition(b"\n")[2][:_READ_BYTES]
@@ -113,7 +121,11 @@ def kill_children() -> list[int]:
 
 
 def kill_descendants() -> None:
-    """Kill all descendants, one generation at a time, as each one's children are reparented to the supervisor."""
+    """Kill all of the supervisor's descendants.
+
+    Only direct children are killed in each round. Their own children then become the supervisor's children, and are
+    killed in the next round.
+    """
     while killed := kill_children():
         for pid in killed:
             os.waitpid(pid, 0)
@@ -166,9 +178,10 @@ def supervise(instance_dir: str, directory: str, command: list[str], environment
 
 
 def record_exit(file: int, outcome: str) -> None:
-    """Write the outcome into the exit file, whose space the agent has preallocated.
+    """Write the sentence that says how the function ended into the instance's exit file.
 
-    A full copy-on-write file system may refuse even that write. Then retry until it succeeds or a stop signal arrives.
+    The agent has preallocated the file's space, so the write normally succeeds on a full disk. A full copy-on-write
+    file system may still refuse it. In that case, retry until the write succeeds or the supervisor is told to stop.
     """
     while True:
         try:

@@ -1,4 +1,8 @@
-"""Controls an instance's supervised process through the files in its directory, so any agent can adopt it."""
+"""Controls an instance that runs as a process under a supervisor process.
+
+Everything that the agent needs is in files in the instance's directory, so a restarted agent can take the instance
+over.
+"""
 
 import asyncio
 import hashlib
@@ -30,7 +34,11 @@ _LAST_LINES_BYTES = 64 * 1024
 
 
 def rlimit_marker(instance_dir: Path) -> int:
-    """Return the `RLIMIT_LOCKS` value that marks an instance's processes. It is too large to be a real limit."""
+    """Return the number that tags an instance's processes, so that the agent can find and kill them.
+
+    The number is set as their `RLIMIT_LOCKS` resource limit, which children inherit. It is so large that no genuine
+    limit would equal it.
+    """
     return 1 << 62 | int.from_bytes(hashlib.sha256(bytes(instance_dir)).digest()[:7])
 
 
@@ -120,9 +128,10 @@ class SupervisedProcess:
             return ""
 
     def _is_supervised(self) -> bool:
-        """Return whether the supervisor is alive.
+        """Return whether the instance's supervisor process is alive.
 
-        The supervisor holds a pipe open and never writes to it, so a read would block for exactly as long as it lives.
+        The supervisor holds a pipe open and never writes to it. While it is alive, a read from the pipe would block.
+        Once it has exited, a read returns end-of-file.
         """
         try:
             os.read(self._liveness_pipe, 1)

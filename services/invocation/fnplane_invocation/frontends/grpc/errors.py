@@ -1,4 +1,7 @@
-"""Reports errors on the gRPC port: as a status to a gRPC call, a close frame to a WebSocket, or else plain text."""
+"""Reports errors to clients of the gRPC port, in the form that each kind of client expects.
+
+A gRPC call gets a gRPC status, an open WebSocket gets a close frame, and any other request gets plain text.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,14 +28,14 @@ _WEBSOCKET_CLOSE_SECONDS = 5
 
 
 class SessionExpired(NotFound):
-    """Raised when the sticky session that `nvcf-reqid` names does not exist."""
+    """Raised when a request's `nvcf-reqid` header names a sticky session that does not exist or has expired."""
 
     def __init__(self) -> None:
         super().__init__("Session not found or expired. Reconnect without nvcf-reqid.")
 
 
 class SessionMismatch(DomainError):
-    """Raised when the sticky session that `nvcf-reqid` names does not match the request's target or account."""
+    """Raised when the `nvcf-reqid` header names a sticky session of another function, version or account."""
 
     def __init__(self) -> None:
         super().__init__("The session in nvcf-reqid belongs to another function, version or account.")
@@ -64,7 +67,10 @@ def error_response(error: CallAborted | DomainError, *, grpc: bool) -> Response:
 
 @contextmanager
 def close_websocket_on_stop(context: RequestContext) -> Iterator[None]:
-    """If the instance is stopped during the block, close an open WebSocket with the code for a service restart."""
+    """Close the client's WebSocket cleanly if its function instance is stopped during the `with` block.
+
+    The close code is 1012 (service restart), which tells the client to connect again.
+    """
     try:
         yield
     except CallAborted as error:

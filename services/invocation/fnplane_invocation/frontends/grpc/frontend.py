@@ -70,7 +70,11 @@ class GrpcFrontend:
         return app
 
     async def websocket(self, context: RequestContext, target: CallTarget) -> None:
-        """Proxy a WebSocket as an ordinary direct call, which holds its slot until the connection closes."""
+        """Proxy a WebSocket that arrived on the main HTTP port to an instance of the function.
+
+        The connection counts as one call, without a sticky session. It uses up one of the instance's concurrent calls
+        until it closes.
+        """
         pipeline, scope = self._pipeline, context.scope
         caller = await pipeline.authenticate(context)
         timeout_seconds = requests.poll_seconds(context.headers)

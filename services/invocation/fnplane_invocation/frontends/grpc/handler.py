@@ -28,7 +28,10 @@ _MAX_SESSION_ATTEMPTS = 3
 
 
 class GrpcHandler:
-    """Runs each request on the gRPC port in a sticky session, and streams the response back."""
+    """Forwards each request on the gRPC port to a function instance, and streams the response back.
+
+    Every request runs in a sticky session, which keeps a client connection on the same instance.
+    """
 
     def __init__(self, pipeline: CallPipeline, sessions: SessionManager, session_client: SessionClient) -> None:
         self._pipeline = pipeline
@@ -36,10 +39,12 @@ class GrpcHandler:
         self._session_client = session_client
 
     async def bound(self, context: RequestContext, send: Send) -> None:
-        """Serve one request in a sticky session. This method's name is a value of the `endpoint` metric label.
+        """Serve one request on the gRPC port, on the instance to which the client's sticky session is bound.
 
-        After the response headers have been sent, a failure ends a gRPC call with an error status in its trailers. Any
-        other kind of response is cut off.
+        If a gRPC call fails after its response headers were sent, the error status goes in the trailers. If any other
+        kind of request fails at that point, its response is cut off.
+
+        Renaming this method changes the metrics, because its name is used as the `endpoint` label.
         """
         try:
             with errors.close_websocket_on_stop(context):
@@ -71,9 +76,10 @@ class GrpcHandler:
             context.on_revoked = None
 
     async def _call(self, context: RequestContext, grpc_request: GrpcRequest, upload: UploadBuffer, send: Send) -> None:
-        """Run the call in a sticky session.
+        """Send the call to the instance of the client's sticky session, and stream the response back.
 
-        A session that has ended is replaced transparently, unless the caller named that session in `nvcf-reqid`.
+        If that session turns out to have ended, open a new one and try again. The exception is a caller that asked for
+        that very session in the `nvcf-reqid` header, who gets `SessionExpired`.
         """
         client, first_chunk = context.scope[CLIENT], None
         for _ in range(_MAX_SESSION_ATTEMPTS):

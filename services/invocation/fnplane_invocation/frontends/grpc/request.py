@@ -1,4 +1,4 @@
-"""Parses a request on the gRPC port: its target, its sticky session, its deadline and its metadata."""
+"""Parses a request on the gRPC port: the function to call, its sticky session, its deadline and its metadata."""
 
 import math
 import re
@@ -24,14 +24,14 @@ _MAX_TIMEOUT_VALUE = 10**8 - 1
 
 @dataclass(frozen=True, slots=True)
 class GrpcRequest:
-    """The caller, the target and the sticky session of a request on the gRPC port."""
+    """A parsed request on the gRPC port: who is calling, which function, and in which sticky session."""
 
     caller: Principal
     target: CallTarget
     session_id: str | None
     """The id of the sticky session to rejoin, if the request names one."""
     by_cookie: bool
-    """Whether the request has no `nvcf-reqid` header, so that any session id came from the cookie."""
+    """Whether the request's session id, if it has one, came from a cookie instead of the `nvcf-reqid` header."""
 
     @classmethod
     def parse(cls, caller: Principal, headers: dict[bytes, bytes]) -> "GrpcRequest":
@@ -46,12 +46,19 @@ class GrpcRequest:
 
     @property
     def owner(self) -> bytes:
-        """The function id and the account that a sticky session must belong to for this request to use it."""
+        """The request's function id and account, joined into one key.
+
+        The request may use only a sticky session that was opened with the same key.
+        """
         return f"{self.target.function_id} {self.caller.account}".encode()
 
     @property
     def may_move(self) -> bool:
-        """Whether any version may serve the request, as it names no version and has no `nvcf-reqid`."""
+        """Whether any version of the function may serve the request.
+
+        That is the case if the request names no version, and does not ask for a sticky session in the `nvcf-reqid`
+        header.
+        """
         return self.target.version_id is None and self.by_cookie
 
     def allows_version(self, version: str) -> bool:
@@ -69,10 +76,10 @@ def seconds_left(context: RequestContext) -> float | None:
 
 
 def forwarded_metadata(context: RequestContext, caller: Principal, session_id: str) -> Headers:
-    """Return the metadata to send to the function.
+    """Return the gRPC metadata (request headers) to send to the function.
 
-    This is the caller's metadata without its credential and without headers that it could spoof. `grpc-timeout` is
-    reduced by the time that the call has already waited.
+    This is the caller's metadata, without the caller's credential and without headers that only the platform may set.
+    `grpc-timeout` is reduced by the time that the call has already waited.
     """
     forwarded = requests.forwarded_headers(
         context.scope["headers"], request_target(context.scope), caller, session_id.encode()

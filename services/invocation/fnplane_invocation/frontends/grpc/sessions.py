@@ -1,4 +1,8 @@
-"""Opens, rejoins and tracks the sticky sessions of each client connection on the gRPC port."""
+"""Manages the sticky sessions of client connections on the gRPC port.
+
+A sticky session sends all of a connection's calls to a function to the same instance. A new connection can rejoin an
+existing session by sending the session's id.
+"""
 
 import asyncio
 import math
@@ -44,7 +48,10 @@ class StickySessionSettings(Settings):
 
 @dataclass(slots=True, eq=False)
 class _SessionUse:
-    """One credential's use of a sticky session. A connection leaves the session when all its uses are revoked."""
+    """A record that one credential has made calls in a sticky session, kept so that its revocation is noticed.
+
+    A connection can use several credentials. It loses the session once all of them have been revoked.
+    """
 
     caller: Principal
     access: tuple[CallTarget, bool]
@@ -57,7 +64,10 @@ class _SessionUse:
 
 @dataclass(slots=True, eq=False)
 class StickySession:
-    """A client connection's claim on one slot of one instance, which all its calls to that function share."""
+    """A reservation that keeps a client connection's calls to one function on the same instance.
+
+    The session counts as one call against the instance's concurrency limit, however many calls run in it.
+    """
 
     id: str
     worker: WorkerAddress
@@ -69,13 +79,14 @@ class StickySession:
 
 
 class _Moved(Exception):
-    """Raised when a queued request for a session should start again on another version."""
+    """Raised when a request that is waiting for a sticky session should try another version of the function."""
 
 
 class SessionManager:
-    """Gives each client connection a sticky session for the function that it calls.
+    """Gives each client connection a sticky session, which keeps its calls to a function on one instance.
 
-    The worker is the authority on a session. The state here may be stale, which only costs one refused call.
+    Only the instance's worker knows for certain whether a session still exists. If a session that is remembered here
+    has ended, the worker refuses the next call, which can then be retried in a new session.
     """
 
     def __init__(
@@ -99,10 +110,13 @@ class SessionManager:
     async def session_for(
         self, client: ClientConnection, context: RequestContext, grpc_request: GrpcRequest
     ) -> StickySession:
-        """Return the session for a request, reusing, rejoining or opening one.
+        """Return the sticky session in which a request should run.
 
-        Authorization and the route are checked for every request. The rate limit is charged only when a session is
-        opened or rejoined.
+        Use the connection's existing session if it has a suitable one. Otherwise rejoin the session that the request
+        names, or open a new one.
+
+        The caller's access to the function is checked for every request. Only opening or rejoining a session counts
+        against the function's rate limit.
         """
         routed = await self._apply_traffic_split(grpc_request)
         session = self._find_existing(client, routed) or await self._acquire(client, context, grpc_request, routed)
@@ -139,9 +153,11 @@ class SessionManager:
         self._session_client.leave(session.worker, session.id, broken=broken)
 
     async def _apply_traffic_split(self, grpc_request: GrpcRequest) -> GrpcRequest:
-        """If the function has a traffic split, return the request pinned to a version that is chosen by weight.
+        """Pin the request to one version, if its function splits traffic between versions by weight.
 
-        The choice is made for each call, regardless of the sessions that its connection or its cookie already has.
+        Return the request unchanged if there is no split, or if it already names a version or has an `nvcf-reqid`
+        header. A version is drawn at random for every call, even if the client already has a sticky session with
+        another version.
         """
         if not (grpc_request.may_move and await self._route_table.has_traffic_split(grpc_request.target.function_id)):
             return grpc_request
@@ -182,7 +198,11 @@ class SessionManager:
     async def _acquire_under_lock(
         self, client: ClientConnection, context: RequestContext, grpc_request: GrpcRequest, *, may_move: bool
     ) -> StickySession:
-        """Find, rejoin or open a session under a lock, so that concurrent calls share the first call's session."""
+        """Return a sticky session for the request: an existing one, a rejoined one or a new one.
+
+        This holds a lock for the connection and function. Concurrent calls therefore share one session, instead of each
+        opening its own.
+        """
         async with self._locks.setdefault((client, grpc_request.owner), asyncio.Lock()):
             if session := self._find_existing(client, grpc_request):
                 return session
@@ -232,10 +252,12 @@ class SessionManager:
     async def _rejoin(
         self, context: RequestContext, grpc_request: GrpcRequest, session_id: str
     ) -> StickySession | None:
-        """Rejoin the session with this id, or return None if the id came from a cookie and is unusable.
+        """Attach this connection to the existing sticky session with this id, and return the session.
 
-        A bad cookie is not an error, because a browser sends it automatically and shares it between all functions on a
-        host. A bad `nvcf-reqid` raises `SessionExpired` or `SessionMismatch`.
+        The session may have expired, or belong to another function, version or account. If the id came from the
+        `nvcf-reqid` header, that raises `SessionExpired` or `SessionMismatch`. If the id came from a cookie, return
+        None instead. A wrong cookie is not the caller's mistake, because a browser sends the same cookie to all
+        functions on a host.
         """
         location = await self._session_client.join(session_id) if _SESSION_ID.fullmatch(session_id) else None
         if location is None:

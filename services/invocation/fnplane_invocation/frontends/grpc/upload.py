@@ -13,7 +13,7 @@ from fnplane_relay.protocol.link import CallAborted
 
 
 class UploadBuffer:
-    """Buffers about one chunk of a request body between the client and the call."""
+    """Holds a request body on its way from the client to the function, up to about one chunk at a time."""
 
     def __init__(self, receive: Receive) -> None:
         self._receive = receive
@@ -33,16 +33,20 @@ class UploadBuffer:
         raise CallerDisconnected
 
     def take(self) -> tuple[bytes, bool]:
-        """Remove and return up to one chunk of the buffered body, and whether the body ends there."""
+        """Remove up to one chunk from the buffer.
+
+        Return those bytes, and whether they are the end of the request body.
+        """
         body = bytes(self._body[:CHUNK_BYTES])
         del self._body[:CHUNK_BYTES]
         self._has_room.set()
         return body, self._has_ended and not self._body
 
     async def forward_to(self, call: SessionCall) -> None:
-        """Send the part of the body that was not in the call's first chunk.
+        """Stream the rest of the request body to the function. The first chunk was sent when the call started.
 
-        Errors of the call are ignored here, because the reader of the response reports them.
+        If the call fails, this returns without an error. The code that reads the call's response sees the same failure,
+        and reports it.
         """
         end = call.request.end
         with suppress(CallAborted, CallRefused):

@@ -1,4 +1,7 @@
-"""The JSON envelope of the deprecated `exec` API. The wrapped request and response are never re-encoded."""
+"""The JSON envelope in which NVCF's deprecated `exec` API wraps a function's request and response.
+
+The JSON inside the envelope is passed on byte for byte.
+"""
 
 from contextlib import suppress
 from typing import Annotated
@@ -34,7 +37,11 @@ class _ExecResponse(msgspec.Struct, rename="camel"):
 
 
 def unwrap(body: bytes) -> tuple[bytes, int, list[UUID]]:
-    """Parse an `exec` request into the body for the function, the poll seconds and the asset ids."""
+    """Parse the JSON envelope of an `exec` request.
+
+    Return the body to send to the function, the seconds to wait for a result before responding 202, and the ids of the
+    input assets.
+    """
     try:
         request = msgspec.json.decode(body, type=_ExecRequest)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:

@@ -58,9 +58,10 @@ class HttpFrontend:
         self._metrics = metrics
 
     def wrap(self, service_routes: ASGIApp) -> ASGIApp:
-        """Return an app that sends any request that names a function to that function, whatever its path.
+        """Return an ASGI app that forwards function calls, and passes all other requests to `service_routes`.
 
-        All other requests go to `service_routes`.
+        A request that names a function in its `function-id` header or its host name goes to that function, whatever its
+        path.
         """
 
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
@@ -81,10 +82,11 @@ class HttpFrontend:
         return app
 
     async def serve(self, handler: CallHandler[T], argument: T, context: RequestContext) -> None:
-        """Run a handler for one request, with metrics, revocation checks and error responses.
+        """Run a handler for one request, record its metrics, and turn its errors into responses.
 
-        The handler's `__name__` is the `endpoint` metric label. A failure after the response headers were sent cuts the
-        connection, so that a truncated response cannot look complete.
+        The request is ended if its caller loses access while it runs. The handler's `__name__` is used as the
+        `endpoint` metric label. A failure after the response headers were sent cuts the connection, so that a truncated
+        response cannot look complete.
         """
         endpoint = self._metrics.begin(handler.__name__, context.scope["method"])
         self.revocations.add(context)

@@ -1,4 +1,8 @@
-"""The handlers for calling a function over HTTP: direct calls, `pexec`, `exec`, and the polls of the last two."""
+"""The handlers for calling a function over HTTP.
+
+A direct call is proxied to the function as it is. NVCF's `pexec` and `exec` APIs can respond 202 to a slow call, so
+each also has a handler that polls for the result.
+"""
 
 from uuid import UUID
 
@@ -23,7 +27,10 @@ _ASSETS_HEADER = b"nvcf-input-asset-references"
 
 
 class HttpHandlers:
-    """The handlers of the HTTP frontend. Their method names are values of the `endpoint` metric label."""
+    """The handlers of the HTTP frontend.
+
+    Renaming a handler changes the metrics, because its name is used as the `endpoint` label.
+    """
 
     def __init__(
         self,
@@ -79,7 +86,10 @@ class HttpHandlers:
         )
 
     async def exec(self, context: RequestContext, target: CallTarget) -> None:
-        """Like `pexec`, but with the request and the response wrapped in a JSON envelope."""
+        """Post a request to the function's `inferenceUrl`, through NVCF's deprecated `exec` API.
+
+        The caller wraps the request in a JSON envelope, and gets the response in one.
+        """
         pipeline = self._pipeline
         caller = await pipeline.authenticate(context)
         raw_body = await read_body(

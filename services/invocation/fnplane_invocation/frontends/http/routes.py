@@ -100,7 +100,10 @@ async def exec_status(request_id: RequestId, frontend: HttpFrontendDep) -> Respo
 
 
 class ResultLinkGuard(Guard):
-    """Authorizes a download by the token in its link, with no other credential, and provides the archive's size."""
+    """Authorizes the download of a large result by the secret token in its URL. No other credential is needed.
+
+    As a FastAPI dependency, it gives the route the size of the result's zip archive.
+    """
 
     async def admit(self, request: Request) -> int:
         try:

@@ -1,4 +1,7 @@
-"""Error responses that suit both kinds of client: OpenAI's SDKs read `error`, and NVCF's clients read `message`."""
+"""The error responses of the OpenAI-compatible API.
+
+Each body has both an `error` object, which OpenAI's SDKs read, and a top-level `message`, which NVCF's clients read.
+"""
 
 from contextlib import suppress
 from typing import Any

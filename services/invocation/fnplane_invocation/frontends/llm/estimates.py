@@ -30,7 +30,7 @@ def value_tokens(value: str | Raw) -> int:
 
 
 def message_tokens(message: RawFields) -> int:
-    """Estimate the tokens in one chat message, leaving out its media and labels such as `role`."""
+    """Estimate the tokens in one chat message. Images, audio and short fields such as `role` are not counted."""
     size = 0
     for name, value in message.items():
         size += _content_bytes(value) if name == "content" else _field_bytes(name, value)
@@ -38,7 +38,10 @@ def message_tokens(message: RawFields) -> int:
 
 
 def other_field_tokens(fields: RawFields, counted: str) -> int:
-    """Estimate the tokens in all of a request's fields except the one named `counted`."""
+    """Estimate the tokens that a request's other fields, such as `tools`, add to its prompt.
+
+    `counted` names the field with the main text. That field is skipped, because the caller has already counted it.
+    """
     return sum(
         value_tokens(value)
         for name, value in fields.items()

@@ -70,8 +70,9 @@ class LlmFrontend:
     async def llm(self, context: RequestContext, resolved: tuple[bytes, CallTarget, str] | None) -> None:
         """Handle one OpenAI API request.
 
-        A vanity host passes `resolved`: the body that it has already read, the target function and the model name.
-        These override the `model` in the body.
+        `resolved` is normally None. It is set for a request to a vanity host (a custom host name with its own model
+        names), whose body has already been read. It then holds that body, the function to call and the model name. The
+        `model` field of the body is not used for routing in that case.
         """
         request_id = context.headers.get(b"x-request-id") or b"req_%032x" % random.getrandbits(128)
         headers, method, path = [(b"x-request-id", request_id)], context.scope["method"], context.scope["path"]
@@ -115,10 +116,10 @@ class LlmFrontend:
         return LlmRequest(caller, target, name, model, prompt, request_id, headers)
 
     async def _authenticate(self, context: RequestContext) -> Principal:
-        """Authenticate the caller, with a timeout.
+        """Authenticate the caller, and raise `TimedOut` if that takes too long.
 
-        Only a credential that this replica has not cached can be slow. After a timeout its check continues in the
-        background, so that a retry can succeed.
+        Authentication is slow only if this replica has not cached the credential. After a timeout, the lookup continues
+        in the background and fills the cache, so that the caller's retry can succeed.
         """
         try:
             async with asyncio.timeout(_AUTH_TIMEOUT_SECONDS):

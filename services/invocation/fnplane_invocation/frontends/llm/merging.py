@@ -9,10 +9,11 @@ _SEQUENCES = (str, list)
 
 
 class CompletionMerger:
-    """Accumulates the chunks of one completion.
+    """Merges the streamed chunks of one completion into a single response.
 
-    Most fields are merged by type instead of by name, so reasoning, log probabilities and server-specific fields are
-    all preserved.
+    Most fields are merged according to their JSON type: strings and lists are concatenated, and objects are merged
+    recursively. The merger therefore preserves fields that it does not know by name, such as reasoning, log
+    probabilities and a server's own extensions.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,7 @@
-"""Tracks each instance's prefill (prompt processing) rate and backlog, as observed by one replica."""
+"""Tracks how fast each instance processes prompts (prefill), and how many prompt tokens are waiting there.
+
+Each replica of this service measures only the calls that it has sent itself.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +17,7 @@ _IDLE_TTL_SECONDS = 600
 
 @dataclass(slots=True)
 class PrefillStats:
-    """The measured prefill rate and the backlog of one instance."""
+    """How fast one instance processes prompt tokens (prefill), and how many such tokens are waiting there."""
 
     used_at: float
     queued_tokens: int = 0
@@ -22,7 +25,7 @@ class PrefillStats:
     measured_at: float = float("-inf")
     total_tokens: int = 0
     rate: float = _DEFAULT_RATE
-    """Input tokens per second.
+    """The number of input tokens that the instance processes per second.
 
     The measurement includes the network round trip, so a distant instance appears slower.
     """
@@ -57,10 +60,10 @@ class PrefillTracker:
         return stats
 
     def times_to_first_token(self, addresses: Sequence[WorkerAddress], tokens: int) -> list[float]:
-        """Estimate each instance's seconds to first token for a prompt of `tokens` tokens.
+        """Estimate how many seconds each instance would take to produce the first token for a prompt.
 
-        An instance with no recent measurement is assumed to be as fast as the fastest. Otherwise it might never get
-        another call.
+        `tokens` is the prompt's length. An instance with no recent measurement is assumed to be as fast as the fastest
+        instance. Otherwise an instance that once looked slow might never get another call, and never be measured again.
         """
         since, fastest, work = self._clock() - _FRESH_SECONDS, 0.0, []
         for address in addresses:
@@ -71,7 +74,7 @@ class PrefillTracker:
         return [amount / (rate or fastest or _DEFAULT_RATE) for amount, rate in work]
 
     def reliable_rate(self, address: WorkerAddress) -> float | None:
-        """Return an instance's prefill rate, or None if too few tokens have been measured to rely on it."""
+        """Return the prompt tokens that an instance processes per second, or None if too few have been measured."""
         stats = self._stats.get(address)
         return stats.rate if stats and stats.total_tokens >= _MIN_RELIABLE_TOKENS else None
 

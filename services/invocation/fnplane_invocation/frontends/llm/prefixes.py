@@ -20,9 +20,10 @@ PrefixUpdates = list[tuple[list[int], str]]
 
 
 def prefix_checksums(pool: str, prompt_start: bytes) -> list[int]:
-    """Return checksums of increasingly long prefixes of a prompt.
+    """Return the checksums of increasingly long prefixes of a prompt, shortest first.
 
-    Each prefix is an eighth longer than the previous one, and at least 64 bytes longer, so even a long prompt has few.
+    Each prefix is longer than the previous one by an eighth or by 64 bytes, whichever is more. Even a long prompt
+    therefore produces only a few checksums.
     """
     prefixes, checksum, start = [], zlib.crc32(pool.encode()), 0
     while (end := start + max(_MIN_STEP_BYTES, start // 8)) <= len(prompt_start):
@@ -33,13 +34,19 @@ def prefix_checksums(pool: str, prompt_start: bytes) -> list[int]:
 
 
 class PrefixIndex:
-    """An LRU map from prefix checksums to the instances that received them. A wrong entry only costs a cache miss."""
+    """An LRU map from the checksums of prompt prefixes to the instances that recently received those prefixes.
+
+    The map need not be exact. A wrong entry only sends a prompt to an instance that lacks the prefix in its KV cache.
+    """
 
     def __init__(self) -> None:
         self._holders: OrderedDict[int, tuple[str, ...]] = OrderedDict()
 
     def record(self, prefixes: list[int], instance: str) -> list[int]:
-        """Record that an instance received these prefixes, and return those that it was not known to have."""
+        """Record that an instance has received a prompt with these prefix checksums.
+
+        Return the checksums that were not yet recorded for that instance.
+        """
         added = []
         for prefix in prefixes:
             holders = self._holders.pop(prefix, ())
@@ -52,7 +59,11 @@ class PrefixIndex:
         return added
 
     def with_longest_prefix(self, prefixes: list[int], instances: Container[str]) -> list[str]:
-        """Return those of `instances` that have the longest prefix that any of them has."""
+        """Return the instances that are likely to have the longest part of a prompt in their KV cache.
+
+        `prefixes` holds the checksums of the prompt's prefixes, shortest first. Only members of `instances` are
+        considered. The list is empty if none of them has received any of the prefixes.
+        """
         for prefix in reversed(prefixes):
             if holders := [instance for instance in self._holders.get(prefix, ()) if instance in instances]:
                 return holders
@@ -60,7 +71,10 @@ class PrefixIndex:
 
 
 class PrefixGossip:
-    """Shares prefix index updates between replicas. Updates are batched, so a call costs no message of its own."""
+    """Tells the other replicas which instances have received which prompt prefixes, and learns the same from them.
+
+    Updates are published in batches, so that there is not one bus message for every call.
+    """
 
     def __init__(self, bus: Bus, name: str, prefixes: PrefixIndex) -> None:
         self._bus = bus

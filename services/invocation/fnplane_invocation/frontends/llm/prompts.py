@@ -39,7 +39,10 @@ class OpenAiEndpoint(StrEnum):
 
 
 class _Array(msgspec.Struct, array_like=True, gc=False):
-    """A JSON array of which only the first item is kept, because it may hold millions of token ids."""
+    """A JSON array that is decoded only as far as its first item.
+
+    The array may hold millions of token ids, which would be too costly to decode.
+    """
 
     first: Raw = _ABSENT
 
@@ -110,7 +113,7 @@ class Prompt:
     prefix: bytes = b""
     """The start of the text that the model reads, used for prefix-aware routing."""
     choices: int = 1
-    """The number of choices that the request asks for."""
+    """The number of alternative completions (OpenAI's `choices`) that the response should contain."""
 
 
 def parse_fields(body: bytes) -> tuple[RawFields, str]:
@@ -124,7 +127,7 @@ def parse_fields(body: bytes) -> tuple[RawFields, str]:
 
 
 def split_model(model: str) -> tuple[CallTarget, str]:
-    """Split a `model` of the form `<function id>/<model name>` into the call's target and the model name."""
+    """Split a request's `model`, of the form `<function id>/<model name>`, into the function and the model name."""
     prefix, _, name = model.partition("/")
     function_id = requests.parse_uuid(prefix[:37].encode())
     if not (function_id and name):
@@ -133,9 +136,10 @@ def split_model(model: str) -> tuple[CallTarget, str]:
 
 
 def parse_prompt(endpoint: OpenAiEndpoint, body: bytes, fields: RawFields, name: str, session: bytes) -> Prompt:
-    """Validate a request, and rewrite it for the model server.
+    """Validate an OpenAI API request, and return it with its body rewritten for the model server.
 
-    `name` is the model name that the server knows. `session` is the value of the request's session header.
+    `name` is the model's name on that server, and replaces the request's `model` field. `session` is the value of the
+    `x-multi-turn-session-id` header, which a caller sends in order to stay on the same instance.
     """
     fields["model"] = Raw(encode(name))
     if endpoint is OpenAiEndpoint.EMBEDDINGS:

@@ -68,7 +68,10 @@ class LlmProxy:
         self._token_limiter = token_limiter
 
     async def handle(self, context: RequestContext, llm_request: LlmRequest) -> None:
-        """Route a request, reserve its tokens, send it to an instance, and write the response to the caller."""
+        """Send an LLM request to an instance, and write the response to the caller.
+
+        If the model has a token rate limit, the request's estimated tokens are first reserved against that limit.
+        """
         prompt, timeout_seconds = llm_request.prompt, requests.poll_seconds(context.headers, _POLL_SECONDS)
         routes = await self._route_table.eligible_routes(
             llm_request.caller, llm_request.target, llm_request.server_model
@@ -161,10 +164,10 @@ class LlmProxy:
         return method
 
     async def _choose_version(self, routes: list[Route], policy: LlmBalancingPolicy) -> Route:
-        """Choose the version whose queue the call will join.
+        """Choose the version of the function that will serve an LLM call.
 
-        Without a traffic split, the instances of all versions are balanced as one pool, and the chosen instance decides
-        the version.
+        If the function splits traffic between its versions, choose by the weights of that split. Otherwise let the load
+        balancing policy pick among the instances of all versions, and use the version of the instance that it picks.
         """
         if len(routes) == 1:
             return routes[0]
@@ -181,7 +184,11 @@ class LlmProxy:
         return next(route for route in routes if route.version == chosen.address.version) if chosen else picked
 
     async def _untried_routes(self, routes: list[Route], policy: LlmBalancingPolicy) -> list[Route]:
-        """Return the routes with an instance, even a busy one, that has not declined the prompt, or else all routes."""
+        """Return the function versions on which to retry a prompt that an instance has declined.
+
+        A version qualifies if it has an instance that has not declined the prompt, even if that instance is busy. If no
+        version qualifies, return all of `routes`.
+        """
         workers = await self._dispatcher.available_workers([route.version for route in routes])
         versions = {worker.address.version for worker in policy.untried(workers)}
         return [route for route in routes if route.version in versions] or routes

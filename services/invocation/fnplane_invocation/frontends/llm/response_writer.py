@@ -132,9 +132,10 @@ class ResponseWriter:
         return Chunk("", 0, b"", True)  # All events arrived, and only the end of the HTTP body is missing.
 
     async def _flush(self, response: ResponseStart, output: list[bytes], *, end: bool = False) -> None:
-        """Send the pending output to a streaming caller, and clear it.
+        """Send the buffered `output` to the caller if the caller is streaming, and clear the buffer.
 
-        Nothing is sent before the first event, so that a stream with no events can still get an error status.
+        Nothing is sent, not even the response headers, until the model server has produced an event. If its stream ends
+        with no event, the caller can therefore still get an HTTP error status.
         """
         if self._prompt.streams and self.parser.events and (any(output) or end):
             if not self._context.status:
@@ -190,10 +191,10 @@ class ResponseWriter:
 
 
 async def send_error(context: RequestContext, error_response: LlmError, headers: Headers, *, streams: bool) -> None:
-    """Send an error as a JSON response, or as an event if a stream has already started.
+    """Send an error to the caller as a JSON response, or as a server-sent event if a stream has already started.
 
-    OpenAI's SDKs raise on such an event. The body is then left unterminated, so that other clients notice the failure
-    too.
+    OpenAI's SDKs raise an exception when they see such an event. Other clients may ignore it, so the HTTP body is
+    deliberately left unfinished, which they see as a broken connection.
     """
     context.failed = bool(context.status)
     if not context.status:

@@ -21,7 +21,7 @@ _MAX_LOAD_OVER_MEAN = 1.1
 
 
 class RoutableWorker(Protocol):
-    """The view of a worker that LLM load balancing needs."""
+    """What LLM load balancing needs to know about a worker, which relays calls to one function instance."""
 
     address: WorkerAddress
 
@@ -30,14 +30,18 @@ class RoutableWorker(Protocol):
 
     @property
     def load(self) -> int:
-        """The number of calls that the worker is running, across all replicas."""
+        """The number of calls that the instance is running, whichever replicas of this service sent them."""
 
 
 T = TypeVar("T", bound=RoutableWorker)
 
 
 class RoutingState:
-    """What one replica has observed about instances: cached prefixes, prefill rates and round-robin positions."""
+    """What one replica of this service remembers about instances, in order to balance LLM calls.
+
+    It knows which prompt prefixes each instance has received, how fast each processes prompts, and which was chosen
+    last for round robin.
+    """
 
     def __init__(
         self,
@@ -49,9 +53,10 @@ class RoutingState:
     ) -> None:
         self.prefixes = prefixes
         self.publish_prefixes = publish_prefixes
-        """Tells the other replicas about prefixes that an instance has received for the first time."""
+        """A callback that tells the other replicas which prompt prefixes an instance has received for the first time.
+        """
         self.preferred_count = preferred_count
-        """The number of instances that `wait-and-widen` prefers for a session."""
+        """How many preferred instances the `wait-and-widen` routing method tries first for each session's prompts."""
         self.clock = clock
         self.prefill = PrefillTracker(clock)
         self.last_chosen: dict[str, WorkerAddress] = {}
@@ -64,7 +69,8 @@ class RoutingState:
 class LlmBalancingPolicy:
     """Chooses the instance for one prompt, using the model's routing method.
 
-    `choose` leaves the shared state unchanged, because it is called repeatedly while the call is queued.
+    While the call is queued, the `choose` method is called repeatedly. It therefore records nothing in the routing
+    state that all calls share. `on_offered` does that, once the prompt has been sent.
     """
 
     def __init__(self, state: RoutingState, method: RoutingMethod, pool: str, prompt: Prompt) -> None:
@@ -78,10 +84,18 @@ class LlmBalancingPolicy:
         self._last: WorkerAddress | None = None
         self._tried: list[WorkerAddress | None] = []
         self._queued: tuple[PrefillStats, int, float] | None = None
-        """Until the first token: the instance's stats, its backlog with this prompt, and when the prompt was sent."""
+        """What is needed to measure how fast the chosen instance processes this prompt.
+
+        The tuple holds the instance's statistics, the number of prompt tokens waiting there (including this prompt's),
+        and the time at which the prompt was sent. It is None before the prompt is sent, and after the first token
+        arrives.
+        """
 
     def choose(self, workers: Sequence[T], waited: float) -> T | None:
-        """Choose a worker. Returning None, or a worker with no free slot, keeps the call queued."""
+        """Choose the instance's worker to which the prompt should go.
+
+        The call stays queued if this returns None, or returns a worker that is already at its concurrency limit.
+        """
         if self._tried:
             workers = self.untried(workers) or workers
         if len(workers) == 1:
@@ -111,7 +125,10 @@ class LlmBalancingPolicy:
         return self._best_of_two(free)
 
     def on_offered(self, worker: RoutableWorker) -> None:
-        """Record that the prompt was sent to a worker: add it to that instance's backlog and cached prefixes."""
+        """Record that the prompt was sent to an instance, so that later routing decisions allow for it.
+
+        The prompt's tokens are added to those waiting at the instance, and its prefixes are noted as cached there.
+        """
         self.release()
         state, stats = self._state, self._state.prefill.for_worker(worker.address)
         stats.queued_tokens += self._tokens
@@ -129,7 +146,7 @@ class LlmBalancingPolicy:
             self.release()
 
     def release(self) -> None:
-        """Remove this prompt's tokens from its instance's backlog."""
+        """Stop counting this prompt's tokens as waiting to be processed at the instance that it was sent to."""
         if self._queued:
             self._queued[0].queued_tokens -= self._tokens
             self._queued = None
@@ -155,9 +172,11 @@ class LlmBalancingPolicy:
         return one if first <= second else other
 
     def _wait_and_widen(self, workers: Sequence[T], waited: float) -> T | None:
-        """Choose among the free workers with the lowest estimated time to first token, widening as the call waits.
+        """Choose a free worker with a low estimated time to first token, or return None to keep waiting.
 
-        A slower worker becomes eligible once the call has waited a fraction of the extra time that it would take there.
+        At first, only workers whose estimate is close to the best one qualify, even if all of those are busy. The
+        longer the call waits, the slower a worker may be. A slower worker qualifies once the call has waited for a
+        fixed fraction of the extra time that this worker would need.
         """
         times = self._state.prefill.times_to_first_token([worker.address for worker in workers], self._tokens)
         opened_bands = waited / _WAIT_FRACTION // _BAND_SECONDS + 1
@@ -167,7 +186,11 @@ class LlmBalancingPolicy:
         )
 
     def _preferred_or_widen(self, ranked: list[T], waited: float) -> T | None:
-        """Return the top-ranked worker if it is free and its backlog is short, or else try ever more of the ranking."""
+        """Choose a worker from `ranked`, which is in order of preference, or return None to keep waiting.
+
+        The first worker is chosen if it is free and has few prompt tokens waiting. Otherwise look for a free and fast
+        enough worker among the first 2, then the first 4, and so on.
+        """
         if (
             ranked[0].free > 0
             and self._state.prefill.times_to_first_token([ranked[0].address], 0)[0] <= _MAX_PREFERRED_BACKLOG_SECONDS
@@ -177,9 +200,11 @@ class LlmBalancingPolicy:
         return next((worker for band in bands if (worker := self._wait_and_widen(band, waited))), None)
 
     def _ranked(self, workers: Sequence[T]) -> list[T]:
-        """Rank the workers for the prompt's affinity key by rendezvous hashing, weighted by prefill rate.
+        """Return the workers in order of preference for this prompt's session, by weighted rendezvous hashing.
 
-        Weights are rounded to powers of two, because otherwise every measurement would move some sessions.
+        Prompts of the same session get the same order, and so tend to reach the same instance. An instance that
+        processes prompts faster has a higher weight. Weights are rounded to powers of two, because otherwise every new
+        speed measurement would move some sessions to another instance.
         """
         rates = [self._state.prefill.reliable_rate(worker.address) for worker in workers]
         median_rate = median([rate for rate in rates if rate] or [1.0])
@@ -191,9 +216,11 @@ class LlmBalancingPolicy:
         return sorted(workers, key=lambda worker: scores[worker.address])
 
     def _longest_prefix(self, free: list[T], calls: int, instances: int) -> T:
-        """Choose the free worker with the longest cached prefix, among those whose load is near or below the mean.
+        """Choose the free worker that is likely to have the longest prefix of the prompt in its KV cache.
 
-        An unseen prefix is placed by its hash, so that replicas agree even before they exchange updates.
+        Only workers whose load is near or below the mean are considered. If none of them has received any prefix of the
+        prompt, the worker is chosen by hashing the prompt's start. All replicas then choose the same worker for a new
+        prefix, even before they have told each other about it.
         """
         bound = math.ceil(_MAX_LOAD_OVER_MEAN * calls / instances)
         under_bound = {worker.address.instance: worker for worker in free if worker.load < bound}
@@ -204,7 +231,11 @@ class LlmBalancingPolicy:
         return min(under_bound.values(), key=lambda worker: self._hash_score(b"%d" % self._prefixes[0], worker))
 
     def _hash_score(self, key: bytes, worker: RoutableWorker) -> float:
-        """Return an exponentially distributed hash of the key and the worker, which is the same on every replica."""
+        """Return a worker's rendezvous hashing score for `key`. The worker with the lowest score is preferred.
+
+        Every replica computes the same score. Scores are exponentially distributed, so dividing them by weights makes
+        each worker win in proportion to its weight.
+        """
         instance = worker.address.instance
         if instance not in self._scores:
             digest = hashlib.blake2b(f"{self._pool}\0{instance}\0".encode() + key, digest_size=6).digest()

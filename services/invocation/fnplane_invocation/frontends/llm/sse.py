@@ -11,9 +11,9 @@ class SseDecoder:
         self._ended_with_cr = False
 
     def feed(self, data: bytes, end: bool) -> list[bytes]:
-        """Add data, and return the events that are now complete.
+        """Add bytes from the stream, and return the server-sent events that are now complete.
 
-        Their lines are separated by LF, with no trailing LF.
+        Within each returned event, lines are separated by a line feed, and the last line has none.
         """
         if data:
             ended_with_cr, self._ended_with_cr = self._ended_with_cr, data.endswith(b"\r")

@@ -47,13 +47,20 @@ def decode_object(data: bytes) -> Json:
 
 
 def _raise_if_error(event: bytes) -> None:
-    """Raise `LlmError` if the event has an `error:` or `event: error` line, which OpenAI's SDKs would not notice."""
+    """Raise `LlmError` if a server-sent event has an `error:` line or an `event: error` line.
+
+    Some model servers report errors in these ways. If the event were only forwarded, OpenAI's SDKs would not notice the
+    error.
+    """
     if line := _ERROR_LINE.search(event):
         raise _parse_error((line[1] or event_data(event)).strip())
 
 
 def _parse_error(data: bytes) -> errors.LlmError:
-    """Parse an error that was sent under status 200: a document with `error`, a bare error object, or plain text."""
+    """Return an `LlmError` for an error that a model server sent inside a response with status 200.
+
+    `data` can be a JSON object with an `error` field, the error object by itself, or plain text.
+    """
     error: Any = None
     with suppress(msgspec.DecodeError, ValueError, RecursionError):
         document = _decode_json_object(data)
@@ -97,7 +104,11 @@ class StreamParser:
         raise NotImplementedError
 
     def close(self) -> bytes:
-        """Return the final bytes for a streaming caller, or the whole body for any other. Raises if truncated."""
+        """Finish parsing, and return the bytes that remain to be sent to the caller.
+
+        For a streaming caller, these are the stream's last bytes. For a caller that is not streaming, they are the
+        whole response body. Raises `LlmError` if the model server's stream ended early.
+        """
         raise NotImplementedError
 
     def _truncated_error(self) -> errors.LlmError:
@@ -177,9 +188,10 @@ class ResponsesStreamParser(StreamParser):
         return b"" if self._streams else self._response
 
     def _raise_for_error(self, event: bytes) -> None:
-        """Raise `LlmError` if the event reports an error.
+        """Raise `LlmError` if a server-sent event reports an error.
 
-        For a streaming caller, the Responses API's own `error` event does not raise, and is forwarded like any other.
+        There is one exception. The Responses API defines an event of type `error`, which a streaming caller can handle
+        itself. For such a caller, that event is forwarded like any other.
         """
         data = event_data(event)
         event_type = _decode_event(data).type if data.startswith(b"{") else None

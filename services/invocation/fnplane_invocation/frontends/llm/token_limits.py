@@ -1,4 +1,7 @@
-"""Enforces LLM token rate limits across replicas. Each token bucket is owned by one replica."""
+"""Enforces limits on LLM tokens per unit of time, across all replicas of this service.
+
+Each token bucket is kept by one replica, and the other replicas send their charges to that one.
+"""
 
 import math
 import time
@@ -21,29 +24,30 @@ _MAX_SDK_RETRY_SECONDS = 60
 
 
 class TokenCharge(msgspec.Struct, array_like=True):
-    """A number of tokens to take from a named bucket. A negative number is a refund."""
+    """A number of LLM tokens to count against a named rate limit bucket. A negative number is a refund."""
 
     bucket: str
     windows: RateWindows
-    """The limit's windows as pairs of seconds and tokens, shortest first."""
+    """The rate limit, as pairs of a window's length in seconds and the tokens allowed in it, shortest window first."""
     tokens: int
 
 
 class TokenDecision(msgspec.Struct, array_like=True):
-    """The owner replica's decision on a `TokenCharge`."""
+    """Whether a request's LLM tokens fit within a rate limit, as decided by the replica that keeps the bucket."""
 
     wait: float
     """The seconds until enough tokens will be available, or 0 if the tokens were taken."""
     remaining: int
-    """The tokens left in the shortest window."""
+    """The number of LLM tokens that are still available in the rate limit's shortest time window."""
     until_full: float
-    """The seconds until the shortest window is full again."""
+    """The seconds until the bucket for the rate limit's shortest time window has refilled completely."""
 
 
 class TokenBuckets(Counters):
-    """Token buckets that start full and refill at a constant rate.
+    """Rate limit buckets of LLM tokens, which start full and refill at a constant rate.
 
-    Each stores its deficit instead of its balance, so a changed limit takes effect immediately.
+    A bucket stores how many tokens have been used, and not how many are left. When a limit is changed, the number left
+    therefore changes immediately.
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
@@ -51,7 +55,7 @@ class TokenBuckets(Counters):
         self._clock = clock
 
     def take(self, charge: TokenCharge) -> TokenDecision:
-        """Take the tokens if every window has enough, and return the decision."""
+        """Take a charge's tokens if they fit within every time window of its rate limit, and return the decision."""
         now, wait = self._clock(), 0.0
         for seconds, size in charge.windows:
             wait = max(wait, (self._deficit(charge, seconds, size, now) + charge.tokens - size) * seconds / size)

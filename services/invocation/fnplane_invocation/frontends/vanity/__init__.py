@@ -1,1 +1,4 @@
-"""The vanity frontend, which serves functions under host names and paths that an operator defines in a file."""
+"""The vanity frontend, which serves functions under custom host names and paths.
+
+The platform's administrator defines those names in a YAML file, called the vanity file.
+"""

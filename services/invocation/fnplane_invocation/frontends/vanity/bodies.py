@@ -1,4 +1,7 @@
-"""Reads and replaces the `model` field of a request body, which is all of a body that a vanity host inspects."""
+"""Reads and replaces the `model` field of a request body.
+
+That is the only field needed to route a request on a vanity host (a custom host name for functions).
+"""
 
 import re
 
@@ -12,7 +15,7 @@ _PARAMETER = re.compile(rb';\s*([^\s;="]+)\s*=\s*(?:"((?:\\.|[^"\\])*)"|([^\s;]*
 
 
 def read_model(body: bytes, content_type: bytes) -> str:
-    """Return the `model` field of a JSON body, or of a multipart form as the image endpoints use."""
+    """Return the `model` field of a request body. The body is JSON, or a multipart form for the image endpoints."""
     if not content_type.lower().startswith(b"multipart/"):
         return prompts.parse_fields(body)[1]
     if not (boundary := _header_parameter(content_type, b"boundary")):
@@ -30,9 +33,9 @@ def replace_model(body: bytes, name: str) -> bytes:
 
 
 def _header_parameter(header: bytes, name: bytes) -> bytes:
-    """Return the value of one parameter of a header, or empty bytes if it is absent.
+    """Return the value of one parameter of a header, such as `boundary`, or empty bytes if it is absent.
 
-    The `email` package is avoided because it raises many kinds of error on the `name*=` syntax, which forms do not
-    need.
+    Python's `email` package could parse this, but it raises many kinds of exception on the extended `name*=` syntax.
+    Multipart forms do not need that syntax.
     """
     return next((it[2] or it[3] or b"" for it in _PARAMETER.finditer(header) if it[1].lower() == name), b"")

@@ -1,4 +1,7 @@
-"""Loads the vanity file, and reloads it when it changes. Every error is reported with its line number."""
+"""Loads the vanity file, which maps custom host names to functions, and reloads it when it changes.
+
+Every error in the file is reported with its line number.
+"""
 
 import logging
 import re
@@ -22,11 +25,11 @@ YamlPath = tuple[str | int, ...]
 
 @dataclass
 class VirtualHost:
-    """The paths and the models that one vanity host name serves."""
+    """The URL paths and the OpenAI model names that one custom (vanity) host name maps to functions."""
 
     paths: dict[str, PathEntry] = field(default_factory=dict)
     models: dict[str, dict[str, ModelEntry]] = field(default_factory=dict)
-    """The model entries, by endpoint path and then by model name."""
+    """The configuration of each model that the host serves, keyed by OpenAI endpoint path and then by model name."""
 
 
 class VanityFileError(Exception):
@@ -38,7 +41,10 @@ class VanityFileError(Exception):
 
 
 class VanityFile:
-    """The vanity file's last valid content, as virtual hosts by host name."""
+    """The YAML file that maps custom (vanity) host names to functions.
+
+    `hosts` holds the last valid content of the file, keyed by host name.
+    """
 
     def __init__(self, path: Path) -> None:
         """Load the file. Raises `Misconfigured` if it is unusable, as there is no earlier version to fall back on."""

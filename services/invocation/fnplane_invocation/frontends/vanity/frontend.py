@@ -1,4 +1,8 @@
-"""Matches a request on a vanity host to its entry, and passes it to the direct, `pexec` or LLM handler."""
+"""Serves requests to vanity hosts, which are custom host names that a configuration file maps to functions.
+
+Each request is matched to an entry of that file. It is then handled as a plain proxied call, a `pexec` call or an LLM
+call.
+"""
 
 import asyncio
 
@@ -37,7 +41,7 @@ _OVERRIDDEN_HEADERS = frozenset({b"function-id", b"function-version-id", shadows
 
 
 class VanityFrontend:
-    """Serves the hosts in the vanity file, by rewriting each request into a call to its entry's function."""
+    """Serves custom (vanity) host names, by turning each request into a call to the function configured for it."""
 
     def __init__(
         self,
@@ -57,9 +61,9 @@ class VanityFrontend:
         self._clock = clock
 
     def wrap(self, inner: ASGIApp, service_routes: ASGIApp) -> ASGIApp:
-        """Return an app that serves the vanity hosts, and passes requests for other hosts to `inner`.
+        """Return an app that serves the custom (vanity) host names, and passes requests for other hosts to `inner`.
 
-        On a vanity host, health checks and result downloads go to `service_routes`.
+        Health checks and result downloads on a vanity host are not function calls, and go to `service_routes`.
         """
 
         async def serve_vanity(scope: Scope, receive: Receive, send: Send) -> None:
@@ -80,7 +84,7 @@ class VanityFrontend:
         return app
 
     async def vanity(self, context: RequestContext, host: VirtualHost) -> None:
-        """Handle one request to a vanity host."""
+        """Handle one request to a custom (vanity) host name, by calling the function that is configured for it."""
         method, path = context.scope["method"], context.scope["path"]
         if (
             method == "GET"
@@ -126,7 +130,11 @@ class VanityFrontend:
             raise
 
     async def _find_entry(self, context: RequestContext, host: VirtualHost) -> tuple[VanityEntry, bytes | None]:
-        """Return the entry that matches the request, and the request body if it had to be read to find the model."""
+        """Find the entry of the vanity file that says which function serves this request.
+
+        Return the entry and the request body. The body is read only if the entry depends on its `model` field, and is
+        otherwise None.
+        """
         method, path = context.scope["method"], context.scope["path"]
         if method == "POST" and (entry := host.paths.get(context.scope["raw_path"].decode("latin-1"))):
             return entry, None
@@ -163,7 +171,7 @@ class VanityFrontend:
         ]
 
     async def shadow(self, context: RequestContext, entry_and_body: tuple[ModelEntry, bytes]) -> None:
-        """Handle one shadow call, by sending a copy of a request body to another model."""
+        """Send a copy of a client's request to another model (a shadow model), and discard the response."""
         entry, body = entry_and_body
         await self._forward(context, entry, bodies.replace_model(body, entry.model_name), [shadows.SHADOW_HEADER])
 
@@ -192,9 +200,10 @@ class VanityFrontend:
             await self._http.handlers.direct(context, entry.target, body)
 
     async def _llm_model(self, context: RequestContext, entry: ModelEntry) -> str | None:
-        """Return the model name to use if the entry points to an LLM function, and otherwise None.
+        """Return the model name to send if the vanity file's entry points to an LLM function, and otherwise None.
 
-        Such a request goes through the LLM frontend, so that the model's routing method and token limits apply.
+        When there is a name, the caller passes the request to the LLM frontend, so that the model's routing method and
+        token limits apply.
         """
         if (path := context.scope["path"]) not in ENDPOINTS:
             return None
@@ -208,5 +217,8 @@ class VanityFrontend:
 
 
 def _shadow_context(scope: Scope) -> RequestContext:
-    """Return a request context with no client: it never disconnects, and it discards the response."""
+    """Return a request context for a shadow call, which is a copy of a client's request for another model.
+
+    No client is attached, so the context never reports a disconnect, and it discards the response.
+    """
     return shadows.ShadowContext(scope, shadows.receive_nothing, shadows.discard_message, dict(scope["headers"]))

@@ -1,4 +1,4 @@
-"""The schema of the vanity file."""
+"""The schema of the vanity file, a YAML file that maps custom host names and paths to functions."""
 
 import re
 from collections.abc import Iterator
@@ -56,9 +56,9 @@ HeaderValue = Annotated[str, Field(pattern=r"^[ -~]*$", max_length=8192)]
 
 
 class VanitySection(ApiModel):
-    """A mapping in the vanity file.
+    """The base class of every YAML mapping in the vanity file.
 
-    Keys are case-insensitive, unknown keys are errors, and empty strings are ignored.
+    Keys are case-insensitive, and unknown keys are errors. A key whose value is an empty string is treated as absent.
     """
 
     model_config = ConfigDict(extra="forbid", validate_by_name=False)
@@ -73,20 +73,23 @@ class VanitySection(ApiModel):
 
 
 class VanityEntry(VanitySection):
-    """The options that all entries share: which function to call, and how."""
+    """An entry of the vanity file: which function to call, and how."""
 
     function_id: UUID = Field(alias="functionID")
     """The id of the function to call."""
     function_version_id: UUID | None = Field(None, alias="functionVersionID")
     """The id of the version to call. By default, any version that accepts calls is used."""
     use_pexec: bool = False
-    """Whether to call the function as `pexec` does: at its `inferenceUrl`, with 202 responses and large results."""
+    """Whether to use the `pexec` API, which posts to `inferenceUrl` and supports polling and large results."""
     outgoing_path_override: Annotated[str, Field(pattern=_PATH)] | None = None
     """The path to send to the function instead of the caller's path."""
     custom_headers: dict[HeaderName, HeaderValue] = Field(default_factory=dict)
-    """Headers that replace the caller's. Routing, credential, protocol and `NVCF-*` headers are not allowed."""
+    """Request headers to set, replacing the caller's.
+
+    Routing, credential, protocol and `NVCF-*` headers are forbidden.
+    """
     eol: Annotated[AwareDatetime, BeforeValidator(_validate_timestamp)] | None = None
-    """The end-of-life time. Responses announce it in a `Deprecation` header until then, and are 410 afterwards."""
+    """The end-of-life time. Until then, responses have a `Deprecation` header. After it, requests get 410."""
     offline_message: str | None = None
     """If set, requests get 503 with this text and a `Retry-After` of 3 hours."""
 
@@ -125,20 +128,20 @@ class ModelEntry(VanityEntry):
     model_name: str
     """The model name that callers send."""
     session_timeout: Annotated[int, Field(ge=0, le=MAX_POLL_SECONDS)] = 0
-    """The default `NVCF-POLL-SECONDS` for this model, in seconds. 0 means the vanity default of 300."""
+    """The seconds that calls wait if they send no `NVCF-POLL-SECONDS` header. 0 means 300."""
     too_many_requests_message: str | None = None
     """Text to append to the message of every 429 response."""
 
 
 class JsonEntry(ModelEntry):
-    """A model entry for an endpoint that takes JSON, whose requests can be copied to shadow models."""
+    """A model of a JSON endpoint, whose requests can also be copied to other (shadow) models."""
 
     shadow_model_names: list[str] = Field(default_factory=list)
-    """Other models of the same section that get a copy of each admitted request."""
+    """Other models of the same endpoint that get a copy of each accepted request."""
     shadow_percentage: Annotated[int, Field(ge=1, le=100)] = 100
     """The percentage of requests to copy to the shadow models."""
     shadow_sampling_method: Literal["random", "perBearerKey"] = "random"
-    """How to choose the requests to copy: `random`, or `perBearerKey` to copy all or none of each key's requests."""
+    """How requests are chosen for copying: `random`, or `perBearerKey` (all or none of each API key's requests)."""
 
 
 class PathHost(VanitySection):

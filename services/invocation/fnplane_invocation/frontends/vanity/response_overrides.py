@@ -1,4 +1,4 @@
-"""Applies the changes that a vanity entry makes to its function's responses."""
+"""Changes a function's responses as the vanity file, which defines custom host names, says to."""
 
 from contextlib import suppress
 
@@ -11,7 +11,11 @@ _MAX_ERROR_BYTES = 1024 * 1024
 
 
 def with_overrides(send: Send, entry: VanityEntry) -> Send:
-    """Wrap an ASGI `send` to add the entry's `Deprecation` header, and its `tooManyRequestsMessage` to a 429."""
+    """Wrap an ASGI `send`, so that responses get the additions that an entry of the vanity file asks for.
+
+    If the entry has an end-of-life time, every response gets a `Deprecation` header. If it has a
+    `tooManyRequestsMessage`, that text is appended to the error message of a 429 response.
+    """
     extra_message = entry.too_many_requests_message if isinstance(entry, ModelEntry) else None
     held_start: Message | None = None
     error = b""

@@ -23,14 +23,17 @@ _TIMEOUT_SECONDS = 600
 
 
 def is_sampled(entry: JsonEntry, authorization: bytes) -> bool:
-    """Return whether to copy a request to the entry's shadow models, by its sampling method and percentage."""
+    """Return whether this request is among those that are copied to shadow models.
+
+    The vanity file's entry sets the percentage to copy, and whether to choose at random or by the caller's API key.
+    """
     if entry.shadow_sampling_method == "perBearerKey":
         return int.from_bytes(hashlib.sha256(authorization.split()[-1]).digest()) % 100 < entry.shadow_percentage
     return random.randrange(100) < entry.shadow_percentage
 
 
 async def receive_nothing() -> Message:
-    """Wait forever. This is the ASGI `receive` of a shadow call, which has no client that could disconnect."""
+    """Wait forever. This is the ASGI `receive` for a shadow call (a copy of a request), which has no client."""
     return await asyncio.Future[Message]()
 
 
@@ -39,12 +42,19 @@ async def discard_message(message: Message) -> None:
 
 
 class PrimaryContext(RequestContext):
-    """The context of a client's request, which may be copied to shadow models once it has been admitted."""
+    """The context of a client's original request, as opposed to the copies that are sent to shadow models.
+
+    The copies are started only once the original has passed every check and limit.
+    """
 
     on_admitted: Callable[[], None] | None = None
 
     async def read_response_start(self) -> ResponseStart:
-        """Run `on_admitted` once, then wait for the response. A call gets here only after it has passed every limit."""
+        """Call the `on_admitted` callback, which starts the request's shadow copies, then wait for the response.
+
+        A call reaches this method only after it has passed every limit, so a rejected call is never copied. A retry
+        does not call the callback again.
+        """
         on_admitted, self.on_admitted = self.on_admitted, None
         if on_admitted:
             on_admitted()
@@ -52,7 +62,10 @@ class PrimaryContext(RequestContext):
 
 
 class ShadowContext(RequestContext):
-    """The context of a shadow call. It is not billed, because the operator requested it and the caller did not."""
+    """The context of a shadow call, which is a copy of a client's request that is sent to another model.
+
+    The client is not billed for the copy, because the platform's administrator configured it.
+    """
 
     is_billed = False
 

@@ -17,7 +17,7 @@ from fnplane_kube.objects import Namespace, Pod, Service
 
 
 class ChartFunction(ChartInstance):
-    """A chart whose Service takes calls through a worker pod."""
+    """A function instance that is a Helm chart. A separate worker pod relays calls to the chart's Service."""
 
     _unready_since: float | None = None
 
@@ -32,9 +32,11 @@ class ChartFunction(ChartInstance):
             await self._monitor_worker(namespace, [manifest for manifest in objects if not status.is_ready(manifest)])
 
     async def _monitor_worker(self, namespace: Namespace, unready: list[Manifest]) -> None:
-        """Update a function's state from the readiness of its objects and of its worker pod.
+        """Manage the worker pod, which relays calls to the chart, and update the instance's state.
 
-        The worker pod takes calls at once, so it is created only when all else is ready. An evicted one is recreated.
+        The instance is ready when the chart's objects and the worker pod are. The worker pod starts taking calls as
+        soon as it runs, so it is created only once the chart's objects are ready. If it is evicted, it is created
+        again.
         """
         pod, awaited = await self._get_worker_pod(), [status.display_name(manifest) for manifest in unready]
         if pod is None and not awaited:
@@ -58,7 +60,11 @@ class ChartFunction(ChartInstance):
         self._set_readiness(pod is not None and pod.status.is_ready and not awaited)
 
     async def _create_worker(self, namespace: Namespace) -> list[str]:
-        """Create the worker pod and return an empty list, or return the name of the Service that is still missing."""
+        """Create the worker pod that relays calls to the chart's Service, if that Service exists.
+
+        Return what the pod is still waiting for: a list with the name of the missing Service, or an empty list once the
+        pod has been created.
+        """
         assert self.assignment.launch.chart
         name = self.assignment.launch.chart.service_name or ""
         if (service := await self._kubernetes.get(Service, name, self._namespace_name)) is None:

@@ -27,7 +27,12 @@ from fnplane_kube.objects import Namespace, Secret
 
 
 def check_installable(plan: InstancePlan) -> None:
-    """Raise `StartFailed` if the cluster's validation policy or its way of offering GPUs rules out the chart."""
+    """Raise `StartFailed` if this cluster cannot install the instance's Helm chart.
+
+    There are two causes. The chart may need permissions that the cluster's `helmValidationPolicy` does not grant. Or
+    the cluster may offer the GPUs only through DRA (Dynamic Resource Allocation), whereas charts request them from the
+    device plugin.
+    """
     assert plan.launch.chart
     if disallowed := plan.launch.chart.policy.excess_over(plan.settings.pods.helm_validation_policy.policy):
         raise StartFailed(f"The cluster's helmValidationPolicy does not allow {', '.join(disallowed)}.")
@@ -46,9 +51,10 @@ class ChartInstaller:
     gpu_resource_names: Callable[[], set[str]]
 
     async def prepare_namespace(self, plan: InstancePlan, namespace: Namespace) -> bool:
-        """Apply the namespace's role bindings, quota, service account and network policies.
+        """Apply the role bindings, quota, service account and network policies of a chart's namespace.
 
-        Return False until Kubernetes has computed the quota's usage, because it admits no pod before that.
+        Return whether the namespace is ready for pods. It is ready once Kubernetes has computed the quota's usage,
+        because Kubernetes rejects every pod before that.
         """
         for role in support_objects.AGENT_ROLES:
             await self.kubernetes.apply(support_objects.agent_role_binding(namespace, role))
@@ -58,7 +64,11 @@ class ChartInstaller:
         return bool(quota.get("status", {}).get("used"))
 
     async def apply_network_policies(self, assignment: Assignment, namespace: Namespace) -> None:
-        """Apply the network policies of a chart and its worker, and the CA bundle that its sidecars need."""
+        """Apply the network policies for a chart's pods, and for the worker pod that relays calls to them.
+
+        If fnplane adds its own containers to the chart's pods, also apply the ConfigMap with the CA certificates that
+        those containers need.
+        """
         launch = assignment.launch
         specs = network.chart_policies(
             self.prerequisites.policies, assignment.instance_id, has_sidecars=needs_worker_containers(launch)
@@ -70,9 +80,10 @@ class ChartInstaller:
             await self.kubernetes.apply(support_objects.worker_network_policy(namespace))
 
     async def install(self, plan: InstancePlan, namespace: Namespace) -> None:
-        """Apply the chart's secrets, render it unless that was done before, and create its objects.
+        """Install a chart in its namespace: apply the instance's secrets, then create the chart's objects.
 
-        Raises `StartFailed`.
+        The chart is rendered only once, and repeated calls use the stored result. Raises `StartFailed` if the chart is
+        refused.
         """
         await self.apply_secrets(plan.assignment, namespace)
         pull_secrets = await self._apply_pull_secrets(plan, namespace)
@@ -90,7 +101,7 @@ class ChartInstaller:
                 raise StartFailed(f"The chart's {display_name(manifest)} is refused. {error}") from error
 
     async def load_release(self, namespace: Namespace) -> ChartRelease | None:
-        """Return the chart's stored release, or None if it has not been stored."""
+        """Return the chart's rendered objects as `install` stored them, or None if they are not stored."""
         stored = await self.kubernetes.get(
             Secret, worker_namespace_metadata(namespace, release.SECRET_SUFFIX)["name"], WORKLOAD_NAMESPACE
         )
@@ -122,7 +133,11 @@ class ChartInstaller:
         return names
 
     async def _render(self, plan: InstancePlan, namespace: Namespace, pull_secrets: list[str]) -> ChartRelease:
-        """Have the `reval` service render the chart, rewrite its objects, and check the images' registries."""
+        """Render the chart, and return its objects as they will be created for this instance.
+
+        `reval`, the control plane's Helm service, does the rendering. The agent then rewrites the objects to enforce
+        the cluster's settings, and checks that every image comes from an allowed registry.
+        """
         assignment, launch = plan.assignment, plan.launch
         assert launch.chart
         objects = await self.reval(self.secrets.credential(assignment, AssertionPurpose.RENDER)).render(

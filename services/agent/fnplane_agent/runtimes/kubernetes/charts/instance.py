@@ -1,6 +1,7 @@
 """The lifecycle of an instance that is a Helm chart.
 
-Its namespace is created first and deleted last, and the namespace's annotations record how far the instance has got.
+The instance's Kubernetes namespace is created first and deleted last. Annotations on the namespace record which steps
+are done, so that a restarted agent can continue from there.
 """
 
 import time
@@ -47,7 +48,7 @@ class ChartContext:
 
     namespaces: Informer[Namespace]
     pods: Informer[Pod]
-    """The pods of all charts, including their worker pods, keyed by uid."""
+    """The informer that caches, by uid, the pods of all chart instances and the worker pods that relay their calls."""
     installer: ChartInstaller
     settings: KubernetesSettings
 
@@ -87,14 +88,18 @@ class ChartInstance(KubernetesInstance):
 
     @property
     def _resync_seconds(self) -> float:
-        """The time between reconcile passes, which is short just after a change.
+        """The seconds until the chart's objects are checked again. This is short just after one of its pods changed.
 
-        Only the chart's pods are watched, and their controllers update their own status a moment after a pod changes.
+        The agent watches only the chart's pods, and polls their controllers, such as Deployments. A controller updates
+        its status a moment after its pod changes, so frequent polls at that time notice the update quickly.
         """
         return 1 if time.monotonic() - self._woken_at < _FAST_POLL_WINDOW_SECONDS else _RESYNC_SECONDS
 
     async def remove(self) -> None:
-        """Delete the namespace. A completed task keeps its namespace until now, when its end has been reported."""
+        """Delete the chart's namespace, now that the instance's end has been reported to the control plane.
+
+        A task that completed still has its namespace at this point.
+        """
         await self._kubernetes.delete(Namespace, self._namespace_name, None)
         await super().remove()
 
@@ -188,10 +193,11 @@ class ChartInstance(KubernetesInstance):
         return chart_failure is not None
 
     async def _tear_down(self, namespace: Namespace) -> None:
-        """Take the next step of deleting the instance: first the worker pod, then the namespace and its pods.
+        """Take the next step of deleting the instance. Call this repeatedly until the instance has ended.
 
-        The worker goes first so that it drains while the chart still responds. The instance has ended once the
-        namespace is being deleted and has no pods.
+        The worker pod, which relays calls to the chart, is deleted first. Its calls can then finish while the chart is
+        still running. After that, the chart's namespace and pods are deleted. The instance has ended once the namespace
+        is being deleted and has no pods left.
         """
         if self._failure is None:
             self._ensure_state(InstanceState.TERMINATING)
@@ -237,7 +243,10 @@ class ChartInstance(KubernetesInstance):
                 self._applied_secrets = secrets_version
 
     async def _fetch_objects(self, release: ChartRelease) -> list[Manifest]:
-        """Return the live copy of each chart object that has a status. Raises `StartFailed` if one was deleted."""
+        """Fetch the chart's objects from the API server, except for kinds whose status is not checked.
+
+        Raises `StartFailed` if one of the objects has been deleted.
+        """
         live_objects = []
         for manifest in release.objects:
             if manifest["kind"] not in status.KINDS_WITHOUT_STATUS:
@@ -264,7 +273,10 @@ class ChartInstance(KubernetesInstance):
         )
 
     async def _get_worker_pod(self) -> Pod | None:
-        """Return the worker pod or None. The informer may lag behind a new pod, so the API server confirms a miss."""
+        """Return the worker pod that relays calls to the chart, or None if it does not exist.
+
+        The informer's cache may not have a new pod yet. So if the pod is not in the cache, the API server is asked.
+        """
         cached = (pod for pod in self._charts.pods_in(WORKLOAD_NAMESPACE) if pod.metadata.name == self._id)
         return next(cached, None) or await self._kubernetes.get(Pod, self._id, WORKLOAD_NAMESPACE)
 

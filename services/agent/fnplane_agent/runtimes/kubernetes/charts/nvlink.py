@@ -1,4 +1,8 @@
-"""Sets up multi-node NVLink: an instance's pods share a ComputeDomain and are placed in one NVLink clique."""
+"""Lets the pods of one chart instance use NVLink across nodes.
+
+The pods share a ComputeDomain, which is NVIDIA's resource for sharing GPU memory between nodes. They are also scheduled
+into one NVLink clique, which is a group of nodes that NVLink connects.
+"""
 
 import hashlib
 
@@ -24,9 +28,13 @@ def compute_domain(namespace: str) -> Manifest:
 
 
 def join_compute_domain(pod: ChartPodTemplate, gpu_containers: list[Manifest], namespace: str) -> None:
-    """Add a pod to the instance's ComputeDomain, and give it an affinity for its peers' NVLink clique.
+    """Edit a pod template so that the pod can use NVLink with the instance's other pods.
 
-    Pods annotated with the same domain index must share a clique. Pods without the annotation only prefer to.
+    The pod joins the instance's ComputeDomain. It also gets an affinity for the same NVLink clique (a group of nodes
+    that NVLink connects) as those pods.
+
+    Pods with the same value in the `required-nvlink-domain-index` annotation must be in one clique. For pods without
+    that annotation, sharing a clique is only a preference.
     """
     index = ensure_dict(pod.metadata, "annotations").get(_INDEX_ANNOTATION)
     digest = hashlib.sha256(f"{namespace}{'' if index is None else index}".encode()).hexdigest()

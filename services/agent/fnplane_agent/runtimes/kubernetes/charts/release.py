@@ -21,15 +21,22 @@ _WORKLOAD_CONFIG = ("ConfigMap", "nvcf-workload-config")
 
 
 class ChartRelease(ApiModel):
-    """The rendered and rewritten Kubernetes objects of one chart instance."""
+    """The Kubernetes objects of one chart instance, after rendering and after the agent's own changes to them."""
 
     objects: list[dict[str, Any]]
     by_worker: bool = False
-    """Whether the worker's health check alone decides the instance's health, ignoring the objects' status."""
+    """Whether the function's health check alone decides whether the instance is healthy.
+
+    If false, the chart's Kubernetes objects must also be ready.
+    """
 
     @classmethod
     def from_objects(cls, objects: Sequence[Manifest]) -> Self:
-        """Build a release. The `nvcf-workload-config` ConfigMap configures the agent, so it is read and left out."""
+        """Build a release from a chart's rendered objects.
+
+        A chart can include a ConfigMap named `nvcf-workload-config`, which holds options for the agent. Those options
+        are read here, and the ConfigMap is left out of the objects to create.
+        """
         configs = [config for config in objects if (config["kind"], config["metadata"]["name"]) == _WORKLOAD_CONFIG]
         return cls(
             objects=[manifest for manifest in objects if manifest not in configs],
@@ -41,7 +48,10 @@ class ChartRelease(ApiModel):
         return cls.model_validate_json(gzip.decompress(base64.b64decode(stored.data[_FILE])))
 
     def to_secret(self, meta: Manifest) -> Manifest:
-        """Return the release compressed into a Secret. A ConfigMap would expose any Secrets that the chart has."""
+        """Return a Secret that stores the chart's rendered objects in compressed form.
+
+        A ConfigMap is not used, because the objects may include the chart's own Secrets.
+        """
         compressed = gzip.compress(self.model_dump_json().encode())
         if len(compressed) > _MAX_BYTES:
             raise StartFailed("The chart's objects take more than 1 MiB when compressed. Move its data to an image.")

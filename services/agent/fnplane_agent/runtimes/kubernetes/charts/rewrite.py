@@ -77,7 +77,11 @@ def rewrite_objects(plan: InstancePlan, rendered: Sequence[Manifest], pull_secre
 
 
 def needs_worker_containers(launch: Launch) -> bool:
-    """Return whether the chart's pods get fnplane's own containers, which connect to the control plane."""
+    """Return whether fnplane adds its own containers to the chart's pods.
+
+    It adds a sidecar for a task, and an init container if there are models or resources to download. Both connect to
+    the control plane.
+    """
     return isinstance(launch, TaskLaunch) or bool(launch.artifacts)
 
 
@@ -97,9 +101,10 @@ def _rewrite_object(manifest: Manifest) -> None:
 
 
 def _strip_visible_devices_keys(objects: list[Manifest]) -> None:
-    """Remove `NVIDIA_VISIBLE_DEVICES` from the chart's ConfigMaps and Secrets.
+    """Remove the keys from the chart's ConfigMaps and Secrets that could set `NVIDIA_VISIBLE_DEVICES`.
 
-    A container could load that variable through `envFrom`, also by means of a prefix, and so get every GPU.
+    A container could load such a key through `envFrom`, and so get every GPU of its node. `envFrom` can add a prefix to
+    each key, so a key that would form the variable's name with that prefix is removed too.
     """
     sources = [
         source
@@ -152,7 +157,10 @@ def _rewrite_pod(plan: InstancePlan, pod: ChartPodTemplate, pull_secrets: Sequen
 
 
 def _apply_scheduling(plan: InstancePlan, spec: Manifest) -> None:
-    """Apply the instance's scheduling rules to a pod spec. The chart can only narrow the choice of nodes."""
+    """Apply the instance's scheduling rules to one of the chart's pod specs.
+
+    The chart's own rules can further restrict which nodes the pod runs on, but cannot allow any other node.
+    """
     for name in ("nodeName", "schedulerName", "runtimeClassName"):
         spec.pop(name, None)
     spec |= plan.scheduler | ({"runtimeClassName": plan.runtime_class} if plan.runtime_class else {})
@@ -184,9 +192,12 @@ def _apply_scheduling(plan: InstancePlan, spec: Manifest) -> None:
 
 
 def _rewrite_gpu_resources(plan: InstancePlan, container: Manifest) -> bool:
-    """Rename a container's `nvidia.com/gpu` request to the resource that the instance type really uses.
+    """Rename a container's `nvidia.com/gpu` request to the resource under which the nodes offer its GPUs.
 
-    A container that takes all of the instance's GPUs on a node also gets the type's extra resources and capabilities.
+    That resource may be a MIG profile, for example. The cluster can also configure extra resources and Linux
+    capabilities for an instance type. A container gets those if it requests all of the GPUs that the instance has on
+    one node.
+
     Return whether the container requests any GPU.
     """
     resource, extras = plan.shape.node_devices[0].resource or GPU_RESOURCE, plan.shape.extras
@@ -204,7 +215,7 @@ def _rewrite_gpu_resources(plan: InstancePlan, container: Manifest) -> bool:
 
 
 def _volumes(plan: InstancePlan) -> tuple[list[Manifest], list[Manifest]]:
-    """Return the volumes to add to every pod, and their mounts to add to every container."""
+    """Return two lists: the volumes to add to each of the chart's pods, and the mounts to add to each container."""
     volumes: list[Manifest] = [{"name": SECRETS_NAME, "secret": {"secretName": SECRETS_NAME}}]
     mounts: list[Manifest] = [{"name": SECRETS_NAME, "mountPath": str(contract.SECRETS_DIR), "readOnly": True}]
     if isinstance(plan, TaskPlan):
@@ -214,7 +225,11 @@ def _volumes(plan: InstancePlan) -> tuple[list[Manifest], list[Manifest]]:
 
 
 def _add_worker_containers(plan: InstancePlan, pod: ChartPodTemplate) -> None:
-    """Add a task's sidecar, and the init container that downloads models, to a pod that needs them."""
+    """Add fnplane's own containers to one of the chart's pods.
+
+    A task's pod gets a sidecar that reports progress and uploads results. If the instance has models or resources, the
+    pod gets an init container that downloads them.
+    """
     sidecar_config = SidecarConfig.for_instance(plan.assignment, plan.location)
     chart_containers = [container["name"] for container in pod.containers]
     pod.metadata["annotations"][contract.CONFIG_ANNOTATION] = sidecar_config.model_dump_json()

@@ -27,7 +27,10 @@ KINDS_WITHOUT_STATUS = (
     "CronJob",
     "ComputeDomain",
 )
-"""The kinds whose status is not checked. A problem with a volume claim shows in the pods that wait for it."""
+"""The kinds of Kubernetes object that are ignored when deciding whether a chart is ready or has failed.
+
+PersistentVolumeClaims can be ignored because a problem with a claim shows in the status of the pods that use it.
+"""
 
 _REPLICATED_KINDS = ("Deployment", "ReplicaSet", "StatefulSet")
 _MAX_RESTARTS = 3
@@ -50,10 +53,10 @@ def display_name(manifest: Manifest) -> str:
 
 
 def is_ready(manifest: Manifest) -> bool:
-    """Return whether a chart's object is ready.
+    """Return whether one of a chart's Kubernetes objects is ready.
 
-    A running Job counts as ready, as a function may include a Job that never ends. So does a custom resource with no
-    conditions.
+    A running Job counts as ready, because a function may include a Job that never ends. A custom resource that reports
+    no conditions also counts as ready.
     """
     status = manifest.get("status") or {}
     if manifest["kind"] in _REPLICATED_KINDS:
@@ -72,9 +75,10 @@ def has_succeeded(manifest: Manifest) -> bool:
 
 
 def is_finished(objects: Sequence[Manifest]) -> bool:
-    """Return whether a task has objects that run to completion, and all of them have succeeded.
+    """Return whether a task's Helm chart has finished successfully.
 
-    Other objects, such as Deployments, only support those and are ignored.
+    The chart must have at least one object that runs to completion, such as a Job, and all such objects must have
+    succeeded. Long-running objects, such as Deployments, are treated as helpers and ignored.
     """
     finite = [
         manifest
@@ -104,9 +108,10 @@ def find_object_failure(objects: Iterable[Manifest], pods: Sequence[Pod]) -> Cha
 
 
 def find_creation_failure(events: Iterable[Event], unready: Sequence[Manifest], now: datetime) -> ChartFailure | None:
-    """Return a failure if a controller keeps failing to create its pods, as when the quota refuses them.
+    """Return a failure if a controller, such as a Deployment, keeps failing to create its pods, or else None.
 
-    Such a pod leaves only `FailedCreate` events, which the controller repeats for as long as the problem lasts.
+    This happens when the namespace's quota refuses the pods, for example. There is then no pod to inspect. The only
+    evidence is the `FailedCreate` events, which the controller repeats for as long as the problem lasts.
     """
     refusals = sorted((event for event in events if event.reason == "FailedCreate"), key=lambda event: event.time)
     for manifest in unready:
@@ -152,7 +157,10 @@ def find_pod_failure(
 
 
 def has_lost_results(pods: Iterable[Pod]) -> bool:
-    """Return whether the sidecar of a succeeded pod exited with an error, and so may not have sent all results."""
+    """Return whether a task's results may be incomplete, even though its pods have succeeded.
+
+    That is the case if a pod's sidecar, which sends the results, exited with an error.
+    """
     sidecars = (
         container
         for pod in pods

@@ -1,6 +1,7 @@
 """Builds the objects that the agent adds to a chart: namespace, quota, role bindings, worker pod and so on.
 
-The objects outside the chart's namespace have it as their owner, so deleting the namespace removes everything.
+Some of these objects live outside the chart's namespace. They name that namespace as their Kubernetes owner, so
+deleting the namespace deletes them too.
 """
 
 from collections.abc import Iterable, Mapping
@@ -29,13 +30,17 @@ _RBAC = "rbac.authorization.k8s.io"
 def chart_labels(plan: InstancePlan) -> dict[str, str]:
     """Return the labels of a chart's namespace and pods.
 
-    An admission policy requires every pod in the namespace to have the labels that isolation depends on.
+    The rules that keep different tenants' pods apart select pods by these labels. An admission policy therefore rejects
+    any pod in the namespace that lacks them.
     """
     return plan.labels | {CHART_LABEL: plan.assignment.instance_id}
 
 
 def namespace_manifest(plan: InstancePlan) -> Manifest:
-    """Return a chart's namespace, annotated with the config from which a later agent adopts the instance."""
+    """Return the manifest of a chart's namespace.
+
+    An annotation on the namespace describes the instance, so that a restarted agent can take the instance over.
+    """
     meta = {
         "name": chart_namespace(plan.assignment.instance_id),
         "labels": MANAGED | chart_labels(plan),
@@ -52,7 +57,11 @@ def namespaced_metadata(owner: Namespace, name: str) -> Manifest:
 
 
 def worker_namespace_metadata(owner: Namespace, suffix: str = "") -> Manifest:
-    """Return the metadata of a chart's object in the workers' shared namespace, which the chart cannot access."""
+    """Return the metadata for an object that belongs to a chart instance, but that the chart must not access.
+
+    Such an object, for example the worker pod that relays calls, is kept outside the chart's namespace, in one that all
+    instances share.
+    """
     instance_id = owner.metadata.labels[CHART_LABEL]
     return object_metadata(
         f"{instance_id}{suffix}", labels={CHART_LABEL: instance_id}, ownerReferences=[owner.owner_reference]
@@ -72,8 +81,8 @@ def agent_role_binding(owner: Namespace, role: str) -> Manifest:
 def resource_quota(plan: InstancePlan, owner: Namespace, gpu_resource_names: Iterable[str]) -> Manifest:
     """Return a ResourceQuota that limits the chart to its instance's GPUs, and limits its number of objects.
 
-    `gpu_resource_names` lists every resource under which the cluster's nodes offer GPUs.
-    All but the instance type's own are limited to 0.
+    `gpu_resource_names` lists every resource name under which the cluster's nodes offer GPUs. The quota allows the
+    instance's GPU count for the resource that its instance type uses, and 0 for each of the others.
     """
     own_resource = plan.shape.node_devices[0].resource
     gpus = {
@@ -112,9 +121,10 @@ def worker_network_policy(owner: Namespace) -> Manifest:
 
 
 def worker_pod(plan: InstancePlan, owner: Namespace, sidecar_config: SidecarConfig) -> Manifest:
-    """Return the worker pod that forwards calls to a chart's Service.
+    """Return the manifest of the worker pod, which relays calls to a chart's Service.
 
-    It runs no tenant code, so it has no isolation labels and does not keep other accounts' pods off its node.
+    This pod runs no tenant code. It therefore lacks the labels that keep different tenants on different nodes, and can
+    share a node with any account's pods.
     """
     outputs = {"name": "outputs", "mountPath": str(contract.OUTPUTS_DIR)}
     spec = worker.pod_spec(plan) | {

@@ -1,4 +1,7 @@
-"""The telemetry that the agent exports for a chart: each container's log, and a task's metric and span."""
+"""The telemetry that the agent exports for an instance that is a Helm chart.
+
+The agent exports each container's log. For a task, it also exports a running-time metric and one trace span.
+"""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable
@@ -19,7 +22,10 @@ _TASK_KEY = ("", "")
 
 
 class ChartTelemetry:
-    """Runs one telemetry exporter for each container of a chart, and one for a task as a whole."""
+    """Exports a chart instance's telemetry, with one exporter for each container's log.
+
+    If the instance is a task, one more exporter sends the metric and the trace span of the task as a whole.
+    """
 
     def __init__(
         self,
@@ -56,7 +62,10 @@ class ChartTelemetry:
             self._jobs.put_nowait(partial(self._exporters.pop(key).flush, has_ended=True))
 
     async def flush(self, *, has_ended: bool, succeeded: bool = False) -> None:
-        """Export what is still buffered and stop every exporter. If a task has ended, its span is exported too."""
+        """Export the telemetry that is still buffered, and stop every exporter.
+
+        If the instance is a task that has ended, also export the trace span that covers its whole run.
+        """
         exporters, self._exporters = self._exporters, {}
         if self._task_telemetry and has_ended and exporters:
             self._task_telemetry.end(succeeded=succeeded)

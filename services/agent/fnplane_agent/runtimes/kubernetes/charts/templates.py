@@ -9,7 +9,10 @@ from fnplane_kube.client import Manifest
 
 @dataclass(frozen=True)
 class ChartPodTemplate:
-    """References to a pod's metadata and spec inside an object. Changing them changes the object."""
+    """The metadata and spec of a pod template inside a Kubernetes object, such as a Deployment.
+
+    The two dicts are not copies, so editing them edits that object.
+    """
 
     metadata: Manifest
     spec: Manifest
@@ -22,8 +25,9 @@ class ChartPodTemplate:
 def find_pod_templates(value: Any) -> Iterator[ChartPodTemplate]:
     """Yield every pod template in a manifest, or in a list of manifests.
 
-    Templates are recognised by structure, so those in custom resources are found too. Grove's custom resources have a
-    `podSpec`, with the labels next to `spec` and no `metadata`.
+    A template is recognised by its structure, so templates inside custom resources are found too. That includes the
+    custom resources of NVIDIA Grove, whose layout differs: the pod spec is at `spec.podSpec`, and the labels sit beside
+    `spec` instead of under `metadata`.
     """
     spec = value.get("spec") if isinstance(value, dict) else None
     if _is_pod_spec(spec):
@@ -36,7 +40,10 @@ def find_pod_templates(value: Any) -> Iterator[ChartPodTemplate]:
 
 
 def ensure_dict(parent: Manifest, *path: str) -> Manifest:
-    """Return the nested dict at `path`, creating each level that is missing or, as Helm often leaves it, null."""
+    """Return the nested dict that the keys in `path` lead to, creating any level that is missing or null.
+
+    Helm templates often render an empty section as null.
+    """
     for name in path:
         parent[name] = parent.get(name) or {}
         parent = parent[name]

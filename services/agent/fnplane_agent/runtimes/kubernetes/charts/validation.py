@@ -1,4 +1,7 @@
-"""The agent's own checks on a chart's rendered objects, in addition to those of the `reval` service."""
+"""The agent's checks on a chart's rendered objects.
+
+They add to the checks of `reval`, the control plane's service that renders and validates Helm charts.
+"""
 
 import json
 import re
@@ -26,7 +29,10 @@ _ALLOWED_CAPABILITIES = {
 
 
 def find_violations(manifest: Manifest, policy: ChartPolicyName) -> Iterator[str]:
-    """Yield the reasons to refuse an object. Each completes a sentence that starts with the object's name."""
+    """Yield each reason why one of a chart's objects is not allowed.
+
+    A reason is worded to follow the object's name in an error message, such as "has a name that is reserved".
+    """
     kind, name = manifest["kind"], manifest["metadata"]["name"]
     if kind in _CLUSTER_MANAGED_KINDS:
         yield "is for the cluster to set. Remove it."
@@ -59,7 +65,7 @@ def volume_claims(manifest: Manifest) -> list[Manifest]:
 
 
 def _node_privileges(pod: ChartPodTemplate) -> Iterator[str]:
-    """Yield a phrase for each setting that would give a pod access to its node, or priority on it."""
+    """Yield a short description of each setting that would give a pod access to its node, or priority over others."""
     yield from (field for field in ("hostIPC", "hostNetwork", "hostPID", "priorityClassName") if pod.spec.get(field))
     for volume in ensure_list(pod.spec, "volumes"):
         yield from (

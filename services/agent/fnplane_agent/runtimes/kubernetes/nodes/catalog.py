@@ -43,16 +43,17 @@ class InstanceShape:
 
 @dataclass(frozen=True)
 class _NodeCapacity:
-    """One node's devices of one kind, and whether pods can be scheduled on them."""
+    """The devices of one kind (such as H100 GPUs) on one node, and whether new pods can use them."""
 
     node: Node
     devices: NodeDevices
     fraction: float
     """The fraction of the node's CPU, memory and storage that goes with each device."""
     is_schedulable: bool
-    """False for a node that is cordoned or down, and so adds no capacity.
+    """Whether new pods can use these devices. False if the node is cordoned or down.
 
-    The node's instance types are still offered, so that deployments wait for it.
+    Such a node adds nothing to the cluster's capacity. Its instance types are still reported, so that a deployment that
+    needs them waits for the node to return.
     """
 
 
@@ -97,9 +98,11 @@ class InstanceTypeCatalog:
     def gpus(self, on_unusable_nodes: Mapping[str, list[int]]) -> list[Gpu]:
         """Return the capacity and instance types of each GPU model, for the cluster's heartbeat.
 
-        `on_unusable_nodes` lists, by GPU name, the GPU count of each instance on a node that adds no capacity, such as
-        a cordoned one. The control plane subtracts those instances from the capacity, so their GPUs are added to it
-        here.
+        Nodes that cannot take pods, such as cordoned ones, are left out of the capacity, but instances may still run on
+        them. `on_unusable_nodes` maps each GPU name to the GPU counts of those instances.
+
+        Those GPUs are added back to the capacity. The control plane subtracts every instance from the capacity, so it
+        would otherwise find too few free GPUs on the other nodes.
         """
         return [
             Gpu(
@@ -137,7 +140,11 @@ class InstanceTypeCatalog:
                 self.unschedulable[devices.name] += 0 if is_schedulable else devices.count
 
     def _tolerates(self, taint: Taint) -> bool:
-        """Return whether a node with this taint belongs in the catalog. Condition and account taints are accepted."""
+        """Return whether a node with this taint can still provide instance types.
+
+        That is true for a taint that instances' pods tolerate. It is also true for a taint that reserves the node for
+        one account, and for the temporary taints that Kubernetes adds for a node's condition, such as being unready.
+        """
         return (
             taint.effect == "PreferNoSchedule"
             or taint.key == ACCOUNT_LABEL
@@ -151,7 +158,10 @@ class InstanceTypeCatalog:
         )
 
     def _build_shapes(self, name: str, capacities: list[_NodeCapacity]) -> Iterable[InstanceShape]:
-        """Yield the shapes of one GPU model: powers of two, whole nodes, and multiples of whole nodes."""
+        """Yield the instance types for one GPU model, each with the requirements of its pods.
+
+        There are types for 1, 2, 4 and so on GPUs, for all the GPUs of one node, and for several whole nodes.
+        """
         sizes = {1 if capacity.devices.is_shared else capacity.devices.count for capacity in capacities}
         value = f"NCP.{CPU}" if name == CPU else f"NCP.GPU.{name}"
         for count in sorted(sizes | {2**power for power in range(max(sizes).bit_length())}):
@@ -190,10 +200,11 @@ class InstanceTypeCatalog:
                     yield from (_multi_node_shape(shape, nodes) for nodes in range(2, full_nodes + 1))
 
     def _fair_share(self, eligible: list[_NodeCapacity], count: int) -> dict[str, str]:
-        """Return the CPU, memory and storage for `count` devices, sized to fit the smallest eligible node.
+        """Return the CPU, memory and storage to give an instance that has `count` of a node's GPUs or cores.
 
-        The worker sidecar's requests are subtracted. A resource is left unlimited if the sidecar would take half of it
-        or more.
+        The instance gets a proportional share of the node, less what its pod's sidecar requests. The smallest share
+        among the `eligible` nodes is used, so that the pod fits on any of them. If the sidecar would take half of a
+        resource's share or more, that resource is omitted, and so is not limited.
         """
         resources = {}
         for resource, (scale, unit) in _DIVIDED_RESOURCES.items() if self._options.enforce_shares else ():
@@ -205,7 +216,10 @@ class InstanceTypeCatalog:
 
 
 def _multi_node_shape(shape: InstanceShape, nodes: int) -> InstanceShape:
-    """Return a shape that spans several nodes. Its hardware fields still describe a single node."""
+    """Return an instance type that consists of `nodes` whole nodes of the given single-node type.
+
+    The GPU count is the total over all nodes. The other hardware fields, such as memory, still describe one node.
+    """
     single_node = shape.type
     instance_type = single_node.changed(
         name=f"{single_node.name}.x{nodes}",

@@ -1,4 +1,8 @@
-"""Discovers a node's GPUs from the GPU Operator's labels and resources, and from DRA ResourceSlices."""
+"""Discovers the GPUs of a Kubernetes node.
+
+The information comes from the labels and resources that NVIDIA's GPU Operator puts on the node, or from the
+ResourceSlices of DRA (Dynamic Resource Allocation).
+"""
 
 import re
 from collections import Counter
@@ -32,15 +36,26 @@ class NodeDevices:
     count: int
     selector: NodeSelector
     resource: str | None = None
-    """What a container requests: an extended resource or, if `claim_filter` is set, a DRA device class."""
+    """The name by which a container requests these devices.
+
+    This is an extended resource, such as `nvidia.com/gpu`. If `claim_filter` is set, it is instead a device class of
+    DRA (Dynamic Resource Allocation).
+    """
     claim_filter: str | None = None
     """The CEL expression that selects these devices in a DRA ResourceClaim."""
     memory_mib: int | None = None
     driver: str | None = None
     is_shared: bool = False
-    """Whether each device is a share of a GPU, so that requesting two gives no more than requesting one."""
+    """Whether each device is only a share of a GPU, as with time-slicing.
+
+    A pod that requests two such devices gets no more GPU capacity than a pod that requests one.
+    """
     is_usable: bool = True
-    """False while the node's device plugin is down, as after a reboot, and only labels show the devices."""
+    """Whether pods can request these devices now.
+
+    This is false while the node's device plugin is down, as after a reboot. The devices are then known only from the
+    node's labels.
+    """
 
 
 def allocatable(node: Node, resource: str) -> float:
@@ -48,13 +63,20 @@ def allocatable(node: Node, resource: str) -> float:
 
 
 def gpu_name(product: str) -> str:
-    """Return NVCF's name for a GPU product, with any MIG profile: NVIDIA-H200-MIG-7g.141gb is H200-MIG-7g-141gb."""
+    """Return NVCF's name for a GPU product, including its MIG profile if it has one.
+
+    For example, `NVIDIA-H200-MIG-7g.141gb` becomes `H200-MIG-7g-141gb`.
+    """
     card, _, profile = product.removesuffix("-SHARED").partition("-MIG-")
     return short_gpu_name(card) + (f"-MIG-{re.sub(r'[^A-Za-z0-9]', '-', profile)}" if profile else "")
 
 
 def discover_node_devices(node: Node, slices: Iterable[ResourceSlice], attributes: Set[str]) -> list[NodeDevices]:
-    """Return a node's devices from the first source that has any: device plugin, DRA, GPU labels, CPU cores."""
+    """Return the devices that a node can give to instances.
+
+    Three sources of GPUs are tried in order: the device plugin's resources, DRA (Dynamic Resource Allocation), and the
+    node's GPU labels. For a node without GPUs, the devices are its CPU cores.
+    """
     labels, dra_devices = node.metadata.labels, _current_devices(slices)
     if plugin_devices := list(_from_device_plugin(node, attributes)):
         return plugin_devices
@@ -107,7 +129,7 @@ def _from_device_plugin(node: Node, attributes: Set[str], *, by_labels: bool = F
 
 
 def _current_devices(slices: Iterable[ResourceSlice]) -> list[Device]:
-    """Return the devices in the latest generation of each DRA resource pool."""
+    """Return the devices in these DRA ResourceSlices, ignoring slices that a newer generation has replaced."""
     specs = [each.spec for each in slices]
     return [
         device

@@ -1,1 +1,1 @@
-"""Creates and monitors the instances that are single pods, and holds the parts that charts reuse."""
+"""Creates and monitors instances that are single pods. Helm chart instances reuse some of this code."""

@@ -56,14 +56,20 @@ class KubernetesContext:
 
 
 class InstanceTelemetry(Protocol):
-    """Exports the part of an instance's telemetry that the agent, and not a sidecar, is responsible for."""
+    """The interface for the telemetry that the agent exports for an instance on Kubernetes, such as its logs.
+
+    A function's metrics and traces are not included, because the sidecar in its pod exports those.
+    """
 
     async def run(self) -> None: ...
     async def flush(self, *, has_ended: bool, succeeded: bool = False) -> None: ...
 
 
 class KubernetesInstance(Instance):
-    """An instance on Kubernetes, which runs a reconcile pass whenever its objects or its assignment change."""
+    """The base class of an instance on Kubernetes.
+
+    The instance runs a reconcile pass whenever its Kubernetes objects change, or the control plane's record of it does.
+    """
 
     _telemetry: InstanceTelemetry
 
@@ -99,7 +105,10 @@ class KubernetesInstance(Instance):
         self.wake()
 
     def leave_running(self) -> None:
-        """Leave the instance to the next agent, even if it is stopping, since a pod drains without the agent."""
+        """Stop supervising the instance because the agent is exiting. A restarted agent takes it over.
+
+        This applies even to an instance that is stopping, because a pod finishes its calls without the agent's help.
+        """
         self._agent_stopping.set()
         self.wake()
 
@@ -154,7 +163,8 @@ class KubernetesInstance(Instance):
     async def _retry(self, work: Callable[[], Awaitable[None]]) -> None:
         """Retry `work` after any Kubernetes error, until it succeeds or the agent stops.
 
-        An admission policy, or an API server that has just started, may refuse any request. That must not end a pod.
+        Even a refusal is retried, because it may be temporary: an admission policy, or an API server that has just
+        started, can refuse any request. Giving up would end an instance whose pod is healthy.
         """
 
         async def attempt() -> None:
@@ -167,7 +177,7 @@ class KubernetesInstance(Instance):
 
     @abstractmethod
     async def _reconcile(self) -> None:
-        """Compare the instance's objects with its assignment, and take the next step."""
+        """Take the next step to make the instance's Kubernetes objects match what the control plane wants."""
 
     def _new_exporter(self) -> TelemetryExporter:
         return TelemetryExporter(
@@ -185,7 +195,10 @@ class KubernetesInstance(Instance):
                 await self._kubernetes.patch(pod, {"metadata": {"annotations": {CONFIG_ANNOTATION: encoded}}})
 
     async def _force_delete_if_stranded(self, pod: Pod) -> None:
-        """Force-delete a terminating pod if it is overdue and its node is down, so no kubelet can confirm its end."""
+        """Force-delete a terminating pod if its grace period has passed and its node is down.
+
+        Without a kubelet to confirm that the pod has stopped, Kubernetes would keep it terminating indefinitely.
+        """
         node = self._cluster.nodes.items.get(pod.spec.node_name or "")
         deletion_time = pod.metadata.deletion_timestamp
         is_overdue = deletion_time is not None and deletion_time - upload_timeout(self.assignment.launch) < utc_now()
@@ -193,7 +206,11 @@ class KubernetesInstance(Instance):
             await self._delete_pod(pod, 0)
 
     async def _tail_log(self, namespace: str, pod: str, container: str) -> str:
-        """Return the masked end of a container's log, or "" if it is unreadable or not all secrets are known."""
+        """Return the last lines of a container's log, with secrets masked.
+
+        Return "" if the log cannot be read. Also return "" if the agent has not fetched all of the instance's secrets,
+        because it could not mask them.
+        """
         path = f"/api/v1/namespaces/{namespace}/pods/{pod}/log"
         with suppress(Invalid, NotFound, Unavailable):  # The container never started, or its node is unreachable.
             if self._secrets.is_complete:
@@ -213,7 +230,11 @@ class KubernetesInstance(Instance):
         await asyncio.gather(self._telemetry.flush(has_ended=True), self.log_shipping.finish(ended))
 
     def _ship_logs(self, logs: dict[str, ContainerLog]) -> None:
-        """Ship the logs of the instance's containers. `logs` must have all current ones, keyed by source name."""
+        """Start sending the logs of the instance's containers to the control plane.
+
+        `logs` maps the name under which each log is stored to that log. It must include every current container,
+        because logs that are missing from it are forgotten.
+        """
         self._logs = logs
         self.log_shipping.forget_all_but(logs.keys())
         for source, log in logs.items():
@@ -230,7 +251,11 @@ class KubernetesInstance(Instance):
             self._set_state(state)
 
     def _set_readiness(self, is_ready: bool) -> None:
-        """Set the state to RUNNING if the instance is ready, to UNHEALTHY if it once was, and otherwise to STARTING."""
+        """Set the instance's state from whether it is ready now.
+
+        A ready instance is RUNNING. An unready instance is UNHEALTHY if it has been ready before, and otherwise
+        STARTING.
+        """
         self._was_ready |= is_ready
         unready = InstanceState.UNHEALTHY if self._was_ready else InstanceState.STARTING
         self._ensure_state(InstanceState.RUNNING if is_ready else unready)

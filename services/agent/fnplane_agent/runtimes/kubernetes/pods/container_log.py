@@ -23,7 +23,7 @@ def container_statuses(pod: Pod) -> list[ContainerStatus]:
 
 
 class ContainerLog:
-    """The log of one container of the pod that has `key` in the informer."""
+    """The log of one container in a pod. `key` identifies the pod in the informer's cache."""
 
     def __init__(
         self, kubernetes: KubernetesClient, pods: Informer[Pod], secrets: KnownSecrets, key: str, container: str
@@ -42,7 +42,10 @@ class ContainerLog:
 
     @property
     def run_id(self) -> tuple[str, int] | None:
-        """The pod's key and the container's restart count, which identify its latest run. None before any run."""
+        """A value that identifies the container's latest run, and changes when the container restarts.
+
+        It consists of the pod's key in the informer and the restart count. It is None if the container has never run.
+        """
         status = self._status
         return (self._key, status.restart_count) if status and (self.started_state or status.last_state) else None
 
@@ -51,11 +54,17 @@ class ContainerLog:
         return self._pod is None or "terminated" in self._states
 
     def follow(self, cursor: str, last: int | None = None) -> AsyncGenerator[LogLine, None]:
-        """Yield the masked lines of the log after `cursor`. The informer must already have the pod."""
+        """Yield the log's lines after the position `cursor`, with secrets masked.
+
+        Call this only once the pod is in the informer's cache.
+        """
         return assemble_lines(self._fragments(cursor, last), self._secrets.masker, cursor)
 
     def for_export(self) -> LogSource:
-        """Return the log as a telemetry source, whose cursor is saved in an annotation of the pod."""
+        """Return the log in the form that the telemetry exporter reads.
+
+        The position up to which the log has been exported is saved in an annotation of the pod.
+        """
         return LogSource(self.follow, self._load_cursor, self._save_cursor, _SAVE_SECONDS)
 
     @property
@@ -72,9 +81,11 @@ class ContainerLog:
         return self._status.state if self._status else {}
 
     async def _fragments(self, cursor: str, last: int | None) -> AsyncGenerator[LogFragment, None]:
-        """Yield the log's raw fragments, holding each back until the secrets that it may contain are known.
+        """Yield the raw, unmasked pieces of the container's log.
 
-        If those secrets can no longer be fetched, yield a notice in place of the rest of the log.
+        Each piece is held back until the agent has fetched the instance's current secrets, so that the caller can mask
+        them. If the secrets were deleted before the agent could fetch them, yield a notice in place of the rest of the
+        log.
         """
         async with aclosing(follow_timestamped(self._read, lambda: self.has_ended, cursor, last)) as fragments:
             async for fragment in fragments:

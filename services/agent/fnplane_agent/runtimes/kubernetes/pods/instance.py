@@ -58,7 +58,11 @@ class PodInstance(KubernetesInstance):
             await self._monitor(pod)
 
     async def _create_pod(self, pod: Pod | None) -> None:
-        """Create the pod if there is none, then create the objects that it owns and remove its scheduling gate."""
+        """Create the instance's pod if it does not exist yet, and then let it be scheduled.
+
+        A pod may need pull secrets or a ResourceClaim. The pod is their Kubernetes owner, so they can be created only
+        after it. A scheduling gate holds the pod back until they exist, and is removed here.
+        """
         try:
             plan = self._cluster.plan(self.assignment, self._location)
             credentials = await self._cluster.secrets.registry_credentials(self.assignment)

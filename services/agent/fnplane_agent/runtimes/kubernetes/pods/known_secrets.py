@@ -28,9 +28,10 @@ _RECHECK_SECONDS = _FETCH_TIMEOUT_SECONDS = 5
 
 
 class KnownSecrets:
-    """The secret values that one instance has, or has had, and the masker for them.
+    """The current and past secret values of one instance, which the agent must mask in the instance's output.
 
-    Current values are kept only in memory. Replaced values go into a Secret, as a later agent could not fetch them.
+    Current values are kept only in memory, because a restarted agent can fetch them again. Values that have been
+    replaced can no longer be fetched, so they are saved in a Kubernetes Secret.
     """
 
     def __init__(
@@ -50,14 +51,18 @@ class KnownSecrets:
 
     @property
     def is_complete(self) -> bool:
-        """Whether the masker knows every secret value that the instance can have received."""
+        """Whether the agent knows every secret value that the instance may have received, and so can mask them all."""
         launch = self._assignment().launch
         if not (launch.secrets_path or launch.telemetries):
             return True
         return self._revision == launch.secrets_revision or (self._is_deleted and self._revision is not None)
 
     async def update(self, owner: Pod | Namespace | None) -> None:
-        """Fetch changed secrets, and save the values that they replace. After an error, the next call tries again."""
+        """Fetch the instance's secrets if they have changed, and save the old values in a Kubernetes Secret.
+
+        The old values are saved so that a restarted agent can still mask them. Errors are suppressed, and the next call
+        tries again.
+        """
         with suppress(DomainError):
             if self._revision is not None or time.monotonic() > self._tried_at + _RECHECK_SECONDS:
                 await self._fetch()
@@ -70,9 +75,9 @@ class KnownSecrets:
                 self._stored = replaced
 
     async def wait_until_known(self) -> bool:
-        """Wait until the masker knows the instance's secrets, and return True.
+        """Wait until the agent has fetched the instance's secrets, so that it can mask them, and return True.
 
-        Return False if it never will, because the secrets were deleted before the agent fetched them.
+        Return False if the secrets were deleted before the agent could fetch them.
         """
         while self._needs_fetch:
             await retry_while_unavailable("Fetching the secrets to mask", self._fetch)
@@ -80,9 +85,10 @@ class KnownSecrets:
 
     @property
     def _needs_fetch(self) -> bool:
-        """Whether the secrets should be fetched now.
+        """Whether the instance's secrets should be fetched now, because the agent's copy may be out of date.
 
-        Nothing announces a change to a task's telemetry credentials, so those are polled.
+        The agent is not notified when a task's telemetry credentials change. For a task that exports telemetry, this
+        therefore becomes true every few seconds.
         """
         launch = self._assignment().launch
         is_polled = isinstance(launch, TaskLaunch) and bool(launch.telemetries)

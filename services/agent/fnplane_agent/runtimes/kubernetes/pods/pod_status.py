@@ -38,7 +38,11 @@ class StartBlocker:
 
 
 def update_blocker(blocker: StartBlocker | None, event: Event) -> StartBlocker | None:
-    """Return the pod's start blocker after a new event, or None if it has none or has made progress."""
+    """Return the problem that keeps a pod from starting, such as a failed mount, in light of a new event.
+
+    `blocker` is the problem that was known before the event. Return None if there is no problem, or if the event shows
+    that the pod has got past it.
+    """
     if event.reason in _BLOCKER_REASONS:
         return StartBlocker(blocker.since if blocker else event.time, event.message)
     return None if event.reason in ("Pulling", "Pulled", "Created", "Started") else blocker

@@ -26,9 +26,10 @@ class PodTask(PodInstance):
         await super().remove()
 
     def _may_start(self) -> bool:
-        """Report STARTING, and return whether the control plane has recorded that.
+        """Report the state STARTING to the control plane, and return whether it has recorded that state.
 
-        The task must not start sooner, or a later agent could take it for one that has never run.
+        The task's pod must not run before then. Otherwise a restarted agent could find the task still PENDING, and run
+        it a second time.
         """
         self._ensure_state(InstanceState.STARTING)
         return self.assignment.state is not InstanceState.PENDING
@@ -41,7 +42,11 @@ class PodTask(PodInstance):
         await self._retry(partial(self._delete_own_pod, None))  # Keep the pod's grace period, for uploads.
 
     async def _stop_pod(self, pod: Pod | None) -> None:
-        """Have the sidecar stop the task, and keep the pod until the sidecar has uploaded the files and exited."""
+        """Stop the task without losing its result files.
+
+        If the task may have files to upload, tell the pod's sidecar to stop it, and keep the pod until the sidecar has
+        uploaded them and exited. Otherwise delete the pod.
+        """
         if pod and _may_hold_files(pod):
             await self._update_sidecar_config(
                 pod, SidecarConfig.for_instance(self.assignment, self._location).changed(is_stopping=True)
@@ -86,7 +91,10 @@ def _container_states(pod: Pod) -> dict[str, dict[str, ContainerState]]:
 
 
 def _may_hold_files(pod: Pod) -> bool:
-    """Return whether the task has started, and has a sidecar that can stop it and upload its files."""
+    """Return whether the pod may hold result files that its sidecar can still upload.
+
+    That requires that the task has started, and that the sidecar is alive and able to stop the task.
+    """
     states = _container_states(pod)
     task, sidecar = states.get(TASK_CONTAINER, {}), states.get(SIDECAR_CONTAINER, {})
     sidecar_usable = "running" in sidecar or ("waiting" in sidecar and _is_starting(sidecar["waiting"].reason))

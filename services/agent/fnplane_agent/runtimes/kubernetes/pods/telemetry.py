@@ -1,6 +1,7 @@
-"""The telemetry that the agent exports for a pod: its log, and a task's metric and span.
+"""The telemetry that the agent exports for an instance that is a single pod.
 
-A function's metrics and traces are exported by its sidecar.
+The agent exports the pod's log. For a task, it also exports a running-time metric and one trace span. A function's
+metrics and traces are exported by the pod's sidecar instead.
 """
 
 import asyncio

@@ -1,6 +1,7 @@
-"""The paths, annotation and exit code that the agent and an instance's sidecar agree on.
+"""The paths, annotation and exit code that the agent and the sidecar in an instance's pod agree on.
 
-Pods outlive the agent that created them, so a release may add to this contract but must not change or remove any of it.
+Pods keep running while the agent is upgraded, so a new agent must work with old sidecars. A release of fnplane may
+therefore add to this module, but must not change or remove anything in it.
 """
 
 from contextlib import suppress
@@ -24,13 +25,17 @@ PRIVATE_DIR = Path("/var/run/fnplane")
 CONFIG_FILE, TOKEN_FILE, CA_FILE = "brief", "token", "ca.crt"
 
 FAILURE_EXIT_CODE = 3
-"""The exit code of a sidecar that has written the cause of the instance's failure to its termination log."""
+"""The exit code with which a sidecar says that the instance has failed.
+
+The sidecar writes the cause to its container's termination log, where the agent reads it.
+"""
 
 
 class SidecarConfig(ApiModel):
     """The agent's instructions to a pod's sidecar, stored as JSON in an annotation of the pod.
 
-    The sidecar reads the annotation as a file through the downward API. A later agent reads it to adopt the pod.
+    The sidecar reads the annotation as a file, through the downward API. A restarted agent also reads it, to learn
+    which instance the pod belongs to.
     """
 
     assignment: Assignment
@@ -42,7 +47,11 @@ class SidecarConfig(ApiModel):
     is_stopping: bool = False
     """Whether the sidecar should stop its task, upload the task's files, and exit."""
     host: str = "127.0.0.1"
-    """The function's address: loopback in the same pod, or else the address of a chart's Service."""
+    """The host to which calls are relayed.
+
+    This is the loopback address if the function runs in the same pod. For a Helm chart, it is the address of the
+    chart's Service.
+    """
 
     @classmethod
     def for_instance(cls, assignment: Assignment, location: ClusterLocation) -> Self:

@@ -1,4 +1,4 @@
-"""The sidecar that runs the worker in a function's pod.
+"""The sidecar in a function's pod, which receives calls from the message bus and relays them to the function.
 
 It does not depend on the agent, so restarting the agent interrupts no call.
 """
@@ -96,9 +96,9 @@ class FunctionSidecar:
         )
 
     async def run(self, stop: asyncio.Event) -> str | None:
-        """Serve calls until `stop` is set, then drain them and return None.
+        """Relay calls to the function until `stop` is set, then let the open calls finish and return None.
 
-        If the function fails its startup or its health check first, return the cause.
+        If the function fails to start or stays unhealthy before that, return a sentence that describes the failure.
         """
         async with background(
             self._exporter.run(None, MetricsAndSpans.from_monitor(self._monitor)), self._send_events()
@@ -141,9 +141,11 @@ class FunctionSidecar:
             await self._secrets.keep_updated(self._monitor.assignment, self._secrets_stale, write_secrets)
 
     async def _monitor_function(self) -> str:
-        """Wait for the NATS connection, then monitor the function's health. Return the cause of a failure.
+        """Wait until the sidecar is connected to NATS, then monitor the function's health.
 
-        The pod may be unable to reach NATS even if the agent can, and a healthy function is then not callable.
+        Return only when the instance has failed, with a sentence that says why. Failing to connect within the startup
+        timeout counts as a failure, because calls arrive over NATS. The pod may be unable to reach NATS even if the
+        agent can.
         """
         started_at = time.monotonic()
         with suppress(TimeoutError):
@@ -168,9 +170,10 @@ class FunctionSidecar:
         return Response(self._monitor.health.failure_reason, 200 if self._state is InstanceState.RUNNING else 503)
 
     async def _wait_until_drained(self, request: Request) -> Response:
-        """Serve the function's preStop hook, by responding once the calls have drained.
+        """Handle the preStop hook of the function's container, by responding once the open calls have finished.
 
-        The route only waits, so calling it cannot make an instance drain.
+        This delays the function's SIGTERM. The route only waits and does not start the shutdown, so a stray request to
+        it is harmless.
         """
         await self._drained.wait()
         self._hook_called.set()

@@ -1,7 +1,8 @@
-"""Stops a task from its sidecar, in a pod whose containers share one process namespace.
+"""Lets a sidecar stop the task in its pod. The pod's containers share one process namespace.
 
-Kubernetes kills all of a pod's containers when its grace period ends, which would leave the sidecar no time to upload
-the task's files. So such a pod has a longer grace period, and its sidecar enforces the task's own.
+When a pod's grace period ends, Kubernetes kills all of its containers. If the pod had the task's grace period, the
+sidecar could have no time left to upload the task's files. The pod therefore gets a much longer one, and the sidecar
+itself kills the task when the task's grace period ends.
 """
 
 import asyncio
@@ -17,16 +18,21 @@ _SIDECAR_UID = 65533
 
 
 def protect_from_signals() -> None:
-    """Change the sidecar's real user id, so that a root task cannot signal it, as `pkill python` would.
+    """Stop the task from sending signals to the sidecar, by changing the sidecar's real user id.
 
-    The effective user stays root.
+    The two share a process namespace. A task that runs as root could otherwise kill the sidecar by accident, for
+    example with `pkill python`. The sidecar's effective user stays root.
     """
     with suppress(PermissionError):
         os.setresuid(_SIDECAR_UID, -1, _SIDECAR_UID)
 
 
 def terminate() -> None:
-    """Send SIGTERM to each container's main process, which is recognised by its parent being outside the namespace."""
+    """Send SIGTERM to the main process of each of the task's containers.
+
+    A main process is recognised by its parent pid of 0, which means that its parent is outside the pod's process
+    namespace.
+    """
     _signal([process for process in _task_processes() if process.info["ppid"] == 0], signal.SIGTERM)
 
 

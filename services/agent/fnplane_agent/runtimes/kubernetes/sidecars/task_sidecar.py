@@ -1,4 +1,4 @@
-"""The sidecars of a task's pods, which report its progress and stay after it exits to upload its files."""
+"""The sidecars of a task's pods. They report the task's progress, and upload its files even after it exits."""
 
 import asyncio
 from collections.abc import Callable
@@ -26,10 +26,10 @@ _PROBE_ROUTES = (Route("/ready", Response()), Route("/metrics", Response()))
 
 
 class ChartTaskSidecar:
-    """The sidecar in each pod of a task that is a Helm chart.
+    """The sidecar that reports progress and uploads files, in each pod of a task that is a Helm chart.
 
-    The kubelet calls its preStop hook when the pod begins to stop. `stop` is set once the chart's containers have
-    exited.
+    The sidecar learns of a shutdown in two steps. When the pod begins to stop, the kubelet calls the sidecar's preStop
+    hook. Once the chart's own containers have exited, the event `stop` is set.
     """
 
     def __init__(
@@ -64,9 +64,10 @@ class ChartTaskSidecar:
 
 
 class TaskSidecar:
-    """The sidecar of a task that is a single pod.
+    """The sidecar that reports progress and uploads files, for a task that is a single pod.
 
-    `stop` is set when the pod is deleted or evicted. The kubelet sends the task SIGTERM at the same moment.
+    The event `stop` is set when the pod is deleted or evicted. At that moment the kubelet also sends SIGTERM to the
+    task, so the sidecar need not.
     """
 
     app = Router(_PROBE_ROUTES)
@@ -96,9 +97,9 @@ class TaskSidecar:
         )
 
     async def run(self) -> None:
-        """Report on the task until it has exited and everything is sent.
+        """Send the task's progress and result files to the control plane, until it has exited and all are sent.
 
-        If the task does not upload results, also return as soon as `stop` is set.
+        If the task is not configured to upload results, return early when the pod is deleted or evicted.
         """
         self._secrets_stale.set()
         refresh_secrets = self._secrets.keep_updated(self._config.assignment, self._secrets_stale, write_secrets)

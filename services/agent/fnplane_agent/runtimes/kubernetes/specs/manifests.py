@@ -22,10 +22,11 @@ SCHEDULING_GATE = {"name": "fnplane/belongings"}
 
 
 def instance_pod(plan: InstancePlan, namespace: Namespace, credentials: Sequence[RegistryLogin]) -> Manifest:
-    """Return the pod for an instance.
+    """Return the manifest of an instance's pod.
 
-    A pod that needs `owned_objects` gets a scheduling gate, as those can be created only after their owner exists. A
-    task's pod is always gated.
+    The pod gets a scheduling gate if it needs pull secrets or a ResourceClaim. The pod is their Kubernetes owner, so
+    they can be created only after it, and the gate holds it back until then. A task's pod always gets the gate, so that
+    it cannot run before the control plane has recorded its start.
     """
     instance_id, launch = plan.assignment.instance_id, plan.launch
     sidecar_config = SidecarConfig.for_instance(plan.assignment, plan.location)

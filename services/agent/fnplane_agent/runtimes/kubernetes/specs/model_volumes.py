@@ -12,7 +12,10 @@ from fnplane_kube.options import ModelCacheOptions
 MODELS_INIT_CONTAINER = "fnplane-models"
 CACHE_CLAIM = "model-cache"
 CACHE_DIR = Path("/var/cache/fnplane")
-"""Where fnplane's own containers mount the whole cache volume. A tenant's containers mount only their entries."""
+"""The path at which fnplane's own containers mount the whole model cache volume.
+
+A tenant's containers mount only the subdirectories that hold their own models and resources.
+"""
 
 CACHE_MOUNT = {"name": "fnplane-models", "mountPath": str(CACHE_DIR)}
 SHARED_VOLUME = {"name": CACHE_MOUNT["name"], "persistentVolumeClaim": {"claimName": CACHE_CLAIM}}
@@ -21,10 +24,13 @@ SHARED_VOLUME = {"name": CACHE_MOUNT["name"], "persistentVolumeClaim": {"claimNa
 def with_models(
     spec: Manifest, launch: Launch, worker: Manifest, readers: Collection[str], options: ModelCacheOptions
 ) -> Manifest:
-    """Return the pod spec with the launch's models and resources mounted in the containers named in `readers`.
+    """Return the pod spec with an instance's models and resources mounted in the containers named in `readers`.
 
-    `worker` is a container with the instance's credentials, like the sidecar. A copy of it does the download. For a pod
-    outside the namespace of the cache's claim, `options` must have the shared cache disabled.
+    An init container is added to download the files. It is a copy of `worker`, which must be a container spec that has
+    the instance's credentials, as the sidecar's does.
+
+    A pod can mount the shared model cache only if it is in the same namespace as the cache's PersistentVolumeClaim. For
+    any other pod, pass `options` with the cache disabled.
     """
     if not launch.artifacts:
         return spec

@@ -25,9 +25,10 @@ _SERVICE_HOST = re.compile(r"([^.]+)\.([^.]+)\.svc(\..*)?")
 async def desired_policies(
     kubernetes: KubernetesClient, options: NetworkOptions, control_plane_urls: Iterable[str], allowed: AllowedHosts
 ) -> dict[str, Manifest]:
-    """Return the policy specs that every instance namespace needs, keyed by name.
+    """Return the NetworkPolicy specs for a namespace in which instances run, keyed by policy name.
 
-    `control_plane_urls` are the URLs that workers connect to. Their addresses can change, so call this periodically.
+    `control_plane_urls` are the URLs that the pods' sidecars connect to. The policies contain the IP addresses of those
+    URLs. The addresses can change, so call this periodically.
     """
     urls = map(urlsplit, dict.fromkeys(control_plane_urls))
     rules = [await _egress_rule(kubernetes, url.hostname or "", url.port or _DEFAULT_PORTS[url.scheme]) for url in urls]
@@ -54,10 +55,10 @@ def policy_manifest(meta: Manifest, spec: Manifest) -> Manifest:
 
 
 def chart_policies(shared: Mapping[str, Manifest], instance_id: str, *, has_sidecars: bool) -> dict[str, Manifest]:
-    """Return the policy specs for a chart's namespace.
+    """Return the NetworkPolicy specs for a Helm chart's namespace, keyed by policy name.
 
-    The chart's pods may reach each other, and its worker may reach them. They may reach the control plane only if they
-    have fnplane's sidecars.
+    The chart's pods may reach each other, and the worker pod that relays calls may reach them. The chart's pods may
+    reach the control plane only if fnplane has added its own containers to them (`has_sidecars`).
     """
     same_namespace: Manifest = {"podSelector": {}}
     worker_pod = {"podSelector": {"matchLabels": {CHART_LABEL: instance_id}}}
@@ -78,7 +79,11 @@ def worker_policy(instance_id: str) -> Manifest:
 
 
 def base_policies(options: NetworkOptions, control_plane_rules: list[Manifest]) -> dict[str, Manifest]:
-    """Return the specs that allow DNS, the internet, the control plane and scraping, plus the custom policies."""
+    """Return the basic NetworkPolicy specs for instances' pods, keyed by policy name.
+
+    They let pods reach DNS, the internet and the control plane, and let Prometheus scrape the pods. The custom policies
+    from the cluster's settings are included too.
+    """
     blocked = [*options.cluster_network_cidrs, *_LINK_LOCAL]
     internet = [
         {"ipBlock": {"cidr": everything, "except": [str(each) for each in blocked if each.version == version]}}
@@ -99,9 +104,10 @@ def base_policies(options: NetworkOptions, control_plane_rules: list[Manifest]) 
 
 
 async def _allowed_host_rule(kubernetes: KubernetesClient, allowance: AllowedHost) -> Manifest | None:
-    """Return the egress rule for one allowed host or network, or None if it has no usable address.
+    """Return the egress rule for one entry of the `allowed_hosts` setting, or None if it has no usable address.
 
-    Sidecars need this to export telemetry. The function gets the same access, as a policy applies to the whole pod.
+    A sidecar needs such a rule to export telemetry to a private host. The function gets the same access, because a
+    NetworkPolicy applies to the whole pod.
     """
     host, port = allowance.host, allowance.port
     if not isinstance(host, str):

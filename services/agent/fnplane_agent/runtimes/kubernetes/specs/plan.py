@@ -1,4 +1,4 @@
-"""The labels, scheduling rules and environment that every pod of an instance gets, with or without a chart."""
+"""The labels, scheduling rules and environment of an instance's pods, including the pods of a Helm chart."""
 
 import hashlib
 import math
@@ -30,37 +30,50 @@ _EXIT_SECONDS = 2
 FUNCTION_CONTAINER, TASK_CONTAINER = "inference", "task"
 KAI_QUEUE = "default-queue"
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
-"""The variable that the device plugin sets to a container's GPUs.
+"""The environment variable through which NVIDIA's device plugin gives a container its GPUs.
 
-A value in the pod spec would override the plugin's, and an image's value would apply to a container without GPUs.
+Tenants must not control it, or they could take other GPUs. A value in the pod spec would override the plugin's value.
+In a container that requests no GPU, the plugin sets nothing, so a value from the image would take effect.
 """
 REQUIRED_AFFINITY = "requiredDuringSchedulingIgnoredDuringExecution"
 PREFERRED_AFFINITY = "preferredDuringSchedulingIgnoredDuringExecution"
 
 
 def grace_seconds(assignment: Assignment) -> int:
-    """Return the grace period for the instance's pods: its drain timeout, plus a moment to exit."""
+    """Return the termination grace period of an instance's pods, in seconds.
+
+    This is the time that the instance is allowed for finishing its work, plus a moment to exit.
+    """
     return math.ceil(assignment.launch.drain_timeout.total_seconds()) + _EXIT_SECONDS
 
 
 def upload_timeout(launch: Launch) -> timedelta:
-    """Return how long a deleted pod may stay after its task's grace period, in order to upload the task's files."""
+    """Return the extra time that a deleted pod gets for uploading its task's result files.
+
+    This comes on top of the task's own grace period. It is zero for an instance that uploads nothing.
+    """
     return timedelta(days=1 if launch.uploads else 0)
 
 
 def object_metadata(name: str, **fields: Any) -> Manifest:
-    """Return the metadata of an object that fnplane manages, by default in the workload namespace."""
+    """Return the metadata of a Kubernetes object that fnplane manages.
+
+    Unless `fields` names another namespace, the object is in the one where instances' pods run.
+    """
     return {"name": name, "namespace": WORKLOAD_NAMESPACE, "labels": MANAGED} | fields
 
 
 @dataclass(frozen=True)
 class InstancePlan(ABC):
-    """The inputs from which the Kubernetes objects of one instance are built. `plan_class` picks the subclass."""
+    """The inputs from which the Kubernetes objects of one instance are built.
+
+    There is one subclass for functions and one for tasks. `plan_class` returns the right one.
+    """
 
     container_name: ClassVar[str]
     """The name of the container that runs the user's image."""
     outputs_dir: ClassVar[str]
-    """The directory in which that container writes files for the sidecar."""
+    """The directory in which the user's container writes output files, which the pod's sidecar then reads."""
 
     assignment: Assignment
     location: ClusterLocation
@@ -80,13 +93,20 @@ class InstancePlan(ABC):
 
     @property
     def account_label(self) -> str:
-        """The account id as a label value. An id that is too long for a label is hashed, so that it stays unique."""
+        """The account id in a form that is valid as a label value.
+
+        An id that is too long is hashed instead of truncated, so that different accounts never get the same value.
+        """
         account = self.launch.account
         return f"nca-{account}-nca" if len(account) <= 55 else hashlib.sha256(account.encode()).hexdigest()[:63]
 
     @property
     def labels(self) -> dict[str, str]:
-        """The labels of the instance's pods. Each id has two keys, such as `function-id` and `FUNCTION_ID`."""
+        """The labels of the instance's pods.
+
+        The account, function, version and task ids each appear under two spellings, such as `function-id` and
+        `FUNCTION_ID`.
+        """
         ids = {name.replace("_", "-"): id for name, id in self.launch.ids.items()} | {ACCOUNT_LABEL: self.account_label}
         instance_id = self.assignment.instance_id
         instance_labels = {
@@ -106,7 +126,12 @@ class InstancePlan(ABC):
 
     @property
     def affinity(self) -> Manifest:
-        """The affinity that selects suitable nodes, packs instances together, and enforces the cluster's isolation."""
+        """The affinity rules of the instance's pods.
+
+        They select nodes that suit the instance type, and prefer nodes that already run instances on the same GPU
+        model. If the cluster isolates instances or accounts, they also keep the pods off nodes that run a different
+        instance or account.
+        """
         terms = [
             {"matchExpressions": [_label_requirement(*label) for label in selector]}
             for selector in self.shape.selectors
@@ -174,7 +199,10 @@ class InstancePlan(ABC):
         return UNBUFFERED_ENV | user_variables | identity_values | ({} if has_gpus else {VISIBLE_DEVICES: "void"})
 
     def named_volumes(self) -> list[Manifest]:
-        """Return the pod volumes for the cluster's named volumes that the launch mounts. Raises `StartFailed`."""
+        """Return the pod volumes for the cluster's named volumes that the function or task asks for.
+
+        Raises `StartFailed` if a volume does not exist, or the account may not mount it.
+        """
         return [self._named_volume(mount.name) for mount in self.launch.volumes]
 
     def named_mounts(self) -> list[Manifest]:
@@ -194,7 +222,11 @@ class InstancePlan(ABC):
 
 
 class FunctionPlan(InstancePlan):
-    """The plan of a function's instance, which drains its calls before it stops, and may be checkpointed."""
+    """The inputs for building the Kubernetes objects of a function instance.
+
+    Unlike a task, a function finishes its open calls before it stops, and its pod may be checkpointed for faster
+    starts.
+    """
 
     container_name = FUNCTION_CONTAINER
     outputs_dir = str(contract.OUTPUTS_DIR)
@@ -210,7 +242,11 @@ class FunctionPlan(InstancePlan):
 
     @property
     def tolerations(self) -> list[Manifest]:
-        """The common tolerations, and those that evict the pod soon after its node is lost, so that it is replaced."""
+        """The tolerations of a function's pods.
+
+        Besides those that every instance has, they limit how long a pod stays on a node that is down. Kubernetes then
+        evicts the pod soon, so that the instance can be replaced.
+        """
         return [*super().tolerations, *lost_node_tolerations(_NODE_LOST_SECONDS)]
 
     @property
@@ -235,7 +271,10 @@ class FunctionPlan(InstancePlan):
 
 
 class TaskPlan(InstancePlan):
-    """The plan of a task's instance, which writes results, and is never rescheduled."""
+    """The inputs for building the Kubernetes objects of a task instance.
+
+    Unlike a function, a task writes result files, and is never moved to another node.
+    """
 
     container_name = TASK_CONTAINER
     outputs_dir = identity.TASK_RESULTS_DIR
@@ -253,7 +292,7 @@ class TaskPlan(InstancePlan):
 
 
 def plan_class(launch: Launch) -> type[FunctionPlan | TaskPlan]:
-    """Return `TaskPlan` for a task's launch, and `FunctionPlan` for a function's."""
+    """Return the class that describes an instance's pods: `TaskPlan` for a task, or `FunctionPlan` for a function."""
     return TaskPlan if isinstance(launch, TaskLaunch) else FunctionPlan
 
 

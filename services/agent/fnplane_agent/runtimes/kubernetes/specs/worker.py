@@ -1,4 +1,8 @@
-"""Builds the worker's container, for a function's pod, a chart's worker pod, or a pod of a chart's task."""
+"""Builds the spec of the worker container, which is fnplane's own container in an instance's pods.
+
+For a function, the worker relays calls. It runs as a sidecar or, for a Helm chart, in a pod of its own. For a task, it
+runs as a sidecar that reports progress and uploads results.
+"""
 
 from fnplane_agent.runtimes.kubernetes.sidecars import contract
 from fnplane_agent.runtimes.kubernetes.specs.plan import InstancePlan, grace_seconds, upload_timeout
@@ -53,7 +57,10 @@ def volumes(plan: InstancePlan) -> list[Manifest]:
 
 
 def pod_spec(plan: InstancePlan) -> Manifest:
-    """Return the base spec of a pod with a worker. The control plane identifies the instance by the pod's name."""
+    """Return the pod spec fields that are common to pods that run fnplane's worker container.
+
+    The pod must be named after its instance's id, because the control plane identifies the instance by the pod's name.
+    """
     return {
         "restartPolicy": "Never",
         **termination_fields(plan),
