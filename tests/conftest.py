@@ -58,18 +58,19 @@ def _group_of(item):
     return ".".join(item.path.relative_to(item.config.rootpath).with_suffix("").parts[1:])
 
 
-def _start_order(item):
-    """Return a sort key that starts the longest work first, so that the workers finish together."""
+def _start_order(item, slow_groups):
+    """Return a sort key that starts the longest groups first, so that the workers finish together."""
     group = _group_of(item)
     if group in _LONG_GROUPS:
         # The distributed control plane uses CPU even when idle, so it starts last in its group.
         return _LONG_GROUPS.index(group), "distributed" in _fixtures_of(item)
-    return len(_LONG_GROUPS), not item.get_closest_marker("timeout")
+    return len(_LONG_GROUPS), group not in slow_groups
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    items.sort(key=_start_order)
+    slow_groups = {_group_of(item) for item in items if item.get_closest_marker("timeout")}
+    items.sort(key=lambda item: _start_order(item, slow_groups))
     for item in items:
         item.add_marker(pytest.mark.xdist_group(_group_of(item)))
 

@@ -7,13 +7,13 @@ import hashlib
 
 KEY_PREFIX = "nvapi-"
 
+# An API key has a separate policy (a set of permissions) for each service that it may use.
 FUNCTIONS_SERVICE = "nvidia-cloud-functions-ncp-service-id-aketm"
+"""The id by which NVCF names its functions service in an API key's policies."""
 TASKS_SERVICE = "nvidia-cloud-tasks-ncp-service-id-nvcttasks"
+"""The id by which NVCF names its tasks service in an API key's policies."""
 EVENTS_SERVICE = "nvidia-cloud-events-ncp-service-id-ckozoh6f"
-"""The id by which NVCF names its events service. The two ids above name the functions and tasks services.
-
-An API key has a separate policy (a set of permissions) for each service that it may use.
-"""
+"""The id by which NVCF names its events service in an API key's policies."""
 
 
 def digest_of(key: str) -> str:

@@ -52,7 +52,7 @@ class WorkerSettings(Settings):
     A result above 5 MiB is held on disk.
     """
     max_model_bytes: PositiveInt = MAX_MODEL_BYTES
-    """The maximum size in bytes of one model or resource."""
+    """The maximum size in bytes of one model or resource on a host. Kubernetes uses `maxModelBytes` instead."""
     allowed_hosts: AllowedHosts = ()
     """The private hosts, `host:port` pairs and networks, separated by commas, that tenants may reach.
 
