@@ -99,7 +99,10 @@ class GpuInventory:
             self._devices[device.name].append(device)
 
     def offer(self) -> list[Gpu]:
-        """Return the capacity and instance types of each GPU model on the host, and those for CPU-only instances."""
+        """Return what the host offers to the control plane: a capacity and instance types for each GPU model.
+
+        The list has one extra entry, for instances that use no GPU.
+        """
         cpu = _instance_type(f"{_PROVIDER}.{CPU}", 1, "No GPU")
         return [Gpu(name=CPU, capacity=_CPU_INSTANCES, instance_types=[cpu]), *map(_gpu_offer, self._devices.values())]
 

@@ -61,7 +61,10 @@ class WorkerSettings(Settings):
 
     @property
     def egress_guard(self) -> EgressGuard:
-        """The check that keeps tenant-supplied URLs from reaching private hosts that `allowed_hosts` does not list."""
+        """The check that blocks requests to private hosts through URLs that users supply, such as a model's URL.
+
+        Hosts that the `allowed_hosts` setting lists are exempt.
+        """
         return EgressGuard(
             self.allowed_hosts, " for the cluster's agent, or agentConfig.allowedHosts in an NVCFBackend"
         )

@@ -47,7 +47,8 @@ class PendingCall(Record):
     generation: int = 0
     """A number that distinguishes the caller's account from deleted accounts that had the same id.
 
-    It is the number of such deleted accounts, and so is usually 0.
+    An account's id can be reused after the account is deleted. This counts how often that has happened to the id, and
+    so is usually 0.
     """
     owner: str = ""
     """The account that owns the function."""
@@ -76,10 +77,10 @@ class ResultPart(Record):
 
 
 class UsageBatch(Record):
-    """A record of some of an account's usage in one hour. The hour's total is the sum of all such records.
+    """The calls and LLM tokens of one account that one process of this service counted in one hour.
 
-    Only one process writes each record. It always writes its full counts instead of an increment, so repeating a write
-    never counts usage twice.
+    The account's usage in that hour is the sum of all its records for the hour. Only one process writes each record. It
+    always writes its full counts instead of an increment, so repeating a write never counts usage twice.
     """
 
     table_name = "usage_sheet"
@@ -94,5 +95,6 @@ class UsageBatch(Record):
     generation: int = 0
     """A number that distinguishes this account from deleted accounts that had the same id.
 
-    It is the number of such deleted accounts, and so is usually 0.
+    An account's id can be reused after the account is deleted. This counts how often that has happened to the id, and
+    so is usually 0.
     """

@@ -27,9 +27,9 @@ Members = Generator[tuple[str, IO[bytes] | None], None, None]
 def unpack(archive: Path, name: str, destination: Path, limit: int) -> Generator[bool, None, None]:
     """Unpack a zip or tar archive into `destination`. The extension of `name` determines the format.
 
-    This is a generator that yields after each small piece of work, so that `run_steps` can run it in a thread and
-    cancel it. Raises `Invalid` if the archive is damaged or unsafe. Also raises `Invalid` if the unpacked files exceed
-    `limit` bytes, or are implausibly large compared with the archive.
+    This is a generator that yields after each small piece of work, so that the caller can run it in a thread and cancel
+    it between pieces. Raises `Invalid` if the archive is damaged or unsafe. Also raises `Invalid` if the unpacked files
+    exceed `limit` bytes, or are so much larger than the archive that it looks like a zip bomb.
     """
     max_bytes = bytes_left = min(limit, max(_ALWAYS_ALLOWED_BYTES, _MAX_EXPANSION_RATIO * archive.stat().st_size))
     try:

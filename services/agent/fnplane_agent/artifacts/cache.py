@@ -1,5 +1,7 @@
 """A cache directory of downloaded models and resources, which many processes and hosts can share.
 
+Models and resources are sets of files that a function or a task asks to have mounted in its instances.
+
 Each cache entry is a directory. Its files are downloaded into the subdirectory `parts`, and then assembled in `draft`.
 Finally `draft` is atomically renamed to `files`. Instances mount only `files`, so they never see an incomplete
 download.
@@ -57,7 +59,8 @@ def cache_keys(launches: Iterable[Launch]) -> set[str]:
 def directory_variables(launch: Launch, parent: PurePath = CONTAINER_MOUNT_ROOT) -> dict[str, str]:
     """Return the environment variables that tell an instance where its models and resources are mounted.
 
-    There is one `NVCF_<KIND>_DIR` variable for each kind of artifact (model or resource) that the instance has.
+    Models and resources are sets of files that are downloaded for the instance. `NVCF_MODELS_DIR` is set if the
+    instance has any model, and `NVCF_RESOURCES_DIR` is set if it has any resource.
     """
     kinds = {artifact.kind for artifact in launch.artifacts}
     return {f"NVCF_{kind.upper()}_DIR": str(parent / kind) for kind in ArtifactKind if kind in kinds}
@@ -90,10 +93,10 @@ class ArtifactCache:
         limit: int,
         record_event: RecordEvent,
     ) -> None:
-        """Download those of an instance's models and resources that are not in the cache yet.
+        """Download each model and resource (a set of files) that an instance needs and that is not cached yet.
 
-        Each may be up to `limit` bytes. Raises `StartFailed` if a download fails. Errors from `get_credentials` are
-        passed on.
+        `limit` is the maximum size in bytes of one model or resource. Raises `StartFailed` if a download fails. An
+        error that the `get_credentials` callback raises reaches the caller unchanged.
         """
         for artifact in launch.artifacts:
             job = _DownloadJob(artifact, self.root / "entries" / cache_key(launch.tenant, artifact), record_event)

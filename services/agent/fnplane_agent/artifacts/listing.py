@@ -1,4 +1,7 @@
-"""Lists the files of a model or a resource at an HTTPS URL, in a Hugging Face repository or in S3."""
+"""Lists the files that make up a model, or a resource (other data that an instance needs).
+
+The files can be at an HTTPS URL, in a Hugging Face repository or in S3.
+"""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress

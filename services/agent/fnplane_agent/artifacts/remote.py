@@ -152,8 +152,8 @@ class SourceClient:
 async def retry_while_progressing(work: Callable[[], Awaitable[T]], progress: Callable[[], int] = lambda: 0) -> T:
     """Retry `work` while it raises `Unavailable`, and give up after several attempts in a row without progress.
 
-    `progress` returns how far the work has got, such as a number of bytes. An attempt has made progress if that number
-    is higher than ever before.
+    `progress` is a callback that returns a number, such as the bytes downloaded so far. An attempt counts as progress
+    if it raises that number above its highest earlier value.
     """
     failures = furthest = 0
     while True:

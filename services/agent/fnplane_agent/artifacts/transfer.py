@@ -31,7 +31,11 @@ class FileTransfer:
 
     @property
     def final_path(self) -> Path:
-        """The path of the file once it is downloaded and verified. Each version of the file has a different path."""
+        """The local path at which the file is stored once it has been downloaded and verified.
+
+        The path is derived from the remote file's name, size, checksum and ETag. If the remote file changes, it
+        therefore gets a new path, and an older download is not mistaken for it.
+        """
         file = self.file
         return (
             self.directory / hashlib.sha256(f"{file.name} {file.size} {file.digest} {file.etag}".encode()).hexdigest()
@@ -67,7 +71,11 @@ class FileTransfer:
         return self.final_path.with_suffix(".version")
 
     async def _receive(self) -> tuple[int | None, list[Digest]]:
-        """Download the rest of the file, and return the size and the digests that the whole file should have."""
+        """Download the part of the file that has not been received yet.
+
+        Return the size and the checksums that the server gives for the whole file, so that the caller can verify the
+        download. The size is None if the server gives none.
+        """
         validator = self._validator_path.read_text() if self._validator_path.exists() else ""
         # Request the last byte again, so that the range is valid even if the partial file is already complete.
         offset = max(0, self.received - 1) if validator or self.file.digest else 0

@@ -57,7 +57,8 @@ class Agent:
     async def wait_for_starting_tasks(self) -> None:
         """Wait, up to a timeout, until no task (a batch job) is in the middle of starting.
 
-        Call this before stopping the reconcile loop, because a task needs that loop to finish starting.
+        Call this when the agent shuts down, before stopping its main loop. A task may run only after that loop has
+        reported the task's start to the control plane.
         """
         with suppress(TimeoutError):
             async with asyncio.timeout(_SHUTDOWN_SECONDS):
@@ -67,8 +68,8 @@ class Agent:
     async def shut_down(self) -> None:
         """Shut the agent down, and send the last logs and state reports to the control plane.
 
-        Each instance is either stopped, or left running so that the agent can take it over after a restart. Call this
-        after the reconcile loop has stopped.
+        Each instance is either stopped, or left running so that the agent can take it over after a restart. The agent's
+        main loop, which starts and stops instances, must have stopped before this is called.
         """
         self._is_shutting_down = True
         if not self._driver.keeps_instances:
@@ -152,10 +153,11 @@ class Agent:
         return self._driver.keeps_instances or assignment.launch.runs_once
 
     def _can_report_end(self, instance: Instance) -> bool:
-        """Return whether an instance has ended, and that may now be reported to the control plane.
+        """Return whether the agent may now tell the control plane that this instance has ended.
 
-        The report waits until the instance's last log lines have been sent or have timed out. A user who sees that the
-        instance has ended can then read its whole log. While the agent is shutting down, the report does not wait.
+        The instance must have ended, and its last log lines must have been sent or have timed out. A user who sees that
+        the instance has ended can then read its whole log. While the agent is shutting down, it does not wait for the
+        log lines.
         """
         return instance.has_ended and (self._is_shutting_down or instance.log_shipping.try_finish())
 
@@ -175,8 +177,8 @@ class Agent:
     async def _adopt(self, assigned: Mapping[str, Assignment]) -> None:
         """Take over the instances that an earlier run of the agent left, and stop those that are not in `assigned`.
 
-        `assigned` holds the instances that the control plane still wants. The agent fetches it before taking over any
-        instance, so that an unwanted instance never takes a call.
+        `assigned` holds the instances that the control plane still wants. An instance that is not among them is told to
+        stop before the agent begins to supervise it, so that the instance never takes another call.
         """
         for instance in await self._driver.adopt(assigned, self._location):
             if instance.assignment.instance_id not in assigned and not self._is_shutting_down:

@@ -22,7 +22,10 @@ class AssignmentPoller:
 
     def __init__(self, cluster_id: UUID, icms: IcmsAgentClient, clock: Callable[[], float] = time.monotonic) -> None:
         self.is_throttled = False
-        """Whether the last poll succeeded, and the control plane asked the agent to wait before polling again."""
+        """Whether the control plane has asked the agent to poll less often.
+
+        This reflects only the response to the latest poll, and is False if that poll failed.
+        """
         self._cluster_id = cluster_id
         self._icms = icms
         self._clock = clock
@@ -50,9 +53,9 @@ class AssignmentPoller:
         return listing
 
     async def report(self, instance_id: str, report: InstanceReport) -> None:
-        """Report an instance's state to the control plane.
+        """Report an instance's state to the control plane, and discard the cached list of the cluster's instances.
 
-        The cached list of assignments includes each instance's state, so this also drops that list.
+        That list includes each instance's state, so the report makes it out of date.
         """
         self._cached = None
         await self._icms.report(self._cluster_id, instance_id, report)

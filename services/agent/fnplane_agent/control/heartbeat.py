@@ -18,10 +18,11 @@ _FORCED_HEARTBEAT_EVERY = 30
 
 
 def explain_error(error: DomainError) -> str:
-    """Return the message of a heartbeat's error, with advice if the control plane refused the credential.
+    """Return the message for a failed heartbeat, with advice if the agent's credential was refused.
 
-    A likely cause of a refusal is that the cluster was registered with the keys of a different Kubernetes cluster, by
-    using the wrong kube context. Registration cannot detect that mistake, so the heartbeat is where it first shows.
+    The advice is to register the cluster again. On Kubernetes, registration gives the control plane the public keys
+    with which it verifies the agent's tokens. An administrator who registers with the wrong kube context sends the keys
+    of another cluster. Registration cannot detect that mistake, so it first shows as a refused heartbeat.
     """
     if not isinstance(error, CredentialRefused):
         return str(error)
@@ -62,8 +63,9 @@ class ClusterHeartbeat:
     def set_location(self, location: ClusterLocation) -> None:
         """Remember the region, group and attributes that the control plane has on record for the cluster.
 
-        The attributes, such as isolation modes, affect the capacity that the cluster reports. So a change to them
-        triggers a heartbeat at once.
+        Attributes are labels on the cluster. Some of them, such as one that gives each instance a node of its own,
+        change how many instances fit. If the attributes have changed, a heartbeat is therefore sent at once to report
+        the new capacity.
         """
         if self.location and location.attributes != self.location.attributes:
             self.send_soon()
@@ -106,9 +108,9 @@ class ClusterHeartbeat:
     def _should_skip(self, offer: AgentOffer) -> bool:
         """Return whether this heartbeat can be skipped, because it would only repeat the previous one.
 
-        Heartbeats are skipped only while the control plane asks agents to poll less often, as it does when it has many
-        clusters. It then treats the agent's polls as proof that the agent is alive. An unchanged heartbeat is still
-        sent occasionally.
+        Besides heartbeats, the agent regularly polls the control plane for the instances to run. A control plane with
+        many clusters asks agents to poll less often, and then accepts those polls as proof that an agent is alive. Only
+        in that mode are heartbeats skipped. Even then, an unchanged heartbeat is sent occasionally.
         """
         self._skip_counter = (self._skip_counter + 1) % _FORCED_HEARTBEAT_EVERY
         return self._poller.is_throttled and offer == self.offer and not self.error and self._skip_counter > 0

@@ -46,7 +46,10 @@ class Instance(ABC):
         return False
 
     def update(self, assignment: Assignment) -> None:
-        """Apply the control plane's latest record of this instance, and begin to stop if its state is TERMINATING."""
+        """Store the control plane's latest record of this instance.
+
+        If the state in that record is TERMINATING, begin to stop the instance.
+        """
         self.assignment = assignment
         if assignment.state is InstanceState.TERMINATING:
             self.stop()
@@ -58,7 +61,7 @@ class Instance(ABC):
     def leave_running(self) -> None:
         """Stop supervising the instance, and leave it running so that a restarted agent can take it over.
 
-        An instance that has already been told to stop is not left running.
+        If the instance was already told to stop, it goes on stopping instead.
         """
         self._keep_running = not self._stop_requested.is_set()
         self._stop_requested.set()

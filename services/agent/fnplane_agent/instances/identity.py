@@ -1,4 +1,7 @@
-"""The environment variables and request headers that tell a function or a task who and where it is."""
+"""Builds the environment variables and request headers that describe an instance to the code running in it.
+
+They say which function or task the instance belongs to, and on which cluster it runs.
+"""
 
 from dataclasses import dataclass
 

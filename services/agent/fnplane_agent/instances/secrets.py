@@ -58,11 +58,11 @@ def values_to_mask(files: SecretFiles) -> list[Any]:
 
 
 class SecretDirectory:
-    """Manages the secret files of an instance that runs on the agent's host.
+    """Manages the files that hold the secrets of an instance on the agent's host.
 
-    It also records current and past secret values in a file in `instance_dir`, so that a restarted agent can still mask
-    them in the instance's log. That file outlives the secret files, because the log is still being sent after the
-    instance ends.
+    The agent masks secret values in the instance's log. So that a restarted agent can do so too, this class also
+    records the current and past values in a separate file in `instance_dir`. That file is kept after the instance's
+    secret files are deleted, because the agent may still be sending the log of an instance that has ended.
     """
 
     def __init__(self, path: Path, instance_dir: Path, mode: int = 0o600) -> None:
@@ -149,8 +149,9 @@ class SecretSource:
     ) -> None:
         """Keep an instance's secrets up to date, until cancelled.
 
-        Whenever the event `stale` is set, fetch the secrets and pass them to `write`. If the instance exports
-        telemetry, also do that periodically, to pick up changed telemetry credentials.
+        The caller sets the event `stale` when the secrets have changed. This method then fetches them, and passes them
+        to the callback `write`. If the instance exports telemetry, the secrets are also fetched periodically, because a
+        change of its telemetry credentials is not always announced.
         """
 
         async def update() -> None:
@@ -172,11 +173,11 @@ class SecretSource:
         await repeat("Updating secrets", update, every=0)
 
     async def registry_credentials(self, assignment: Assignment, path: str | None = None) -> list[RegistryLogin]:
-        """Return the account's credentials for an image registry.
+        """Return the credentials that the instance's account has stored for an image registry.
 
-        `path` is where the secret service stores the credentials. Without `path`, return the credentials for the
-        registry of the instance's own image. The list is empty if the account has stored none. A public image can still
-        be pulled in that case.
+        `path` says where the secret service keeps the credentials for that registry. If `path` is omitted, the registry
+        is the one that hosts the instance's own image. The list is empty if the account has stored no credentials. That
+        is not an error, because a public image needs none.
         """
         encoded = await self.encoded_credentials(assignment, path or assignment.launch.pull_secrets_path)
         return [RegistryLogin.decode(value) for value in encoded]

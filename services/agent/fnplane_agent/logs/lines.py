@@ -3,8 +3,8 @@
 Fragments are first joined into lines, and secrets are masked. An overlong line is split only after that, so that a
 split cannot hide a secret from the masking.
 
-A progress bar redraws one line by using carriage returns. Its current text is emitted every `REDRAW_SECONDS`, and again
-when the line ends.
+A progress bar redraws one line by using carriage returns, and may not end that line for a long time. So that readers
+can follow the bar, its current text is sent as a line every `REDRAW_SECONDS`, and once more when the line ends.
 """
 
 import asyncio
@@ -27,11 +27,11 @@ async def assemble_lines(
 ) -> AsyncGenerator[LogLine, None]:
     """Join raw pieces of a log into whole lines, mask the secrets in them, and yield the lines.
 
-    `cursor` is the position in the log at which `fragments` begins. `previews` is an optional second source, which
-    supplies the current text of progress bars that have not reached the log yet.
+    `fragments` yields the raw pieces, and `cursor` is the position in the log at which they begin.
 
-    The sources are read in background tasks, so that a progress bar's text is emitted on time even while the log is
-    silent.
+    A progress bar redraws one line without ending it, so its current text is yielded periodically as a line of its own.
+    Docker does not log a line until it ends, so the optional `previews` can supply that text from outside the log. Both
+    generators are read in background tasks, so that the bar's text is yielded on time even while nothing new arrives.
     """
     queue = asyncio.Queue[LogFragment | Exception | None](_READ_AHEAD)
 
@@ -82,8 +82,10 @@ class _OpenLine:
         self.cut_before = cut_before
         """Whether the start of the line may be missing."""
         self.fragment_ends: list[tuple[int, str]] = []
-        """One pair for each raw piece of the line: the offset in `text` where the piece ends, and the log position
-        there.
+        """Where each of the raw pieces that make up this log line ends.
+
+        Each item has two forms of that position: an offset in the line's `text`, and a cursor from which reading the
+        log can resume.
         """
         self.is_redrawn = False
         self.state = self.shown = b""

@@ -21,7 +21,11 @@ Span = tuple[int, int]
 
 
 class SecretMasker:
-    """Finds and masks an instance's secret values in text. A limited number of replaced values stay masked too."""
+    """Finds and masks an instance's secret values in text.
+
+    When a secret is changed, its old value is still masked, because the instance may yet log it. The number of old
+    values that are remembered is limited.
+    """
 
     def __init__(self) -> None:
         self.values: list[Any] = []
@@ -117,9 +121,9 @@ def _overlap(first: bytes, second: bytes) -> int:
 def _patterns(value: Any) -> set[bytes]:
     """Return the byte strings to search for in logs, in order to mask one secret value.
 
-    The value can be any JSON. Every string and number inside it is a pattern, and so is each line of a multi-line
-    string. Each pattern is included unchanged, and also as it looks when escaped for JSON, for Python's `repr` and for
-    a URL.
+    The secret can be any JSON value. The result has every string and number inside that value, and each line of a
+    multi-line string. It has each of those in four forms: unchanged, escaped for JSON, escaped as by Python's `repr`,
+    and escaped for a URL.
     """
     texts = {part.strip() for leaf in _leaves(value) for part in (leaf, *leaf.splitlines())}
     texts |= {text.partition(" ")[2] for text in texts if text.lower().startswith(("bearer ", "basic "))}

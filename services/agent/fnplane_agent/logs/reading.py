@@ -44,9 +44,10 @@ class LogFragment(NamedTuple):
     stream: int = 0
     """The stream that wrote the fragment. Fragments of stdout and stderr can interleave."""
     is_preview: bool = False
-    """Whether this is only an early look at the log's unfinished last line, used to show progress bars.
+    """Whether this fragment is a provisional copy of a line that the instance has not finished writing.
 
-    The same text arrives again later, in an ordinary fragment.
+    Such copies let readers see a progress bar while it is being drawn. The same text arrives again later, in a fragment
+    for which this is False.
     """
 
 
@@ -77,10 +78,11 @@ class LineSplitter:
     def __init__(self) -> None:
         self.rest = b""
         self.continues = False
-        """Whether the current piece continues an overlong line, and so does not start a new line.
+        """Whether the current piece of the stream is the continuation of a line that was cut for being too long.
 
-        While `feed` is yielding, the current piece is the one just yielded. Between calls, it is the leftover bytes in
-        `rest`.
+        The `feed` method splits the stream into pieces and yields them. While a caller iterates over `feed`, the
+        current piece is the one just yielded. After `feed` has finished, the current piece is the unfinished text that
+        remains in `rest`.
         """
 
     def feed(self, chunk: bytes) -> Iterator[tuple[bytes, int]]:
@@ -110,8 +112,9 @@ async def follow_timestamped(
 ) -> AsyncGenerator[LogFragment, None]:
     """Stream a container's log from a container engine or a kubelet, and reconnect without repeating lines.
 
-    `read(since, last)` opens one connection, which yields timestamped records from the Unix time `since` (in seconds).
-    That connection may drop at any point.
+    The callback `read(since, last)` opens one connection, which may drop at any point. It yields the log's timestamped
+    records from the Unix time `since` (in seconds). If `last` is given, it skips all but that many of the existing
+    lines.
 
     `cursor` is the position to resume from. It consists of a timestamp and the number of lines already read with that
     timestamp. The number is needed because some engines round timestamps to whole seconds, so many lines can share one.

@@ -1,8 +1,8 @@
 """Sends an instance's log to the control plane, which keeps it after the instance has ended.
 
-The log is sent in batches, at a limited rate. A short burst of output is sent in full. If a function keeps filling more
-than one batch every `_STEADY_SECONDS`, the agent skips ahead to its latest lines. The skipped lines are never read, and
-the log shows a gap in their place.
+The log is sent in batches. After an initial burst, the rate is limited to one full batch every `_STEADY_SECONDS`. If an
+instance keeps logging faster than that, the agent skips ahead to the instance's latest lines. The skipped lines are
+never sent, and the stored log shows a gap in their place.
 """
 
 import asyncio
@@ -68,8 +68,8 @@ class LogShipper:
     def request_flush(self) -> float:
         """Tell the shipper that the log has ended, so that it sends the remaining lines promptly.
 
-        Return the number of seconds that the caller should still wait for those lines to be sent. The result is 0 once
-        they have been sent, or the wait has timed out.
+        This does not block. It returns the maximum number of seconds that the caller should still wait for those lines
+        to be sent. It returns 0 once they have been sent, or once sending them has taken too long.
         """
         self._flush_requested.set()
         self._flush_requested_at = min(self._flush_requested_at, now := time.monotonic())
@@ -178,8 +178,9 @@ class LogShipperGroup:
     def add(self, follow: FollowLog, source: str = "", run: object = None) -> None:
         """Start sending the log of the process or container named `source`, unless it was already added.
 
-        `run` identifies the current run of that container. If the earlier log has ended and `run` differs, the
-        container has restarted, and its log is sent anew.
+        A container that restarts keeps its name but begins a new log. To show that, the caller passes a `run` value
+        that changes at each restart. A call with a new `run` starts sending the new log, provided that the previous log
+        has been sent completely.
         """
         existing = self._shippers.get(source)
         if existing is None or (self._runs[source] != run and existing.is_done.is_set()):
@@ -187,7 +188,11 @@ class LogShipperGroup:
             self._unstarted.put_nowait(self._shippers[source])
 
     def forget_all_but(self, sources: Set[str]) -> None:
-        """Forget the logs that have been sent completely, except those of the containers named in `sources`."""
+        """Stop tracking each log that has been sent completely, unless its container is named in `sources`.
+
+        `sources` should name the instance's current containers, so that only the logs of containers that are gone are
+        dropped.
+        """
         for source in self._shippers.keys() - sources:
             if self._shippers[source].is_done.is_set():
                 del self._shippers[source], self._runs[source]

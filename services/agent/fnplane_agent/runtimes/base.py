@@ -73,7 +73,11 @@ class RunningProgram(FunctionEndpoint, Protocol):
         """Return the end of the workload's log, with its secrets masked."""
 
     def follow_log(self, cursor: str, last: int | None = None) -> AsyncGenerator[LogLine, None]:
-        """Yield the lines of the workload's log, with its secrets masked. `FollowLog` explains the arguments."""
+        """Yield the lines of this process's or container's log, with the instance's secrets masked.
+
+        Reading starts after the saved position `cursor`. If `last` is given, skip ahead to roughly the final `last`
+        lines that exist now.
+        """
 
     @property
     def log_cursor_file(self) -> Path:
@@ -95,9 +99,10 @@ class Runtime(Protocol):
 
     @property
     def firewall_error(self) -> str | None:
-        """The reason that no firewall protects the host from its containers, or None if there is no such problem.
+        """Why the agent could not set up the firewall that protects the host from containers. Normally None.
 
-        While this is set, the runtime starts instances only for the account that owns the cluster.
+        Without that firewall, other accounts' code cannot be trusted on this host. So while this is set, the runtime
+        starts instances only for the account that owns the cluster.
         """
 
     async def watch(self, on_change: Callable[[], None]) -> None:

@@ -22,7 +22,7 @@ _DNS_TIMEOUT_SECONDS = 3
 
 
 async def check_registry(image: str, egress_guard: EgressGuard) -> None:
-    """Raise `StartFailed` if the image's registry is at an address that tenants are not allowed to reach.
+    """Raise `StartFailed` if the image's registry is at an address that users may not reach, such as a private one.
 
     The container engine or the kubelet pulls the image, so the agent cannot check the connection itself. It checks the
     registry's host beforehand instead. A host name that the agent cannot resolve is allowed, because the pull may go

@@ -27,9 +27,10 @@ class _ZipBuffer(io.RawIOBase):
 
 
 async def stream_zip(directory: str, root: str, files: Iterable[ResultFile]) -> AsyncIterator[bytes]:
-    """Yield the chunks of a zip of `files`, with names relative to the folder `root`.
+    """Build a zip archive of `files`, and yield it in chunks.
 
-    Files that no longer exist are left out. Raises `OSError`.
+    Names in the archive are relative to the folder `root`. A file that no longer exists is left out. Raises `OSError`
+    if a file cannot be read for another reason.
     """
     chunks = _chunks(directory, root, files)
     while (chunk := await asyncio.to_thread(next, chunks, None)) is not None:

@@ -46,8 +46,8 @@ def digest(files: Iterable[ResultFile]) -> str:
 def walk(directory: str, root: str, on_unstorable: OnUnstorable) -> Iterator[ResultFile]:
     """Yield the readable regular files under `root`, a subfolder of a task's results directory.
 
-    If `root` is empty, the whole results directory is listed, except for the task's progress file. Symlinks are not
-    followed.
+    If `root` is the empty string, the whole results directory is listed, except for the file in which the task reports
+    its progress. Symlinks are not followed.
     """
     unread = [root]
     while unread:

@@ -44,11 +44,13 @@ class TaskProgressFile(ApiModel):
 async def follow(
     directory: str, task_id: UUID, timeout: timedelta, has_exited: Callable[[], bool]
 ) -> AsyncIterator[TaskProgressFile]:
-    """Poll a task's progress file until the task exits, and yield the parsed content when progress changes.
+    """Poll the file in which a task reports its progress, and yield the parsed content when progress changes.
 
-    Progress has changed if the `name` or `percentComplete` field has. Raises `InvalidProgress` if the file stays
-    invalid, or if its `lastUpdatedAt` field keeps the same value for longer than `timeout`. That field is never
-    compared with the system clock, which may jump.
+    A change means a new value of the `name` or `percentComplete` field. Polling ends when the task exits.
+
+    Raises `InvalidProgress` if the file stays invalid, or if its `lastUpdatedAt` field keeps the same value for longer
+    than `timeout`. Only changes of that field matter. Its value is never compared with the system clock, because the
+    clock may jump.
     """
     latest: TaskProgressFile | None = None
     seen, is_last = None, False
@@ -77,7 +79,11 @@ async def follow(
 
 
 def _is_disk_full(directory: str) -> bool:
-    """Return whether the disk is out of bytes or inodes. A bad progress file is then not the task's fault."""
+    """Return whether the disk that holds `directory` is out of bytes or inodes.
+
+    A task cannot update its progress file on a full disk. The caller uses this to avoid failing a task for an invalid
+    or outdated progress file in that case.
+    """
     with suppress(OSError):
         disk = os.statvfs(directory)
         return bool((disk.f_blocks and not disk.f_bavail) or (disk.f_files and not disk.f_favail))

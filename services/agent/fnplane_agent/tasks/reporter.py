@@ -1,4 +1,4 @@
-"""Sends a task's progress and results to the `tasks` service.
+"""Sends a task's progress and output files to the control plane's `tasks` service.
 
 While that service is unreachable, reports are queued, and they are later sent in order.
 """
@@ -32,18 +32,18 @@ class _TaskDeleted(Exception):
 
 
 class TaskReporter:
-    """Reports one task's progress to the control plane, and uploads its result files.
+    """Reports one task's progress to the control plane, and uploads its output files.
 
     Once a task has reported 100%, the reporter waits `exit_seconds` for it to exit, so that its exit code can decide
-    whether it succeeded. If the task is still writing files, the wait is extended, up to the task's grace period. A
-    task that still has not exited is reported as complete.
+    whether it succeeded. If the task is still writing files, the wait is extended, up to the task's grace period (the
+    time that it is allowed for stopping). A task that still has not exited is reported as complete.
 
-    `outcome` is a callback that returns the success or failure of a task that has exited by itself. The control plane
-    normally learns that from the agent, after the uploads. If the uploads keep failing, the reporter sends the outcome
-    itself.
+    The control plane normally learns whether a task succeeded from the agent, after the uploads have finished. If the
+    uploads keep failing, the reporter sends that news itself. It gets it from the callback `outcome`, which returns the
+    success or failure of a task that has exited by itself.
 
-    Set `keeps_unstored_files` if the caller preserves files that cannot be uploaded. Only then may the reporter give up
-    on such files.
+    Set `keeps_unstored_files` if the caller keeps a local copy of files that cannot be uploaded. Only then may the
+    reporter give up on such files.
     """
 
     def __init__(
@@ -128,8 +128,9 @@ class TaskReporter:
     async def _next_report(self) -> TaskReport | None:
         """Wait for the next report to send to the control plane, or return None when the task has exited.
 
-        A task may reach 100% and then keep running. Once such a task has stopped changing its files, or its grace
-        period has passed, return a report that declares it complete.
+        A task may report 100% progress and then keep running. This method then returns a report that declares the task
+        complete, as soon as the task stops changing its output files. It waits for that no longer than the task's grace
+        period (the time that the task is allowed for stopping).
         """
         if self._percent < 100 or self._last_ack.is_final:
             return await self._next_report_within(_HEARTBEAT_SECONDS)
@@ -156,10 +157,11 @@ class TaskReporter:
         return self._last_ack.latest.percent if self._last_ack.latest else 0
 
     def _is_out_of_time(self) -> bool:
-        """Return whether to give up on result files that cannot be uploaded.
+        """Return whether to give up on a task's output files that cannot be uploaded.
 
-        Two conditions must hold. The reporter was created with `keeps_unstored_files`, so the files will not be lost.
-        And the time since the task exited is longer than its grace period.
+        Two conditions must hold. First, the code that created this reporter keeps a local copy of such files
+        (`keeps_unstored_files`), so they will not be lost. Second, the time since the task exited is longer than its
+        grace period, which is the time that the task is allowed for stopping.
         """
         return self._keeps_unstored_files and time.monotonic() - self._exited_at > self._grace_seconds
 
@@ -184,8 +186,9 @@ class TaskReporter:
     async def _send_upload_failure(self, reason: str, failures: int) -> None:
         """Tell the control plane that an upload of the task's files has failed.
 
-        After several failures in a row, also say whether the task itself succeeded, if that is known. The uploads then
-        no longer hold up that news.
+        The control plane normally learns whether the task succeeded only after the uploads have finished. After several
+        failures in a row, this report includes that outcome if it is known, so that the failing uploads do not delay it
+        further.
         """
         if failures.bit_count() == 1:
             log.warning("The files of task %s cannot be stored yet. %s", self._task_id, reason)

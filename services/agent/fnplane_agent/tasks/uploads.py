@@ -1,7 +1,8 @@
-"""Uploads a task's result files to the control plane.
+"""Uploads the files in a task's results directory to the control plane.
 
-When the task's progress file names a subdirectory of its results, that subdirectory is uploaded. At the end, all files
-that are new or have changed since their upload are uploaded too.
+A running task reports its progress in a file, where it can name a subdirectory that it has finished writing. That
+subdirectory is then uploaded at once. When the task ends, every file that is not uploaded yet, or has changed since its
+upload, is uploaded too.
 """
 
 import asyncio
@@ -75,9 +76,10 @@ class ResultUploader:
         await asyncio.to_thread(find_uploaded)
 
     def has_directory(self, name: str) -> bool:
-        """Return whether `name`, from the task's progress file, is a subdirectory of the task's results directory.
+        """Return whether the task's results directory has a subdirectory called `name`.
 
-        If it is not, the name only labels a step of the task, and there is nothing to upload for it.
+        A task gives a name with each progress report. If a subdirectory has that name, its files are to be uploaded.
+        Otherwise the name only labels a step of the task.
         """
         if _DIRECTORY_NAME.fullmatch(name):
             with suppress(OSError), open_directory(self._directory, name):
@@ -99,11 +101,11 @@ class ResultUploader:
         await self._retry(attempt)
 
     async def upload_remainder(self, percent: int, is_out_of_time: Callable[[], bool]) -> None:
-        """Upload every result file that is new, or has changed since it was last uploaded.
+        """Upload every file in the task's results directory that is new, or has changed since it was uploaded.
 
         During an outage of the control plane, the upload is retried without limit. A file that is unreadable or too
-        large is retried until `is_out_of_time` returns True. `UploadAbandoned` is then raised, after all other files
-        have been uploaded.
+        large is retried only until the callback `is_out_of_time` returns True. This method then uploads all the other
+        files, and raises `UploadAbandoned`.
         """
         step, sent = TaskProgress(percent=percent, name=REMAINDER_NAME, is_rest=True), set[str]()
         saw_unstorable = False
@@ -141,10 +143,10 @@ class ResultUploader:
     async def _upload_parts(
         self, step: TaskProgress, root: str, listed: Iterator[ResultFile], sent: set[str], on_unstorable: OnUnstorable
     ) -> None:
-        """Split the files of one result into groups, and upload each group as a zip archive.
+        """Split some of a task's output files (`listed`) into groups, and upload each group as a zip archive.
 
-        The hash of each uploaded group is added to `sent`. A retry passes the same set, and so skips the groups that
-        are already uploaded.
+        The hash of each uploaded group is added to the set `sent`. A caller that retries passes the same set again, so
+        that the groups that are already uploaded are skipped.
         """
         parts = files.split_into_parts(listed, self.max_archive_bytes, on_unstorable)
         while part := await asyncio.to_thread(next, parts, None):

@@ -70,8 +70,9 @@ class OtlpChannel:
     async def _send_grpc(self, destination: TelemetryDestination, body: bytes) -> None:
         """Send a batch of telemetry as a unary gRPC call. Raises `ExportError` if the call fails.
 
-        gRPC normally puts the status in HTTP trailers, which the HTTP client does not expose. The call therefore counts
-        as successful if the response has a gRPC message in its body, and no error status in its headers.
+        The call is made with a plain HTTP client, which cannot read the HTTP trailers where gRPC normally puts its
+        status. The call therefore counts as successful if the response has a gRPC message in its body, and no error
+        status in its headers.
         """
         path = f"/opentelemetry.proto.collector.{_GRPC_SERVICES[self._signal]}/Export"
         headers = {"content-type": "application/grpc", "te": "trailers"}

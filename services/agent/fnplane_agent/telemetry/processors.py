@@ -1,7 +1,7 @@
 """The loops that export an instance's logs, metrics and spans in batches.
 
-Each loop limits its memory to one batch and a bounded queue. It shares an event loop with the function's calls, so it
-pauses between batches to avoid slowing them down.
+Each loop holds at most one batch and a bounded queue in memory. The loops run on the same asyncio event loop that
+relays the function's calls. They therefore pause between batches, so as not to slow those calls down.
 """
 
 import asyncio
@@ -90,9 +90,10 @@ class BatchProcessors:
             await log.save_cursor(sent)
 
     async def _send_with_retries(self, signal: Signal, body: bytes) -> bool:
-        """Send a batch until it is accepted or permanently rejected, and return True.
+        """Send a batch of telemetry, and retry until it is accepted or permanently rejected. Then return True.
 
-        Once `closing` is set, make only one more attempt, and return False if that fails.
+        If the exporter is shutting down (the event `closing` is set), make only one more attempt, and return False if
+        that attempt fails.
         """
         failures = 0
         while True:

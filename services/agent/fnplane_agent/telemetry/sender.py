@@ -17,7 +17,10 @@ _REFRESH_AFTER_FAILURE_SECONDS = 5
 
 
 class OtlpSender:
-    """Sends one instance's OTLP batches, and records an event the first time that each endpoint fails."""
+    """Sends one instance's telemetry to its OTLP endpoints, in batches.
+
+    The first time that an endpoint fails, the failure is added to the instance's events, where the user can see it.
+    """
 
     def __init__(
         self,

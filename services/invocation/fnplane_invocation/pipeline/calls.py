@@ -92,16 +92,17 @@ class CallPipeline:
     async def reauthorize(self, caller: Principal, route: Route) -> Route:
         """Check that the caller may make a further call in an open sticky session.
 
-        Return the up-to-date `Route` of the session's function version. The call does not count against the rate limit.
+        Return the latest `Route` of the session's function version, which describes that version's deployment. A
+        further call in a session does not count against the function's rate limit.
         """
         return _require_no_token_limit(await self._route_table.reauthorize(caller, route))
 
     async def admit_to_route(
         self, context: RequestContext, caller: Principal, target: CallTarget, route: Route
     ) -> None:
-        """Accept a call for a function version that has already been chosen.
+        """Accept a call for a function version that has already been chosen, and that `route` describes.
 
-        This stores the version's `route` in `context`, counts the call in the metrics, and applies the version's rate
+        This records `route` in the request's `context`, counts the call in the metrics, and applies the version's rate
         limit.
         """
         context.route, context.account, context.names_version = route, caller.account, target.version_id is not None
@@ -121,8 +122,9 @@ class CallPipeline:
     ) -> RequestStart:
         """Build the first bus message of a call, which carries its method, path and headers to the instance.
 
-        The function receives a request id in the `nvcf-reqid` header, which is normally new. For a poll, pass the
-        earlier call's id as `request_id`, so that the function knows which call is meant.
+        The function receives a request id in the `nvcf-reqid` header. Normally a new id is generated. If the message
+        forwards a client's poll for the result of an earlier call, pass that call's id as `request_id`, so that the
+        function knows which call is meant.
         """
         call_id = str(uuid4())
         headers = requests.forwarded_headers(client_headers, target, caller, request_id or call_id.encode())
@@ -206,7 +208,8 @@ class CallPipeline:
     async def reject_queued_on_drain(self) -> None:
         """Wait until this replica is shutting down, then reject the calls that are still queued after a short delay.
 
-        The rejection repeats until cancelled, because a call returns to the queue if an instance refuses it.
+        This goes on rejecting queued calls until it is cancelled. Once would not be enough, because a call that was
+        already sent to an instance returns to the queue if the instance refuses it.
         """
         await self._drain.begun.wait()
         await asyncio.sleep(self._drain.queue_seconds)
@@ -216,9 +219,10 @@ class CallPipeline:
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
     def record_demand(self, version: str) -> None:
-        """Tell the autoscaler that a function version is in use, for a request that is not queued like other calls.
+        """Tell the autoscaler that a function version is in use, although no call is queued for it.
 
-        Without this, such a request would not count as demand for the version's instances.
+        The autoscaler normally measures demand by the calls that pass through the queue. A client's poll that is
+        forwarded to the function bypasses the queue, so it would otherwise not count as demand.
         """
         self._dispatcher.request_instance(version)
 

@@ -33,16 +33,18 @@ class CallerDisconnected(Exception):
 class RequestContext:
     """The state of one client request while it is being served.
 
-    It holds the request's ASGI channels, the caller, the function version that was chosen, and the exchange with the
-    instance. That exchange is either a new call, or a poll for the result of an earlier call.
+    It holds the request's ASGI `receive` and `send`, the caller's identity, and the function version that was chosen.
+    It also holds the stream from which the instance's response is read. That stream belongs either to a new call, or to
+    a poll for the result of an earlier call.
     """
 
     is_billed = True
     caller: Principal | None = None
     polled: tuple[CallTarget, bool] | None = None
-    """Set if the request polls for the result of an earlier call.
+    """Which function version the request is about, if the request polls for the result of an earlier call.
 
-    The pair holds that call's function version, and whether the version belongs to an account other than the caller's.
+    The value is a pair: the earlier call's function version, and whether that version belongs to an account other than
+    the caller's. It is None for a request that is not a poll.
     """
     revoked: DomainError | None = None
     """The reason why the caller lost access during the request, if it did."""
@@ -81,7 +83,8 @@ class RequestContext:
     def generation(self) -> int:
         """A number that distinguishes the caller's account from deleted accounts that had the same id.
 
-        It is the number of such deleted accounts, and so is usually 0.
+        An account's id can be reused after the account is deleted. This counts how often that has happened to the id,
+        and so is usually 0.
         """
         return self.caller.generation if self.caller else 0
 
@@ -96,7 +99,10 @@ class RequestContext:
         return self.polled
 
     def revoke(self, error: DomainError) -> None:
-        """End the request because its caller has lost access. Code that is reading the response gets `error`."""
+        """End the request because its client has lost access, for example because its API key was revoked.
+
+        Any code that is waiting for the function's response is interrupted, and sees `error` as the reason.
+        """
         if self.status == 101:
             self.scope[UPGRADE].close(POLICY_VIOLATION, str(error), within=_WEBSOCKET_CLOSE_SECONDS)
         elif self.revoked is None:

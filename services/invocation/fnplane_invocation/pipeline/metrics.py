@@ -1,7 +1,8 @@
 """Records each function call in three places.
 
-These are the Prometheus metrics, each version's statistics of recent latency and errors, and the account's usage
-counts. The Prometheus metrics have the names that NVCF's dashboards use.
+The first is the Prometheus metrics, which have the names that NVCF's dashboards use. The second is the statistics of
+recent latency and errors that are kept for each function version. The third is the usage counts of the caller's
+account.
 """
 
 import time
@@ -82,9 +83,9 @@ class CallMetrics(Collector):
                 self._meter.counter(context.account, route, context.generation).requests += 1
 
     def end_pending(self, pending_call: PendingCall, status: int, seconds: float) -> None:
-        """Record the final outcome of a call whose caller got a 202 response earlier.
+        """Record the final outcome of a slow call, whose client got a 202 response while the call was still running.
 
-        The call may have been received by a different replica from this one.
+        The replica that records the outcome need not be the one that received the call.
         """
         version_id = str(pending_call.version_id)
         version = self._versions.setdefault(

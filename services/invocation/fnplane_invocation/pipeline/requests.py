@@ -1,4 +1,8 @@
-"""Parses which function a request calls and its NVCF options, and decides which headers the function receives."""
+"""Reads the headers and path of a request that calls a function.
+
+This module finds which function the request calls, and parses NVCF's request options, such as how long to wait for a
+result. It also decides which headers the function receives.
+"""
 
 import re
 from collections.abc import Iterable
@@ -57,7 +61,10 @@ def direct_target(headers: dict[bytes, bytes]) -> CallTarget | None:
 
 
 def pexec_target(path: bytes) -> CallTarget | None:
-    """Return the function, and any version, that the URL path of a `pexec` call names. None for any other path."""
+    """Return the function id in the URL path of a `pexec` call, and the version id if the path has one.
+
+    Return None if `path` is not the path of a `pexec` call.
+    """
     match = _PEXEC_PATH.fullmatch(path)
     function_id, version_id = (parse_uuid(match[1]), parse_uuid(match[2] or b"")) if match else (None, None)
     return CallTarget(function_id, version_id) if match and function_id and (version_id or not match[2]) else None
@@ -78,7 +85,10 @@ def poll_seconds(headers: dict[bytes, bytes], default: int = DEFAULT_POLL_SECOND
 
 
 def asset_ids(references: Iterable[bytes]) -> list[UUID]:
-    """Parse input asset references into distinct ids. Raise `Invalid` if one is not a UUID or there are too many."""
+    """Parse the ids of the input assets (files uploaded beforehand) that a call lists, and drop duplicates.
+
+    Raises `Invalid` if an id is not a UUID, or if there are too many.
+    """
     ids = dict.fromkeys(parse_uuid(reference.strip()[:37]) for reference in references if reference.strip())
     if None in ids:
         raise Invalid("The input asset references must be UUIDs.")
@@ -120,8 +130,9 @@ def forwarded_headers(client_headers: Headers, target: bytes, caller: Principal,
 def llm_headers(headers: Headers, priority: int | None) -> Headers:
     """Return the headers for a call to an LLM function, without any routing headers that the client sent.
 
-    A model server may trust headers such as `x-priority` and `x-routing-key`, so no caller may set them, whichever API
-    it uses. If the caller's account has a configured `priority`, that is added as `x-priority`.
+    A model server may trust headers such as `x-priority` and `x-routing-key`, so clients must not be able to set them.
+    `priority` is the priority that is configured for the client's account. If it is not None, it is sent as
+    `x-priority`.
     """
     permitted = [header for header in headers if header[0].replace(b"_", b"-") not in _LLM_ROUTER_HEADERS]
     return permitted if priority is None else [*permitted, (b"x-priority", b"%d" % priority)]

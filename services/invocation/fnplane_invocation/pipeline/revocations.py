@@ -1,7 +1,8 @@
 """Ends open calls and sticky sessions whose caller has lost access.
 
-Access is rechecked periodically, against the same cached credentials and permissions that authorize new calls. A change
-invalidates those caches through a bus message. If that message is lost, they still refresh within 30 s.
+Access is rechecked periodically, against the same caches of credentials and permissions that authorize new calls. When
+a credential or a permission changes, a message on the bus invalidates those caches. If that message is lost, the caches
+still refresh within 30 s.
 
 Only an explicit denial ends a call. A call continues if the check fails because of an outage, or if the token that
 opened the call merely expires.
@@ -70,10 +71,11 @@ class RevocationMonitor:
         self._open.pop(revocable, None)
 
     async def check(self) -> None:
-        """Start rechecking the access of every open call. Call this every `CHECK_INTERVAL_SECONDS`.
+        """Start rechecking that the caller of every open call still has access.
 
-        There is one check for each credential in use, and one for each function version that another account is
-        calling. The checks run in the background, so that one slow lookup does not delay the others.
+        Call this every `CHECK_INTERVAL_SECONDS`. Each credential in use is checked once, to see whether it was revoked.
+        Where an account is calling another account's function version, a further check sees whether the version is
+        still shared with it. The checks run in the background, so that one slow lookup does not delay the others.
         """
         by_origin: dict[CredentialSource, list[Revocable]] = {}
         by_sharing: dict[tuple[str, CallTarget], list[Revocable]] = {}

@@ -54,7 +54,8 @@ class RouteTable:
         self.movable: dict[Call, MovableCall] = {}
         """The queued calls that may be moved to another version of their function.
 
-        This class never removes an entry, so the code that adds a call must also remove it.
+        Code outside `RouteTable` adds each call to this collection. That code must also remove the call, because
+        `RouteTable` never does.
         """
         self._api = api
         self._dispatcher = dispatcher
@@ -124,8 +125,8 @@ class RouteTable:
     async def reauthorize(self, caller: Principal, route: Route) -> Route:
         """Check that the caller of an open sticky session may still call its function version.
 
-        Return the version's latest `Route`. The deployment's status is not checked, so a session can continue while its
-        version is being undeployed.
+        Return the latest `Route`, which describes that version's deployment. Only the caller's access is checked, and
+        not the deployment's status, so a session can continue while its version is being undeployed.
         """
         route = await self._accessible_route(caller, CallTarget(route.function_id, route.version_id)) or route
         caller.require_covers(route.function_id, route.version_id, shared=route.account != caller.account)
@@ -143,7 +144,8 @@ class RouteTable:
     async def is_open_to(self, account: str, target: CallTarget) -> bool:
         """Return whether the account still has access to a function version.
 
-        A version that is no longer deployed gives True, so that undeploying it does not end calls that are in progress.
+        This decides whether the account's calls that are in progress may continue. For a version that is no longer
+        deployed, the result is True, so that undeploying a version does not end those calls.
         """
         routes = await self._routes_of(target.function_id)
         return all(route.is_open_to(account) for route in routes if route.version_id == target.version_id)
@@ -163,16 +165,18 @@ class RouteTable:
         return route
 
     def watch(self, route: Route) -> None:
-        """Start rechecking this function version periodically, for as long as it has calls on this replica.
+        """Start checking the deployment of this function version periodically, while it has calls on this replica.
 
-        The rechecks move or reject its queued calls if the version can no longer serve them.
+        If a check finds that the version can no longer serve its queued calls, they are moved to another version or
+        rejected.
         """
         self._watched_versions.setdefault(route.function_id, set()).add(route.version_id)
 
     def watched_function(self, version_id: UUID) -> UUID | None:
         """Return the id of the function that a version belongs to, or None if it is not known.
 
-        It is known only for versions that were passed to `watch` and still have calls.
+        This class knows the function only while it is periodically checking the version. Those checks start with a call
+        to `watch`, and end when the version has no calls left on this replica.
         """
         return next((id for id, versions in self._watched_versions.items() if version_id in versions), None)
 
@@ -189,11 +193,11 @@ class RouteTable:
         return await self._routes.get(function_id, partial(self._api.routes, function_id))
 
     def pick(self, routes: list[Route]) -> Route:
-        """Choose one of these function versions at random, by traffic weight.
+        """Choose the function version for a call, at random by the versions' traffic weights.
 
-        The chosen version may have scaled to zero. In that case an instance is requested for it, but this call goes to
-        a version that has instances, or is configured to keep some, if there is one. The call does not wait for the new
-        instance, because that might never start.
+        The version that is drawn may have scaled to zero, and a new instance for it might never start. So if other
+        versions have instances, or are configured to always keep some, the call goes to one of those instead. An
+        instance is still requested for the version that was drawn first, so that it can serve later calls.
         """
         picked = _weighted_choice(routes)
         warm = [route for route in routes if route.keeps_instances or self._dispatcher.has_workers(route.version)]
@@ -222,9 +226,10 @@ class RouteTable:
         return NotFound(f"{subject} {target.function_id} does not exist or is not deployed.")
 
     async def _refresh_watched(self) -> list[UUID]:
-        """Stop the periodic rechecks of function versions that no longer have calls.
+        """Return the ids of the functions whose deployments still need to be checked periodically.
 
-        Return the ids of the functions that still have a version to recheck.
+        A function version is checked only while it has calls on this replica. This method first drops the versions that
+        have none left.
         """
         pools = self._dispatcher.pools
         self._watched_versions = {
@@ -244,10 +249,11 @@ class RouteTable:
                 self._move_or_fail_queued(function_id, await self._routes_of(function_id))
 
     def _move_or_fail_queued(self, function_id: UUID, routes: list[Route]) -> None:
-        """Update a function's queued calls to match the current state of its versions.
+        """Move or reject a function's queued calls, according to the current state of its versions.
 
-        A call that named no version is moved if another version can serve it sooner. A call that stays is rejected if
-        its version is no longer deployed, cannot start instances, or is no longer shared with the caller's account.
+        A call that did not ask for a particular version is moved if another version can serve it sooner. A call that is
+        not moved is rejected if its version is no longer deployed, cannot start instances, or is no longer shared with
+        the caller's account.
         """
         by_id = {route.version_id: route for route in routes}
         for version_id in list(self._watched_versions.get(function_id, ())):

@@ -54,10 +54,10 @@ class TrustedWorkerCache:
             await self._fetch()
 
     async def run(self, replica: str) -> None:
-        """Keep the list of trusted instances up to date, until cancelled.
+        """Keep this replica's list of the instances that are trusted to receive calls up to date, until cancelled.
 
-        When the `icms` service revokes an instance, it asks each replica to confirm that it has the new list. `replica`
-        is the name that this replica sends in its confirmation.
+        When `icms`, the service that manages instances, stops trusting one, it asks each replica to confirm that it has
+        fetched the new list. `replica` is the name by which this replica identifies itself in that confirmation.
         """
         subscription = self.bus.subscribe(WORKERS_CHANGED, self._on_notice)
         try:
@@ -95,10 +95,11 @@ class TrustedWorkerCache:
         self._stale.set()
 
     def _on_untrusted(self) -> None:
-        """Schedule a refresh of the list of trusted instances, because a message came from one that is not on it.
+        """Schedule a refresh of the list of trusted instances, because an instance that is not on it sent a message.
 
-        The sender may be a new instance, if the notification that announced it was lost. It may also be a revoked
-        instance that keeps sending messages, so these refreshes are rate limited.
+        The sender may be a new instance whose announcement was lost, and a refresh then adds it to the list. But the
+        sender may also be an instance that is no longer trusted and keeps sending messages. The refreshes are rate
+        limited, so that such an instance cannot cause one for every message.
         """
         if (now := time.monotonic()) - self._untrusted_refresh_at > _UNTRUSTED_REFRESH_SECONDS:
             self._untrusted_refresh_at = now

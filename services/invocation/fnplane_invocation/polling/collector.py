@@ -1,6 +1,7 @@
 """Fetches and stores the results of slow calls, whose callers got a 202 response and will poll.
 
-Until a result is stored, it is held by the worker, which relays calls to the instance that produced it.
+Each instance has a worker, which relays calls to it. The worker holds a finished call's result until this module has
+stored it.
 """
 
 import asyncio
@@ -29,16 +30,17 @@ _FETCH_TIMEOUT_SECONDS = 5
 _RECORD_GRACE_SECONDS = 60
 """The seconds to wait for a finished call's `PendingCall` record to appear, before discarding its result.
 
-The record is written just before the caller gets a 202 response, and a call can finish before that write does. If there
-is still no record after this time, the caller never got a 202, and so will never poll.
+That database record lets a caller poll for the result of a slow call. It is written just before the caller gets a 202
+response, and the call can finish while the write is still under way. If there is still no record after this time, the
+caller never got a 202, and so will never poll.
 """
 
 
 class ResultCollector:
-    """Moves the results of calls that returned 202 from the instances' workers into the database.
+    """Moves the results of slow calls, whose callers got a 202, from the instances' workers into the database.
 
-    A worker announces a finished result on the message bus, or returns it when a caller polls. The worker repeats its
-    announcement until it is told to discard the result, so a lost announcement does no harm.
+    A result is collected when its worker announces it on the message bus, or when the caller polls for it. The worker
+    repeats the announcement until it is told that the result is stored, so a lost announcement does no harm.
     """
 
     def __init__(
@@ -77,8 +79,9 @@ class ResultCollector:
     ) -> ResponseStart | ArchivedResult:
         """Read a finished call's result from its worker, store it, and tell the worker to discard its copy.
 
-        Return the result. A result that is small enough to be a response body, rather than a zip archive, is returned
-        even if storing it fails. The worker then keeps its copy, so that it can be stored later.
+        Return the result. If storing fails, the worker keeps its copy, so that the result can be stored later. An
+        ordinary response is still returned in that case. A large result, which the worker sends as a zip archive, can
+        only be downloaded from storage, so `Unavailable` is raised for it.
         """
         if response.outcome is Outcome.ARCHIVE and self._has_blobs:
             try:

@@ -27,8 +27,8 @@ from fnplane_relay.protocol.subjects import WorkerAddress
 _RETENTION_WHILE_RUNNING = timedelta(days=366)
 """How long the database keeps the record of a call that returned 202 and is still running.
 
-The value is far longer than any call, because records expire by the wall clock. With a short value, a jump of that
-clock could expire the record, and polls for the call would then fail.
+The value is far longer than any call can run. The database expires records by the wall clock, so with a shorter value,
+a forward jump of that clock could expire the record of a running call. Polls for that call would then fail.
 """
 _SLOT_RETRY_SECONDS = 0.1
 _STORE_RETRY_SECONDS = 2
@@ -63,9 +63,10 @@ class PendingCallManager:
         self._waiting: set[Poll] = set()
 
     async def first_response(self, context: RequestContext, call: Call) -> ResponseStart:
-        """Wait for the start of a call's response, and return it.
+        """Wait for the start of the response to a new call, and return it.
 
-        If the response is a 202, first store the record that lets the caller poll for the result.
+        A response of 202 tells the client to poll for the result later. Before returning such a response, this stores
+        the database record that those polls need.
         """
         collected = call.request.mode is CallMode.COLLECT
         try:
@@ -93,9 +94,9 @@ class PendingCallManager:
     ) -> ResponseStart | ArchivedResult:
         """Serve a poll for the result of an earlier call. Return the result, or a 202 if the call is still running.
 
-        Usually the platform sent the first 202, and buffers the function's response. A function can also send a 202
-        itself, on a streamed call. Pass `collected` to accept only the first kind of call, and to report the second
-        kind as not found.
+        The earlier call got its 202 in one of two ways. Usually fnplane sent the 202 because the call was slow, and
+        goes on collecting the function's response. But if the response was being streamed, the function may have sent
+        the 202 itself. If `collected` is true, a poll for a call of this second kind raises `NotFound`.
         """
         pending_call = await self._pending_calls.get(request_id)
         owned_by_caller = pending_call and (pending_call.account, pending_call.generation) == (
@@ -135,9 +136,9 @@ class PendingCallManager:
     ) -> ResponseStart:
         """Store the `PendingCall` record that lets a caller poll, and return the response to send to that caller.
 
-        The response is normally a 202, which must not be sent before the record exists. While the database is down,
-        this keeps retrying and the caller keeps waiting. If the call finishes in the meantime, its final result is
-        returned instead.
+        The response is normally a 202, which tells the caller to poll. It must not be sent before the record exists,
+        because a poll would then find nothing. While the database is down, this keeps retrying and the caller keeps
+        waiting. If the call finishes in the meantime, its final result is returned instead.
         """
         assert call.worker
         while response.outcome is Outcome.PENDING:

@@ -26,10 +26,10 @@ class ArchivedResult(NamedTuple):
 
 
 class ResultStore:
-    """Stores the results of calls that returned 202, each in its call's `PendingCall` record.
+    """Stores the results of slow calls, whose callers got a 202 response and will poll.
 
-    A body that is too large for that record is stored separately. It goes to the blob store or, if there is no working
-    blob store, to `ResultPart` rows.
+    Each result is saved in the call's `PendingCall` database record. A body that is too large for that record goes to
+    the blob store or, if there is no working blob store, to separate `ResultPart` rows.
 
     Such a body is written before the record that refers to it. A crash between the two writes therefore leaves only an
     unused body, which expires by itself.
@@ -43,9 +43,10 @@ class ResultStore:
         self._clock = clock
 
     async def store(self, pending_call: PendingCall, response: ResponseStart) -> None:
-        """Store a finished call's ordinary response, as opposed to a zip archive.
+        """Store the response of a finished call, so that the caller can poll for it.
 
-        `response` must hold the whole body.
+        `response` must hold the whole body. This method is not for large results that the worker sends as zip archives.
+        Those are stored by `store_archive`.
         """
         headers = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in response.headers]
         body, blob, parts = response.body, None, 0
@@ -85,8 +86,8 @@ class ResultStore:
     async def count_lost(self, pending_call: PendingCall) -> None:
         """Count a call as failed in the metrics, because its instance disappeared before returning a result.
 
-        The caller may keep polling for an hour, and each poll ends up here. A flag in the call's record ensures that
-        the call is counted only once.
+        This method runs each time that the client polls for the lost call, which the client may do for an hour. A flag
+        in the call's database record ensures that the call is counted only once.
         """
         with suppress(Unavailable):
             if not pending_call.counted and await self._pending_calls.replace(

@@ -1,11 +1,11 @@
 """Saves rate limit counters in the database, so that they survive when a replica stops.
 
-Only counters with a long time window are saved. Each counter is kept in the memory of one replica, its owner. A call
-changes only that copy, and a background loop saves it.
+Only counters with a long time window are saved. Each counter is kept in the memory of one replica, called its owner. A
+call changes only the owner's copy, and a background loop saves that copy.
 
-Owners change when replicas join or leave. The first call that uses a counter after that waits while the counter is read
-from the database. During such a change, two replicas may briefly update the same counter. A save therefore adds this
-replica's unsaved amount to what the other replica has stored, instead of overwriting it.
+When replicas join or leave, some counters get a new owner. The new owner reads such a counter from the database when a
+call first needs it, and that call waits for the read. The old and the new owner may briefly both update the counter. So
+a replica that saves a counter does not overwrite what the other has stored, but adds its own unsaved amount to it.
 """
 
 import asyncio
@@ -60,24 +60,28 @@ class RateCounter(Record):
 class WindowCounter:
     """The number of calls or LLM tokens that have been used in one time window of a rate limit.
 
-    The counter expires one window length after the time in its `since` field.
+    The `since` field holds the time at which the window opened or, for a token bucket, at which the count last changed.
+    Once the window's length has passed since that time, the count is treated as 0.
     """
 
     amount: float
     since: float
     """The monotonic time at which a fixed window opened, or at which a token bucket last changed."""
     size: int = 0
-    """For a token bucket, the number of tokens that it refills over one window length.
+    """The number of tokens by which a token bucket refills during one window of its rate limit.
 
-    It is 0 for a fixed-window counter of calls, which does not refill gradually.
+    For a limit of 1000 tokens per minute, this is 1000. It is 0 if the counter counts calls in fixed windows, because
+    such a counter resets all at once instead of refilling gradually.
     """
     unsaved: float = 0
     """The part of `amount` that has not been saved to the store yet."""
 
     def spent(self, seconds: int, now: float) -> float:
-        """Return how much of the limit is used up at the time `now`. `seconds` is the length of the window.
+        """Return how much of the rate limit is used up at the time `now`.
 
-        Tokens that have refilled since the last change are subtracted. The result is 0 once the counter has expired.
+        `seconds` is the length of the limit's time window. For a token bucket, the tokens that have refilled since the
+        last change no longer count as used. The result is 0 if a whole window has passed since the counter's `since`
+        time.
         """
         age = max(0, now - self.since)
         return max(0, self.amount - age * self.size / seconds) if age < seconds else 0
@@ -98,7 +102,10 @@ class Counters:
 
 
 class CounterStore:
-    """Saves one replica's in-memory rate limit counters to the database, and loads those of other replicas."""
+    """Saves this replica's in-memory rate limit counters to the database.
+
+    It also loads a counter from the database when this replica takes that counter over from another replica.
+    """
 
     def __init__(
         self, kind: str, counters: Counters, table: Table[RateCounter], load_aggregator: LoadAggregator, name: str
@@ -167,10 +174,11 @@ class CounterStore:
             await asyncio.gather(*self._syncs.values(), return_exceptions=True)
 
     def _check_membership(self) -> None:
-        """If replicas have joined or left, mark all rate limit counters as needing to be loaded again.
+        """If replicas have joined or left, mark all rate limit counters as needing to be loaded from the database.
 
-        Such a change moves counters from one replica to another. The replica that had a counter before may save its
-        last counts a moment later. So the counters are marked a second time, after a short delay.
+        Each counter is kept by one replica, and such a change moves some counters to another. The replica that kept a
+        counter before may save its last counts a moment after the move. To pick those counts up, the counters are
+        marked a second time after a short delay.
         """
         replicas, now = set(self._load_aggregator.dispatchers) - {self._name}, time.monotonic()
         if replicas != self._replicas:
@@ -183,8 +191,9 @@ class CounterStore:
     def _check_clock_step(self) -> None:
         """Mark all rate limit counters for saving if the wall clock has jumped.
 
-        A stored counter's age is computed from its wall-clock timestamp, so after a jump it would appear older or newer
-        than it is. Saving it again corrects the timestamp.
+        A replica that loads a counter from the database computes its age from the wall-clock time at which it was
+        saved. After a jump of the clock, that age would be wrong. Saving the counter again gives it a timestamp from
+        the new clock.
         """
         offset = time.time() - time.monotonic()
         if abs(offset - self._clock_offset) > _CLOCK_STEP_SECONDS:

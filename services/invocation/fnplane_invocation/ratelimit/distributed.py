@@ -1,8 +1,9 @@
 """Enforces a rate limit across all replicas of this service.
 
-Each counter is kept by one replica, its owner. Any other replica sends the owner a charge (the calls or tokens to
-count), and gets back the decision. All replicas compute the same owner by rendezvous hashing over the live replicas.
-They know which replicas are live from the load reports that each publishes on the message bus.
+Each counter is kept by one replica, called its owner. Any other replica tells the owner how many calls or tokens to
+count, and the owner replies whether they are within the limit. All replicas agree on a counter's owner, because they
+choose it by rendezvous hashing over the live replicas. They know which replicas are live from the load reports that
+each replica publishes on the message bus.
 """
 
 import asyncio
@@ -31,8 +32,9 @@ _EXPIRY_INTERVAL_SECONDS = 60
 class DistributedLimiter(Generic[ChargeT, DecisionT]):
     """The base class of a rate limiter whose counters are spread over the replicas of this service.
 
-    Each replica runs one object of each subclass. A subclass defines what a charge is (such as one call, or a number of
-    LLM tokens), and how to decide whether a charge is within the limit.
+    The amount that one request counts against a limit is called a charge. Each subclass defines its own kind of charge,
+    such as one call or a number of LLM tokens, and decides whether a charge is within the limit. Every replica runs one
+    limiter of each subclass.
     """
 
     _kind: str
@@ -80,11 +82,12 @@ class DistributedLimiter(Generic[ChargeT, DecisionT]):
         self._decide(charge)
 
     async def _charge_at_owner(self, shard_key: str, charge: ChargeT) -> tuple[str, DecisionT]:
-        """Ask the replica that keeps the counters for `shard_key` whether `charge` is within the rate limit.
+        """Ask the replica that keeps a rate limit's counters whether `charge` (some calls or tokens) is allowed.
 
-        Return the name of the replica that decided, and its decision. The replicas are ranked by rendezvous hashing,
-        and the first is asked. If that replica has left the message bus, the next is asked. If a replica does not reply
-        in time, this replica decides from its own counters.
+        Return the name of the replica that decided, and its decision. To find the replica, all replicas are ranked by
+        rendezvous hashing of `shard_key`, which identifies the counters. The first is asked. If it is no longer
+        connected to the message bus, the next is asked. If a replica is connected but does not reply in time, this
+        replica decides from its own counters.
         """
         replicas = {self._name, *self._load_aggregator.dispatchers}
         for owner_replica in sorted(

@@ -23,8 +23,8 @@ from fnplane_relay.protocol.load import LoadAggregator
 Budgets = list[tuple[str, RateWindows]]
 """The rate limits that a call counts against, in the order in which they are checked.
 
-Each item is a counter's name and its windows. A window is a length in seconds and the number of calls allowed in that
-time.
+Each item is a pair: the name of a counter, and the limits on that counter. Each of those limits is a number of seconds,
+and the number of calls that are allowed in that time.
 """
 
 

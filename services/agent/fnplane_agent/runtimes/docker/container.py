@@ -79,12 +79,13 @@ class ContainerDir:
 def container_address(inspected: Mapping[str, Any], port: int) -> tuple[str, int]:
     """Return the host and port at which the agent reaches a container's `port`.
 
-    If the agent's host is on the container's network, this is the container's own IP address. Otherwise, as with
-    rootless Docker or Podman, it is a port that the engine publishes on the loopback address.
+    If the agent's host is on the container's network, the result is the container's own IP address and `port`.
+    Otherwise, as with rootless Docker or Podman, the result is a loopback port that the engine forwards to the
+    container.
 
-    The container's own address is preferred, because a dead function then refuses the connection, and the call can
-    safely be retried. On a published port, the engine's proxy accepts the connection anyway, so the agent cannot tell
-    whether the function received the call.
+    The container's own address is preferred. If the function has died, a connection to that address is refused, so the
+    agent knows that the call was not delivered and can be retried. A forwarded port accepts the connection even then,
+    so the agent cannot tell whether the function received the call.
     """
     settings = inspected["NetworkSettings"]
     host_addresses = {each.address for addresses in psutil.net_if_addrs().values() for each in addresses}
@@ -123,10 +124,10 @@ class DockerContainer:
         self.has_succeeded = False
 
     async def wait(self) -> str:
-        """Wait until Docker or Podman confirms that the container has exited, and return a sentence on why.
+        """Wait until Docker or Podman confirms that the container has exited, and return a sentence that says why.
 
-        There is no timeout. `terminate` and `kill` only request a signal, and this method is what sends it. They
-        therefore have no effect unless this method is running.
+        There is no timeout. While it waits, this method also sends the container any signal that `terminate` or `kill`
+        has requested. Those two methods send nothing themselves, so they have no effect unless this method is running.
         """
         async with background(self._progress_bars.watch(), *map(self._send_signal_on_request, self._signals)):
             while (cause := await self._wait_for_exit()) is None:  # noqa: ASYNC110  # Nothing announces that an engine is back.
@@ -162,8 +163,9 @@ class DockerContainer:
     async def _read_engine_log(self, since: int, last: int | None) -> AsyncGenerator[TimestampedRecord, None]:
         """Yield the container's log records from the API of Docker or Podman.
 
-        A live stream is abandoned as soon as the container has exited, because Podman drops random lines from it at
-        that point. The caller then calls this again, to read the remaining lines from the finished log.
+        If the container exits while its log is being followed, this stops at once, because Podman drops random lines
+        from the stream at that point. The caller then calls this method again, to read the remaining lines from the
+        finished log.
         """
         follow = not self._has_ended
         async with aclosing(self._engine.read_log(self._directory.name, since, last, follow=follow)) as lines:

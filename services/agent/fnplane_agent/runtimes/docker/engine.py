@@ -74,8 +74,8 @@ class ContainerEngine:
     async def is_podman(self) -> bool:
         """Return whether the container engine is Podman.
 
-        Asking is slow, because Podman runs the host's package manager each time that it reports its version. So the
-        result is cached until the engine next fails to respond.
+        This asks the engine for its version. Podman answers slowly, because it runs the host's package manager each
+        time. The result is therefore cached. The cache is cleared whenever the engine fails to respond to a request.
         """
         if self._is_podman is None:
             async with self._engine_call():
@@ -86,7 +86,7 @@ class ContainerEngine:
     async def is_rootless(self) -> bool:
         """Return whether the container engine runs without root.
 
-        The result is cached until it next fails to respond.
+        The result is cached. The cache is cleared whenever the engine fails to respond to a request.
         """
         if self._is_rootless is None:
             async with self._engine_call():
@@ -104,9 +104,10 @@ class ContainerEngine:
         )
 
     def shares_network_namespace(self) -> bool:
-        """Return whether the engine's process is in the agent's network namespace.
+        """Return whether Docker or Podman runs in the same Linux network namespace as the agent.
 
-        This is false when the agent itself runs in a container.
+        If it does not, as when the agent itself runs in a container, the agent's firewall rules would not apply to the
+        engine's containers.
         """
         with socket.socket(socket.AF_UNIX) as probe:
             try:
@@ -168,7 +169,8 @@ class ContainerEngine:
     async def bridge_interface(self, network: str) -> str:
         """Return the name of the host's bridge interface for a container network.
 
-        On Podman, the interface may not exist yet, because it is created when the first container joins the network.
+        Podman creates the interface only when the first container joins the network. The name is returned even before
+        then, so the caller must not assume that the interface exists.
         """
         is_podman = await self.is_podman()
         async with self._engine_call():
@@ -263,9 +265,10 @@ class ContainerEngine:
                 yield TimestampedRecord(data, stream)
 
     def attach(self, name: str) -> AsyncGenerator[tuple[int, bytes], None]:
-        """Yield a container's output from now on, as pairs of stream number and data.
+        """Attach to a container and yield its output from now on, as pairs of stream number and data.
 
-        The container blocks on its writes if the reader falls behind.
+        The stream number is 1 for stdout and 2 for stderr. The caller must consume the output promptly, because
+        otherwise the container's own writes block.
         """
         return self._stream_frames("POST", f"/containers/{name}/attach", {"stream": "1", "stdout": "1", "stderr": "1"})
 
@@ -274,8 +277,8 @@ class ContainerEngine:
     ) -> AsyncGenerator[tuple[int, bytes], None]:
         """Send a request for a container's output, and yield pairs of stream number (stdout or stderr) and data.
 
-        The engine sends both streams in one response, as a series of frames. The `aiodocker` library can parse those
-        too, but its reader cannot be closed before the response ends.
+        The engine sends both streams in one response, as a series of frames. This method parses the frames itself,
+        because the parser in the `aiodocker` library cannot be closed before the response ends.
         """
         request = self._docker.session.request(method, _BASE_URL + path, params=query, timeout=aiohttp.ClientTimeout())
         async with self._engine_call(None), request as response:

@@ -25,7 +25,12 @@ _SWEEP_SECONDS, _FIREWALL_REFRESH_SECONDS = 60, 10
 
 
 class GarbageCollector:
-    """Tracks which containers are in use, creates their networks, and periodically removes everything else."""
+    """Removes the cluster's containers, networks and directories once no instance uses them.
+
+    The agent tells this class which containers are in use. The class also creates the networks that those containers
+    need. Its periodic cleanup never touches a container or network that belongs to another cluster, or that fnplane did
+    not create.
+    """
 
     def __init__(self, engine: ContainerEngine, firewall: Firewall, directory: Path, cluster_id: UUID) -> None:
         self._firewall = firewall
@@ -48,9 +53,10 @@ class GarbageCollector:
         )
 
     def discard(self, container_dir: ContainerDir) -> None:
-        """Mark a container as no longer in use, and delete its secret files and its saved details at once.
+        """Mark a container as no longer in use, and trigger the background cleanup that will remove it.
 
-        This also triggers a background cleanup, which removes the container and its other files.
+        Two things are deleted at once, without waiting for that cleanup: the container's secret files, and the record
+        from which a restarted agent would take the container over.
         """
         del self._retained[container_dir.name]
         self._sweep_requested.set()

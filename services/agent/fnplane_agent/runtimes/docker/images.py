@@ -44,7 +44,8 @@ def qualified_image_name(image: str) -> str:
 class ImagePuller:
     """Pulls images for instances.
 
-    While a registry is down, an instance uses the copy of the image that its account last pulled successfully.
+    If the registry is down, an instance starts from a cached image instead. That is allowed only for the exact image
+    that the instance's own account last pulled under that name.
     """
 
     def __init__(
@@ -105,9 +106,9 @@ class ImagePuller:
 
 
 def _describe_credentials(assignment: Assignment, credentials: list[RegistryLogin]) -> str:
-    """Return the part of a pull error that says which credentials were used.
+    """Return a remark to add to the error of a failed image pull, which says which credentials were used.
 
-    Podman reports a wrong password as "not found", so the engine's message alone would mislead.
+    Podman reports a wrong password as "not found", so without this remark the user would not suspect the credentials.
     """
     image = assignment.launch.image
     if credentials:

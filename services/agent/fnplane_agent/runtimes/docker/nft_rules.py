@@ -1,8 +1,8 @@
 """Generates the nftables rules for a cluster's container networks.
 
-The rules are in a table of their own. They therefore survive a restart of Docker or Podman, which rewrites only its own
-chains. The rules can block traffic, but cannot force it through: a packet that they accept must still pass the other
-firewall rules on the host.
+The rules are in a table of their own. Docker and Podman rewrite only their own chains when they restart, so these rules
+survive that. The rules can block traffic, but cannot force it through: a packet that they accept must still pass the
+other firewall rules on the host.
 """
 
 from collections.abc import Collection, Iterable
@@ -10,7 +10,10 @@ from ipaddress import IPv4Network, IPv6Network, ip_network
 
 Network = IPv4Network | IPv6Network
 AllowedDestination = tuple[Network, int | None]
-"""An IP network that the cluster's administrator lets containers reach, and the port, or None for any port."""
+"""A destination that the cluster's administrator lets containers reach: an IP network and a port.
+
+A port of None allows every port.
+"""
 
 # Link-local addresses, and the other addresses at which clouds serve a machine's credentials.
 _METADATA_NETWORKS = [
@@ -101,9 +104,10 @@ def _family(network: Network) -> str:
 
 
 def _accept_rule(destination: AllowedDestination) -> str:
-    """Return the rules that accept traffic to a destination.
+    """Return the nftables rules that let containers connect to `destination`.
 
-    They match the address that the container connected to, before any NAT on the host.
+    The rules match the address that a container originally connected to, so they still apply if NAT on the host
+    rewrites that address.
     """
     network, port = destination
     ports = [f"meta l4proto {protocol} ct original proto-dst {port}" for protocol in ("tcp", "udp")] if port else [""]

@@ -5,7 +5,7 @@ and its `tail` option scrambles lines that were written in several parts.
 
 The file has Kubernetes' CRI log format. Each record is `<time> <stream> <flag> <data>` and a newline. The flag is `F`
 if the data ends a line, and `P` if the line goes on. When the file reaches its size limit, Podman replaces it with a
-new, empty file.
+new, empty file, so a reader must then reopen it.
 """
 
 import asyncio

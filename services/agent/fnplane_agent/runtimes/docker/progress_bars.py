@@ -43,7 +43,11 @@ class ProgressBarWatcher:
             await asyncio.sleep(_REATTACH_SECONDS)
 
     async def follow(self) -> AsyncGenerator[LogFragment, None]:
-        """Yield a progress bar's current text whenever it changes, as a log fragment that is marked as a preview."""
+        """Yield the current text of a container's progress bar whenever that text changes.
+
+        Each text is a `LogFragment` with `is_preview` set, which says that the same text will arrive again later in the
+        container's ordinary log.
+        """
         seen: dict[int, LogFragment] = {}
         while True:
             await asyncio.sleep(_POLL_SECONDS)
@@ -56,7 +60,8 @@ class ProgressBarWatcher:
         """Attach to the container's output, and record the current text of its progress bars.
 
         Detach if the container writes very fast, because an attached reader that falls behind would block the
-        container. Fast output soon fills Docker's line buffer, and so appears in the ordinary log anyway.
+        container. Little is lost by detaching. Docker logs an unfinished line once it reaches 16 KiB, so fast output
+        soon appears in the ordinary log anyway.
         """
         second, size = 0, 0
         async with aclosing(self._engine.attach(self._container)) as frames:

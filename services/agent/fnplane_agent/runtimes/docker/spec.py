@@ -29,16 +29,16 @@ class ResourceLimits:
     oom_score: int
     """The container's `oom_score_adj`, which tells the kernel what to kill when the host runs out of memory.
 
-    Instances without GPUs get a higher score and are killed first, because their memory limits can add up to more than
-    the host has.
+    Instances without GPUs get a higher score, and so are killed first. They are the ones that can overcommit the host:
+    each may use a fixed fraction of its memory, however many of them are running.
     """
 
     @classmethod
     def for_instance(cls, cores: int, memory: int, *, gpus: int, total_gpus: int) -> Self:
-        """Return the limits of an instance that has `gpus` of the host's `total_gpus` GPUs.
+        """Return the resource limits of an instance that has `gpus` of the host's `total_gpus` GPUs.
 
-        The instance may use the same fraction of the host's CPU, memory and processes. An instance without GPUs may use
-        a quarter.
+        The instance's share of the host's CPU, memory and process count equals its share of the GPUs. For an instance
+        without GPUs, the share is one quarter.
         """
         fraction = gpus / total_gpus if gpus else _CPU_TYPE_FRACTION
         return cls(
@@ -65,10 +65,11 @@ class BindMount:
 
 
 def volume_mounts(declared: list[Volume], launch: Launch) -> list[BindMount]:
-    """Return the bind mounts for the cluster's named volumes that a function or a task asks for.
+    """Return the bind mounts for the volumes that a function or a task asks for by name.
 
-    Raises `StartFailed` if a volume does not exist, or the account may not mount it. The control plane has already
-    checked both, but the agent checks again because it has the final say over its own host's disks.
+    `declared` lists the volumes that the cluster's administrator has configured. Raises `StartFailed` if a requested
+    volume is not among them, or the account may not mount it. The control plane has already checked both. The agent
+    checks again, so that access to its host's disks does not depend on the control plane being right.
     """
     allowed = {volume.name: volume for volume in declared if volume.offer.is_open_to(launch.account)}
     mounts = []

@@ -80,8 +80,9 @@ def _check_volumes(settings: HostAgentSettings) -> None:
 def _find_engine_socket(*, required: bool, wanted: bool) -> Path | None:
     """Return the API socket of Docker or Podman, or None if no container engine is to be used.
 
-    With `required`, raise `Misconfigured` if there is no socket. With only `wanted`, return the socket if there is one
-    that the agent may access.
+    `required` means that the agent must run containers, so a missing socket raises `Misconfigured`. `wanted` means that
+    containers are optional, so the result is None if the socket is missing or the agent may not access it. If neither
+    is set, the result is None.
     """
     socket = engine_socket()
     if required and socket is None:
@@ -130,8 +131,9 @@ class HostDriver:
     async def offer(self, location: ClusterLocation) -> AgentOffer:
         """Return the host's GPUs, runtimes and volumes, for the heartbeat to the control plane.
 
-        An optional runtime that is failing, such as Docker when it is down, is left out. The cluster then still counts
-        as healthy, and receives instances for its other runtimes.
+        A runtime is a way to run instances: as processes or as containers. If a runtime is failing, as when Docker is
+        down, and the agent was not configured to require it, that runtime is left out. The cluster then still counts as
+        healthy, and receives instances for its other runtime.
         """
         offered = [
             runtime for runtime in self._enabled_runtimes if runtime.kind in self._required_kinds or not runtime.error

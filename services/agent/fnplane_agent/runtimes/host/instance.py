@@ -44,9 +44,9 @@ class HostContext:
 
     @property
     def unstored_dir(self) -> Path:
-        """The directory that keeps tasks' result files if uploading them has failed for good.
+        """The directory to which the agent moves a task's result files if it gives up on uploading them.
 
-        It is inside the agent's data directory.
+        The files can then still be recovered by hand. The directory is inside the agent's data directory.
         """
         return self.artifact_cache.root.with_name("unstored")
 
@@ -200,9 +200,10 @@ class HostInstance(Instance):
 
 
 def marker_path(workload: RunningProgram, name: str) -> Path:
-    """Return the path of a small per-instance file, in which the agent saves a fact across its own restarts.
+    """Return the path of a marker file of an instance.
 
-    The file is deleted with the instance's other files.
+    A marker file is a small file in which the agent notes something that it must still know after a restart, such as
+    that a task's results were uploaded. The file is deleted with the instance's other files.
     """
     return workload.log_cursor_file.with_name(f"{name}.mark")
 

@@ -63,11 +63,11 @@ class HostTask(HostInstance):
             log.warning("A task's files could not be uploaded to the control plane. They are in %s", destination)
 
     async def _before_start(self) -> None:
-        """Make sure that the task can never run twice, just before its process or container starts.
+        """Make sure that the task can never run twice. This runs just before its process or container starts.
 
-        This reports the state STARTING, and waits until the control plane has recorded it. A restarted agent starts
-        only PENDING instances, so it will not start this one again. This also stops the current agent from retrying a
-        start that fails.
+        A restarted agent starts every instance that the control plane still lists as PENDING. This method therefore
+        reports the state STARTING, and waits until the control plane has recorded it. It also turns off this agent's
+        own retries, so that a start that fails is not attempted again.
         """
         self._may_retry = False
         self._set_state(InstanceState.STARTING)
@@ -123,10 +123,10 @@ class HostTask(HostInstance):
         )
 
     async def _report(self, workload: RunningProgram, reporter: TaskReporter) -> None:
-        """Send the task's progress and result files to the control plane, and note if that has succeeded.
+        """Send the task's progress and result files to the control plane, and record whether that succeeded.
 
-        The local files may be deleted only after a success. A marker file records the success, so that a restarted
-        agent does not repeat the work.
+        The agent may delete its local copies of the files only after a success. The success is also recorded in a file
+        on disk, so that a restarted agent does not send everything again.
         """
         stored = marker_path(workload, _STORED_MARKER)
         if not stored.exists():

@@ -222,8 +222,9 @@ class KubernetesDriver:
     def _gpus(self) -> list[Gpu]:
         """Return the GPU capacity to report to the control plane.
 
-        Cordoned and unready nodes add no free capacity. However, the GPUs of instances that still run on them are
-        included, because the control plane subtracts every instance from the reported capacity.
+        The control plane computes the free GPUs by subtracting those of all running instances from this capacity. A
+        cordoned or unready node must add no free GPUs. Its GPUs are therefore counted only if an instance still runs on
+        them, so that the subtraction cancels them out.
         """
         gpu_counts = defaultdict(list)
         for pod in self._pods.items.values():
@@ -254,8 +255,8 @@ class KubernetesDriver:
     def _plan(self, assignment: Assignment, location: ClusterLocation) -> InstancePlan:
         """Return the `InstancePlan` from which an instance's Kubernetes objects are built.
 
-        Raises `StartFailed` if the cluster cannot run the instance. Raises `Unavailable` until the agent has set up the
-        namespace in which instances' pods run.
+        Raises `StartFailed` if the cluster cannot run the instance. Raises `Unavailable` if the agent has not yet set
+        up the namespace in which instances' pods run.
         """
         if self._prerequisites.error:
             raise Unavailable(self._prerequisites.error)

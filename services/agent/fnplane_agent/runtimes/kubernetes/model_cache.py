@@ -1,4 +1,7 @@
-"""Manages the shared volume that caches models for a cluster's pods: picks its storage, and evicts entries."""
+"""Manages the shared volume on which a cluster's pods cache the models that they download.
+
+This module chooses the volume's storage class, and deletes cached models that are no longer used.
+"""
 
 import asyncio
 import json
@@ -52,10 +55,10 @@ class ModelCacheStorage(ApiModel):
 
 
 class ModelCacheBinding(Object):
-    """A custom resource that records which storage class and size were chosen for the model cache.
+    """A custom resource that records which storage class and size were chosen for the model cache's volume.
 
-    It is the Kubernetes owner of the cache's PersistentVolumeClaim. The choice is made only once, because an existing
-    claim cannot move to another storage class.
+    The choice is made only once, because an existing PersistentVolumeClaim cannot move to another storage class. This
+    resource is the Kubernetes owner of that claim, so deleting the resource deletes the claim too.
     """
 
     api_version = "nvcf.nvidia.io/v1"
@@ -149,10 +152,11 @@ class ModelCache:
             await kubernetes.delete(Pod, _SWEEPER_POD, WORKLOAD_NAMESPACE)
 
     def _sweeper_pod(self, binding: ModelCacheBinding, in_use: set[str]) -> Manifest:
-        """Return the manifest of a pod that deletes the model cache's idle entries, except those in `in_use`.
+        """Return the manifest of a pod that deletes unused entries from the model cache.
 
-        An entry is idle if it was last used before a cutoff time. The cutoff is computed here, and not when the pod
-        runs. A pod that starts late therefore keeps any entry that has come into use in the meantime.
+        The pod deletes each entry that was last used before a cutoff time, unless the entry is named in `in_use`. The
+        cutoff is computed now, and not when the pod runs. So even if the pod starts late, it keeps any entry that an
+        instance has begun to use since `in_use` was collected.
         """
         settings, since = self._settings, utc_now() - self._options.idle_timeout
         container = {

@@ -127,11 +127,11 @@ class Prerequisites:
         self.version = json.loads(await self._kubernetes.read("/version"))["gitVersion"][:64]
 
     async def _register_keys(self) -> None:
-        """Send the public keys that verify the cluster's service account tokens to the control plane, if changed.
+        """Send the control plane the public keys that verify the cluster's service account tokens, if they changed.
 
-        This request is itself authenticated with such a token. That works during a key rotation, because Kubernetes
-        publishes a new key before it signs the agent's token with it. The agent's token is therefore still signed with
-        a key that the control plane knows.
+        The agent authenticates this request with its own service account token, so the control plane must already know
+        the key that signed that token. That holds even during a key rotation. Kubernetes publishes a new key before it
+        starts to sign with it, so the agent sends the new key while its token is still signed with the old one.
         """
         keys = await self._kubernetes.read("/openid/v1/jwks")
         if keys != self._registered_keys:

@@ -18,8 +18,8 @@ _TYPICAL_LINE_BYTES = 100
 class _PrefixParser:
     """Parses the prefix that the supervisor process puts on each line of an instance's log.
 
-    The prefix holds a time and a file number, which goes up by one at each log rotation. A jump of more than one shows
-    that lines are missing.
+    The prefix holds a time and a file number, which goes up by one each time that the log is rotated. If the number
+    rises by more than one between two lines, some lines between them were lost.
     """
 
     def __init__(self, file_number: int) -> None:
@@ -31,7 +31,8 @@ class _PrefixParser:
     def fragment(self, text: bytes, cursor: str, *, continues: bool) -> LogFragment:
         """Return a log line as a `LogFragment`, without the prefix that holds its file number and time.
 
-        The previous release of fnplane writes no prefix. Such a line gets the log file's modification time instead.
+        An instance that was started by the previous release of fnplane writes lines without a prefix. For such a line,
+        the log file's modification time is used as the line's time.
         """
         is_after_gap, self.has_skipped = self.has_skipped, False
         if not continues and (prefix := LINE_PREFIX.match(text)):
@@ -43,10 +44,11 @@ class _PrefixParser:
 async def follow(
     instance_dir: Path, is_running: Callable[[], bool], cursor: str, last: int | None = None
 ) -> AsyncGenerator[LogFragment, None]:
-    """Yield the raw pieces of a process's log after the position `cursor`, until it has exited and all are read.
+    """Yield the raw pieces of a process's log, until the process has exited and its whole log is read.
 
-    The cursor has the form `inode:offset:file number`, where the file number counts log rotations. A cursor that the
-    previous release of fnplane saved has no file number.
+    Reading starts after the saved position `cursor`, which has the form `inode:offset:file number`. The file number
+    counts how often the log has been rotated. A cursor without a file number is accepted too, because the previous
+    release of fnplane saved cursors in that form.
     """
     inode, offset, file_number, *_ = map(int, f"{cursor or '0:0'}:-1".split(":"))
     lines, parser, files = LineSplitter(), _PrefixParser(file_number), dict[int, BinaryIO]()
@@ -86,10 +88,11 @@ def _size(file: BinaryIO) -> int:
 
 
 def _has_file_number(file: BinaryIO, number: int) -> bool:
-    """Return whether this could be the log file with the rotation number `number`, judging by its first line.
+    """Return whether `file` could be the log file that a saved read position refers to.
 
-    A saved position identifies its log file by inode. That alone is not enough, because a new log file soon reuses the
-    inode of a deleted one.
+    A saved position identifies its file by inode, but a new log file soon reuses the inode of a deleted one. The
+    position therefore also holds `number`, which counts the log's rotations. Each log line starts with that count, so
+    this compares `number` with the count on the file's first line.
     """
     prefix = LINE_PREFIX.search(os.pread(file.fileno(), 2 * MAX_LINE_BYTES, 0))
     return prefix is None or number < 0 or int(prefix[1]) <= number + 1  # A huge line can span two files.

@@ -97,8 +97,9 @@ class ProcessRuntime:
     def _start(self, request: StartRequest, instance_dir: Path, port: int) -> SupervisedProcess:
         """Start the supervisor process that will run the instance's command.
 
-        The supervisor is sent the command only after its pid and other details are saved on disk. A crash of the agent
-        therefore cannot leave a running function that a restarted agent would not find.
+        The supervisor at first only waits. The agent saves the supervisor's pid and other details on disk, and only
+        then sends it the command to run. If the agent crashes at any point, a restarted agent can therefore find every
+        function that is running.
         """
         assignment, devices = request.assignment, request.devices
         launch = assignment.launch

@@ -24,7 +24,7 @@ LOG_BYTES = 1024 * 1024
 EXIT_BYTES = 4096
 SUCCESS_MESSAGE = "The function exited with code 0."
 RLIMIT_LOCKS = 10
-"""The number of a Linux resource limit that is used here as a tag on an instance's processes.
+"""The constant for Linux's `RLIMIT_LOCKS` resource limit, which is used to tag an instance's processes.
 
 The supervisor sets the limit to a value that is unique to the instance. If the supervisor dies, the agent finds the
 instance's processes by that value. The limit suits this purpose because Linux does not enforce it, and children inherit
@@ -39,8 +39,9 @@ _READ_BYTES = 65536
 class LogFile:
     """A rotating log file that keeps between one and two times `LOG_BYTES` of a function's latest output.
 
-    Each line is prefixed with the time and a file number, which goes up by one at each rotation. A larger jump tells a
-    reader that lines were lost. If the disk is full, whole lines are dropped, so that the function is never blocked.
+    Each line is prefixed with the time and a file number, which goes up by one at each rotation. If the disk is full,
+    whole lines are dropped, so that the function is never blocked. The file number then goes up by more than one, which
+    tells a reader that lines were lost.
     """
 
     def __init__(self, path: str) -> None:
@@ -75,11 +76,13 @@ class LogFile:
         self._flush()
 
     def _drop_lines(self) -> None:
-        """Drop the buffered lines that cannot be written to disk, and mark the gap for readers of the log.
+        """Drop the buffered log lines that cannot be written to disk, and mark the gap for readers of the log.
 
-        The mark is a jump in the file number that prefixes each line. Only whole lines are dropped. The buffer keeps
-        the rest of a line that is already partly in the file, and the start of the line that the function is still
-        writing.
+        Each line starts with a number that normally goes up by one when the log is rotated. To mark the gap, this
+        raises the number by two.
+
+        Only whole lines are dropped. Two partial lines therefore stay in the buffer: the end of a line whose start is
+        already on disk, and the start of the line that the function is still writing.
         """
         first, newline, rest = self._unwritten.partition(b"\n")
         self._unwritten = first[:_READ_BYTES] + newline + rest.rpartition(b"\n")[2][:_READ_BYTES]
@@ -105,7 +108,8 @@ def signal_group(group: int, number: int) -> None:
 def kill_children() -> list[int]:
     """Send SIGKILL to the supervisor's children, and return the pids of those that it could signal.
 
-    A child's pid cannot be reused until the child is reaped, so no other process is hit.
+    This cannot kill an unrelated process by mistake. Even if a child has just exited, its pid is not reused until the
+    supervisor reaps it.
     """
     killed = []
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
@@ -178,7 +182,7 @@ def supervise(instance_dir: str, directory: str, command: list[str], environment
 
 
 def record_exit(file: int, outcome: str) -> None:
-    """Write the sentence that says how the function ended into the instance's exit file.
+    """Write a sentence that says how the function ended into the file from which the agent reads it.
 
     The agent has preallocated the file's space, so the write normally succeeds on a full disk. A full copy-on-write
     file system may still refuse it. In that case, retry until the write succeeds or the supervisor is told to stop.

@@ -118,9 +118,9 @@ class SupervisedProcess:
         shutil.rmtree(self._directory, ignore_errors=True)
 
     def _exit_message(self) -> str:
-        """Return the supervisor's sentence on how the function ended, or "" if it has not written one.
+        """Return the sentence that the supervisor process wrote about how the function ended, or "" if there is none.
 
-        The file is preallocated, so its unwritten part reads as zero bytes.
+        The sentence is read from a preallocated file, so the zero bytes that pad the file are removed.
         """
         try:
             return (self._directory / "exit").read_bytes().rstrip(b"\0").decode(errors="replace")[:1000]

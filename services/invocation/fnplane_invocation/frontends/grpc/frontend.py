@@ -72,8 +72,8 @@ class GrpcFrontend:
     async def websocket(self, context: RequestContext, target: CallTarget) -> None:
         """Proxy a WebSocket that arrived on the main HTTP port to an instance of the function.
 
-        The connection counts as one call, without a sticky session. It uses up one of the instance's concurrent calls
-        until it closes.
+        The connection counts as one call against the instance's concurrency limit, until it closes. Unlike a connection
+        on the gRPC port, it gets no sticky session, so a later connection may reach another instance.
         """
         pipeline, scope = self._pipeline, context.scope
         caller = await pipeline.authenticate(context)

@@ -78,8 +78,8 @@ class GrpcHandler:
     async def _call(self, context: RequestContext, grpc_request: GrpcRequest, upload: UploadBuffer, send: Send) -> None:
         """Send the call to the instance of the client's sticky session, and stream the response back.
 
-        If that session turns out to have ended, open a new one and try again. The exception is a caller that asked for
-        that very session in the `nvcf-reqid` header, who gets `SessionExpired`.
+        If that session turns out to have ended, this normally opens a new session and tries again. But if the client
+        asked for that particular session in the `nvcf-reqid` header, this raises `SessionExpired` instead.
         """
         client, first_chunk = context.scope[CLIENT], None
         for _ in range(_MAX_SESSION_ATTEMPTS):

@@ -31,7 +31,10 @@ class GrpcRequest:
     session_id: str | None
     """The id of the sticky session to rejoin, if the request names one."""
     by_cookie: bool
-    """Whether the request's session id, if it has one, came from a cookie instead of the `nvcf-reqid` header."""
+    """Whether the request has no `nvcf-reqid` header that names a sticky session.
+
+    The request then either names its session in a cookie, or names no session at all.
+    """
 
     @classmethod
     def parse(cls, caller: Principal, headers: dict[bytes, bytes]) -> "GrpcRequest":
@@ -46,9 +49,10 @@ class GrpcRequest:
 
     @property
     def owner(self) -> bytes:
-        """The request's function id and account, joined into one key.
+        """The id of the function that the request calls and the caller's account, joined into one key.
 
-        The request may use only a sticky session that was opened with the same key.
+        Each sticky session records the key of the request that opened it. A later request may use the session only if
+        it has the same key.
         """
         return f"{self.target.function_id} {self.caller.account}".encode()
 

@@ -48,9 +48,10 @@ class StickySessionSettings(Settings):
 
 @dataclass(slots=True, eq=False)
 class _SessionUse:
-    """A record that one credential has made calls in a sticky session, kept so that its revocation is noticed.
+    """A record that one credential (a token or an API key) has made calls in a sticky session.
 
-    A connection can use several credentials. It loses the session once all of them have been revoked.
+    The record lets this service notice when that credential is revoked. A client connection can use several credentials
+    in one session, and loses the session only once all of them have been revoked.
     """
 
     caller: Principal
@@ -85,8 +86,9 @@ class _Moved(Exception):
 class SessionManager:
     """Gives each client connection a sticky session, which keeps its calls to a function on one instance.
 
-    Only the instance's worker knows for certain whether a session still exists. If a session that is remembered here
-    has ended, the worker refuses the next call, which can then be retried in a new session.
+    The sessions that this class remembers can be out of date, because a session really lives in the instance's worker.
+    If a call is sent in a session that has ended, the worker refuses the call, and it can then be retried in a new
+    session.
     """
 
     def __init__(
@@ -112,8 +114,8 @@ class SessionManager:
     ) -> StickySession:
         """Return the sticky session in which a request should run.
 
-        Use the connection's existing session if it has a suitable one. Otherwise rejoin the session that the request
-        names, or open a new one.
+        If the request's connection already has a suitable session, use that. Otherwise, if the request gives the id of
+        a session that an earlier connection opened, rejoin that session. Otherwise open a new one.
 
         The caller's access to the function is checked for every request. Only opening or rejoining a session counts
         against the function's rate limit.
@@ -153,11 +155,13 @@ class SessionManager:
         self._session_client.leave(session.worker, session.id, broken=broken)
 
     async def _apply_traffic_split(self, grpc_request: GrpcRequest) -> GrpcRequest:
-        """Pin the request to one version, if its function splits traffic between versions by weight.
+        """Return the request with a version filled in, if its function splits traffic between versions by weight.
 
-        Return the request unchanged if there is no split, or if it already names a version or has an `nvcf-reqid`
-        header. A version is drawn at random for every call, even if the client already has a sticky session with
-        another version.
+        The version is drawn at random by those weights. It is drawn anew for every call, even if the client already has
+        a sticky session with another version.
+
+        The request is returned unchanged if the function has no split, if the request already names a version, or if it
+        asks for a particular sticky session in the `nvcf-reqid` header.
         """
         if not (grpc_request.may_move and await self._route_table.has_traffic_split(grpc_request.target.function_id)):
             return grpc_request
@@ -254,10 +258,10 @@ class SessionManager:
     ) -> StickySession | None:
         """Attach this connection to the existing sticky session with this id, and return the session.
 
-        The session may have expired, or belong to another function, version or account. If the id came from the
-        `nvcf-reqid` header, that raises `SessionExpired` or `SessionMismatch`. If the id came from a cookie, return
-        None instead. A wrong cookie is not the caller's mistake, because a browser sends the same cookie to all
-        functions on a host.
+        That fails if the session has expired, or belongs to another function, version or account. If the client sent
+        the id in the `nvcf-reqid` header, the failure raises `SessionExpired` or `SessionMismatch`. If the client sent
+        the id in a cookie, this returns None instead. A wrong cookie is not the client's mistake, because a browser
+        sends the same cookie to all functions on a host.
         """
         location = await self._session_client.join(session_id) if _SESSION_ID.fullmatch(session_id) else None
         if location is None:

@@ -1,4 +1,8 @@
-"""Reads a request body ahead, so that a client disconnect is noticed while the call waits for an instance."""
+"""Reads a request's body into a buffer while the call is still waiting for an instance.
+
+ASGI reports a client's disconnect on the same channel as the body. Without this reading, the disconnect would go
+unnoticed during the wait.
+"""
 
 import asyncio
 from contextlib import suppress
@@ -13,7 +17,10 @@ from fnplane_relay.protocol.link import CallAborted
 
 
 class UploadBuffer:
-    """Holds a request body on its way from the client to the function, up to about one chunk at a time."""
+    """A buffer for the part of a request body that the client has sent and the function has not received yet.
+
+    Once the buffer holds `CHUNK_BYTES`, reading from the client pauses until there is room again.
+    """
 
     def __init__(self, receive: Receive) -> None:
         self._receive = receive

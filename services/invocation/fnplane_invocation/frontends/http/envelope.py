@@ -1,6 +1,6 @@
 """The JSON envelope in which NVCF's deprecated `exec` API wraps a function's request and response.
 
-The JSON inside the envelope is passed on byte for byte.
+The request or response inside the envelope is itself JSON. It is passed on byte for byte, without being encoded again.
 """
 
 from contextlib import suppress

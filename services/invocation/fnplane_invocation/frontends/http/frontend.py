@@ -27,7 +27,8 @@ CallHandler = Callable[[RequestContext, T], Awaitable[None]]
 def with_cors(app: ASGIApp) -> ASGIApp:
     """Wrap an app so that it allows cross-origin requests from any origin.
 
-    This is safe because credentials are sent in a header, which a browser never adds by itself.
+    This does not let a web page act as the browser's user. Calls are authenticated by the `Authorization` header, which
+    a browser never adds by itself, as it would a cookie.
     """
     cors = CORSMiddleware(app, ["*"], ["*"], ["*"], expose_headers=["*"], max_age=86400)
 
@@ -50,7 +51,11 @@ def reject_grpc_port(inner: ASGIApp) -> ASGIApp:
 
 
 class HttpFrontend:
-    """Routes HTTP calls to their handlers, and runs the handlers of all frontends with metrics and error handling."""
+    """Routes each HTTP function call to its handler.
+
+    Its `serve` method runs a handler, records the request's metrics and turns errors into responses. The gRPC, LLM and
+    vanity frontends run their handlers through that method too.
+    """
 
     def __init__(self, handlers: HttpHandlers, metrics: CallMetrics, revocations: RevocationMonitor) -> None:
         self.handlers = handlers

@@ -1,7 +1,8 @@
 """The handlers for calling a function over HTTP.
 
-A direct call is proxied to the function as it is. NVCF's `pexec` and `exec` APIs can respond 202 to a slow call, so
-each also has a handler that polls for the result.
+There are three ways to call. A direct call is proxied to the function unchanged. The other two are NVCF's `pexec` and
+`exec` APIs, which respond 202 if a call is slow. Each of those two APIs has a second handler, which serves the client's
+polls for the result.
 """
 
 from uuid import UUID
@@ -59,9 +60,10 @@ class HttpHandlers:
         await context.stream_response(await self._pending.first_response(context, call))
 
     async def pexec(self, context: RequestContext, target: CallTarget, body: bytes | None = None) -> None:
-        """Post a request to the function's `inferenceUrl`.
+        """Serve a call through NVCF's `pexec` API, by posting its body to the function's `inferenceUrl`.
 
-        The response is buffered unless the caller asks to stream.
+        The function's response is collected in full before it is returned, unless the caller asks for it to be
+        streamed.
         """
         pipeline, headers = self._pipeline, context.headers
         caller = await pipeline.authenticate(context)

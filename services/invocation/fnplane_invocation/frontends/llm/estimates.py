@@ -1,6 +1,7 @@
 """Estimates a request's input tokens without a tokenizer.
 
-A caller that disconnects before the model server reports usage is charged this estimate for its input.
+Usage is normally charged from the token counts that the model server reports. If the caller disconnects before that
+report, its input is charged by this estimate instead.
 """
 
 import msgspec
@@ -38,9 +39,10 @@ def message_tokens(message: RawFields) -> int:
 
 
 def other_field_tokens(fields: RawFields, counted: str) -> int:
-    """Estimate the tokens that a request's other fields, such as `tools`, add to its prompt.
+    """Estimate the prompt tokens in the fields of a request, such as `tools`, other than its main text.
 
-    `counted` names the field with the main text. That field is skipped, because the caller has already counted it.
+    `counted` names the field that holds the main text, such as `messages`. That field is skipped, because its tokens
+    are estimated separately.
     """
     return sum(
         value_tokens(value)

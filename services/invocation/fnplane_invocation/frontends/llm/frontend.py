@@ -68,11 +68,12 @@ class LlmFrontend:
         return app
 
     async def llm(self, context: RequestContext, resolved: tuple[bytes, CallTarget, str] | None) -> None:
-        """Handle one OpenAI API request.
+        """Handle one request to the OpenAI-compatible API.
 
-        `resolved` is normally None. It is set for a request to a vanity host (a custom host name with its own model
-        names), whose body has already been read. It then holds that body, the function to call and the model name. The
-        `model` field of the body is not used for routing in that case.
+        Normally `resolved` is None, and the `model` field of the body says which function to call. For a request to a
+        vanity host (a custom host name with its own model names), the vanity frontend has already read the body and
+        chosen the function. It passes `resolved` as a tuple of the body, the function and the model name, and the
+        `model` field is then not used for routing.
         """
         request_id = context.headers.get(b"x-request-id") or b"req_%032x" % random.getrandbits(128)
         headers, method, path = [(b"x-request-id", request_id)], context.scope["method"], context.scope["path"]

@@ -10,8 +10,8 @@ _ALL_BUT_OPENERS = bytes(set(range(256)) - set(b'"[{'))
 def check_value_count(body: bytes) -> None:
     """Raise `Invalid` if a JSON body has too many strings, arrays and objects to decode cheaply.
 
-    The values are counted without decoding the body. Numbers are not counted, so a body with a huge array of numbers
-    passes. Later code must therefore keep such arrays as undecoded `msgspec.Raw` values.
+    They are counted without decoding the body. Numbers are not counted, so a body with a huge array of numbers passes
+    this check. The code that decodes the body must therefore leave such arrays undecoded, as `msgspec.Raw` values.
     """
     if len(body) <= 2 * MAX_VALUES:
         return

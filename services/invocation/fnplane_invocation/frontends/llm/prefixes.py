@@ -22,8 +22,8 @@ PrefixUpdates = list[tuple[list[int], str]]
 def prefix_checksums(pool: str, prompt_start: bytes) -> list[int]:
     """Return the checksums of increasingly long prefixes of a prompt, shortest first.
 
-    Each prefix is longer than the previous one by an eighth or by 64 bytes, whichever is more. Even a long prompt
-    therefore produces only a few checksums.
+    Each prefix is 12.5% longer than the previous one, and at least 64 bytes longer. Because the lengths grow
+    geometrically, even a long prompt produces only a few checksums.
     """
     prefixes, checksum, start = [], zlib.crc32(pool.encode()), 0
     while (end := start + max(_MIN_STEP_BYTES, start // 8)) <= len(prompt_start):

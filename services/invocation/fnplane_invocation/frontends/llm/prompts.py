@@ -173,10 +173,10 @@ def parse_prompt(endpoint: OpenAiEndpoint, body: bytes, fields: RawFields, name:
 
 
 def _parse_generation(endpoint: OpenAiEndpoint, body: bytes, fields: RawFields) -> tuple[_Generation, int, str, str]:
-    """Parse a text generation request.
+    """Parse a request to the chat, completions or Responses endpoint of the OpenAI API.
 
-    Return the request, the estimated tokens of its text, the name of the field that holds the text, and the
-    conversation id, if any.
+    Return four values: the parsed request, the estimated number of tokens in its input text, the name of the field that
+    holds that text, and the id in its `conversation` field. The id is "" if there is none.
     """
     if endpoint is OpenAiEndpoint.CHAT:
         chat = _decode(_decode_chat, body)

@@ -166,8 +166,8 @@ class LlmProxy:
     async def _choose_version(self, routes: list[Route], policy: LlmBalancingPolicy) -> Route:
         """Choose the version of the function that will serve an LLM call.
 
-        If the function splits traffic between its versions, choose by the weights of that split. Otherwise let the load
-        balancing policy pick among the instances of all versions, and use the version of the instance that it picks.
+        If the function splits traffic between its versions, choose by the weights of that split. Otherwise ask the load
+        balancer for the best instance among those of all versions, and return that instance's version.
         """
         if len(routes) == 1:
             return routes[0]
@@ -184,10 +184,10 @@ class LlmProxy:
         return next(route for route in routes if route.version == chosen.address.version) if chosen else picked
 
     async def _untried_routes(self, routes: list[Route], policy: LlmBalancingPolicy) -> list[Route]:
-        """Return the function versions on which to retry a prompt that an instance has declined.
+        """Return the function versions on which to retry a prompt that an instance has declined to serve.
 
-        A version qualifies if it has an instance that has not declined the prompt, even if that instance is busy. If no
-        version qualifies, return all of `routes`.
+        `routes` has one item for each candidate version. A version is kept if it has an instance that has not declined
+        this prompt yet, even if that instance is busy. If that leaves no version, all of `routes` are returned.
         """
         workers = await self._dispatcher.available_workers([route.version for route in routes])
         versions = {worker.address.version for worker in policy.untried(workers)}

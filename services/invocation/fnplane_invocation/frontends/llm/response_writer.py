@@ -193,8 +193,8 @@ class ResponseWriter:
 async def send_error(context: RequestContext, error_response: LlmError, headers: Headers, *, streams: bool) -> None:
     """Send an error to the caller as a JSON response, or as a server-sent event if a stream has already started.
 
-    OpenAI's SDKs raise an exception when they see such an event. Other clients may ignore it, so the HTTP body is
-    deliberately left unfinished, which they see as a broken connection.
+    OpenAI's SDKs raise an exception when they see such an event, but other clients may ignore it. After the event, the
+    HTTP body is therefore deliberately left unfinished, so that those clients see a broken connection.
     """
     context.failed = bool(context.status)
     if not context.status:

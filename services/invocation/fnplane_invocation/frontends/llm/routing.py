@@ -56,7 +56,11 @@ class RoutingState:
         """A callback that tells the other replicas which prompt prefixes an instance has received for the first time.
         """
         self.preferred_count = preferred_count
-        """How many preferred instances the `wait-and-widen` routing method tries first for each session's prompts."""
+        """How many instances the `wait-and-widen` routing method prefers for the prompts of one conversation.
+
+        The preferred instances are chosen by hashing the conversation's session id. They are tried before any others,
+        so that the conversation tends to stay on them. 0 means that no instance is preferred.
+        """
         self.clock = clock
         self.prefill = PrefillTracker(clock)
         self.last_chosen: dict[str, WorkerAddress] = {}
@@ -67,10 +71,11 @@ class RoutingState:
 
 
 class LlmBalancingPolicy:
-    """Chooses the instance for one prompt, using the model's routing method.
+    """Chooses the instance for one prompt, by the load balancing method that is configured for the model.
 
-    While the call is queued, the `choose` method is called repeatedly. It therefore records nothing in the routing
-    state that all calls share. `on_offered` does that, once the prompt has been sent.
+    The dispatcher may call `choose` many times while the prompt is queued, so `choose` does not change the routing
+    statistics that all calls share. Those are updated once, by `on_offered`, when the prompt has been sent to an
+    instance.
     """
 
     def __init__(self, state: RoutingState, method: RoutingMethod, pool: str, prompt: Prompt) -> None:
@@ -92,9 +97,10 @@ class LlmBalancingPolicy:
         """
 
     def choose(self, workers: Sequence[T], waited: float) -> T | None:
-        """Choose the instance's worker to which the prompt should go.
+        """Choose the worker, and so the instance, to which the prompt should be sent.
 
-        The call stays queued if this returns None, or returns a worker that is already at its concurrency limit.
+        Return None to keep the prompt queued. The chosen worker may already be at its concurrency limit, and the prompt
+        then stays queued as well.
         """
         if self._tried:
             workers = self.untried(workers) or workers
@@ -125,9 +131,10 @@ class LlmBalancingPolicy:
         return self._best_of_two(free)
 
     def on_offered(self, worker: RoutableWorker) -> None:
-        """Record that the prompt was sent to an instance, so that later routing decisions allow for it.
+        """Record that the prompt was sent to an instance, so that the routing of later prompts takes it into account.
 
-        The prompt's tokens are added to those waiting at the instance, and its prefixes are noted as cached there.
+        The prompt's tokens are added to the count of tokens that the instance has yet to process. The prompt's prefixes
+        are recorded as being in that instance's KV cache.
         """
         self.release()
         state, stats = self._state, self._state.prefill.for_worker(worker.address)
@@ -172,11 +179,12 @@ class LlmBalancingPolicy:
         return one if first <= second else other
 
     def _wait_and_widen(self, workers: Sequence[T], waited: float) -> T | None:
-        """Choose a free worker with a low estimated time to first token, or return None to keep waiting.
+        """Choose a free worker with a low estimated time to first token, or return None to keep the call waiting.
 
-        At first, only workers whose estimate is close to the best one qualify, even if all of those are busy. The
-        longer the call waits, the slower a worker may be. A slower worker qualifies once the call has waited for a
-        fixed fraction of the extra time that this worker would need.
+        At first, a worker qualifies only if its estimate is close to the lowest estimate of all workers, including busy
+        ones. If every such worker is busy, the call waits. Slower workers qualify as time passes: a worker whose
+        estimate is N seconds above the lowest qualifies once the call has waited about `_WAIT_FRACTION` times N
+        seconds.
         """
         times = self._state.prefill.times_to_first_token([worker.address for worker in workers], self._tokens)
         opened_bands = waited / _WAIT_FRACTION // _BAND_SECONDS + 1
@@ -186,10 +194,12 @@ class LlmBalancingPolicy:
         )
 
     def _preferred_or_widen(self, ranked: list[T], waited: float) -> T | None:
-        """Choose a worker from `ranked`, which is in order of preference, or return None to keep waiting.
+        """Choose a worker from `ranked`, which is in order of preference, or return None to keep the call waiting.
 
-        The first worker is chosen if it is free and has few prompt tokens waiting. Otherwise look for a free and fast
-        enough worker among the first 2, then the first 4, and so on.
+        The first worker is chosen if it is free and has few prompt tokens left to process. Otherwise the search widens
+        to the first 2 workers, then the first 4, and so on. In each group, it looks for a free worker whose estimated
+        time to first token is close to the best in that group. The longer the call has waited, the less close it needs
+        to be.
         """
         if (
             ranked[0].free > 0
@@ -200,11 +210,12 @@ class LlmBalancingPolicy:
         return next((worker for band in bands if (worker := self._wait_and_widen(band, waited))), None)
 
     def _ranked(self, workers: Sequence[T]) -> list[T]:
-        """Return the workers in order of preference for this prompt's session, by weighted rendezvous hashing.
+        """Return the workers in order of preference for this prompt, by weighted rendezvous hashing.
 
-        Prompts of the same session get the same order, and so tend to reach the same instance. An instance that
-        processes prompts faster has a higher weight. Weights are rounded to powers of two, because otherwise every new
-        speed measurement would move some sessions to another instance.
+        The hash key is the session id that identifies the prompt's conversation. Prompts of one conversation therefore
+        get the same order, and tend to reach the same instance. An instance that processes prompts faster has a higher
+        weight. Weights are rounded to powers of two, because otherwise every new speed measurement would move some
+        conversations to another instance.
         """
         rates = [self._state.prefill.reliable_rate(worker.address) for worker in workers]
         median_rate = median([rate for rate in rates if rate] or [1.0])
@@ -219,8 +230,9 @@ class LlmBalancingPolicy:
         """Choose the free worker that is likely to have the longest prefix of the prompt in its KV cache.
 
         Only workers whose load is near or below the mean are considered. If none of them has received any prefix of the
-        prompt, the worker is chosen by hashing the prompt's start. All replicas then choose the same worker for a new
-        prefix, even before they have told each other about it.
+        prompt, the worker is chosen by hashing the prompt's start. Every replica of this service computes the same
+        hash. Prompts with a new prefix therefore reach the same worker, even before the replicas have told each other
+        where they sent that prefix.
         """
         bound = math.ceil(_MAX_LOAD_OVER_MEAN * calls / instances)
         under_bound = {worker.address.instance: worker for worker in free if worker.load < bound}
@@ -233,8 +245,9 @@ class LlmBalancingPolicy:
     def _hash_score(self, key: bytes, worker: RoutableWorker) -> float:
         """Return a worker's rendezvous hashing score for `key`. The worker with the lowest score is preferred.
 
-        Every replica computes the same score. Scores are exponentially distributed, so dividing them by weights makes
-        each worker win in proportion to its weight.
+        Every replica of this service computes the same score. The scores are exponentially distributed, so that a
+        caller can weight the workers: if each score is divided by its worker's weight, each worker has the lowest score
+        for a share of the keys that is proportional to its weight.
         """
         instance = worker.address.instance
         if instance not in self._scores:

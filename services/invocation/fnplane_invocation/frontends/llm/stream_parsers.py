@@ -1,4 +1,7 @@
-"""Parses a model server's event stream, to produce the caller's output, read token usage and detect truncation."""
+"""Parses the stream of server-sent events with which a model server responds.
+
+A parser produces the bytes to send to the caller, reads the token usage, and detects a stream that ended early.
+"""
 
 import re
 from contextlib import suppress
@@ -188,10 +191,11 @@ class ResponsesStreamParser(StreamParser):
         return b"" if self._streams else self._response
 
     def _raise_for_error(self, event: bytes) -> None:
-        """Raise `LlmError` if a server-sent event reports an error.
+        """Raise `LlmError` if a server-sent event from the model server reports an error.
 
-        There is one exception. The Responses API defines an event of type `error`, which a streaming caller can handle
-        itself. For such a caller, that event is forwarded like any other.
+        There is one exception. OpenAI's Responses API defines an event of type `error`, which its clients know how to
+        handle. If the client asked for a streamed response, this does not raise for that event, and the event is
+        forwarded to the client.
         """
         data = event_data(event)
         event_type = _decode_event(data).type if data.startswith(b"{") else None

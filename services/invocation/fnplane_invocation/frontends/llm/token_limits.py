@@ -1,6 +1,7 @@
 """Enforces limits on LLM tokens per unit of time, across all replicas of this service.
 
-Each token bucket is kept by one replica, and the other replicas send their charges to that one.
+Each limit is tracked by a token bucket, which is kept in the memory of one replica. The other replicas ask that replica
+to count their requests' tokens against the bucket.
 """
 
 import math
@@ -46,8 +47,8 @@ class TokenDecision(msgspec.Struct, array_like=True):
 class TokenBuckets(Counters):
     """Rate limit buckets of LLM tokens, which start full and refill at a constant rate.
 
-    A bucket stores how many tokens have been used, and not how many are left. When a limit is changed, the number left
-    therefore changes immediately.
+    A bucket stores how many tokens have been used, and the number left is computed as the limit minus that. Raising or
+    lowering a limit therefore takes effect immediately.
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
@@ -55,7 +56,11 @@ class TokenBuckets(Counters):
         self._clock = clock
 
     def take(self, charge: TokenCharge) -> TokenDecision:
-        """Take a charge's tokens if they fit within every time window of its rate limit, and return the decision."""
+        """Count the LLM tokens in `charge` against their rate limit if they fit, and return the decision.
+
+        A limit can have several time windows, such as one per minute and one per day. If the tokens do not fit in all
+        of them, none are counted, and the decision says how long to wait.
+        """
         now, wait = self._clock(), 0.0
         for seconds, size in charge.windows:
             wait = max(wait, (self._deficit(charge, seconds, size, now) + charge.tokens - size) * seconds / size)

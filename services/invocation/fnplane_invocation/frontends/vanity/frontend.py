@@ -130,10 +130,10 @@ class VanityFrontend:
             raise
 
     async def _find_entry(self, context: RequestContext, host: VirtualHost) -> tuple[VanityEntry, bytes | None]:
-        """Find the entry of the vanity file that says which function serves this request.
+        """Find the entry that says which function serves this request, in the file that configures vanity hosts.
 
-        Return the entry and the request body. The body is read only if the entry depends on its `model` field, and is
-        otherwise None.
+        Return the entry and the request body. The body is read only if its `model` field is needed to find the entry.
+        Otherwise None is returned in place of the body.
         """
         method, path = context.scope["method"], context.scope["path"]
         if method == "POST" and (entry := host.paths.get(context.scope["raw_path"].decode("latin-1"))):
@@ -200,10 +200,11 @@ class VanityFrontend:
             await self._http.handlers.direct(context, entry.target, body)
 
     async def _llm_model(self, context: RequestContext, entry: ModelEntry) -> str | None:
-        """Return the model name to send if the vanity file's entry points to an LLM function, and otherwise None.
+        """If a vanity host's request is for an LLM function, return the model's name in that function. Else None.
 
-        When there is a name, the caller passes the request to the LLM frontend, so that the model's routing method and
-        token limits apply.
+        `entry` is the configuration that maps the request to a function. When this returns a name, the request is
+        handed to the LLM frontend instead of being proxied as it is, so that the model's load balancing and token
+        limits apply.
         """
         if (path := context.scope["path"]) not in ENDPOINTS:
             return None

@@ -56,7 +56,7 @@ HeaderValue = Annotated[str, Field(pattern=r"^[ -~]*$", max_length=8192)]
 
 
 class VanitySection(ApiModel):
-    """The base class of every YAML mapping in the vanity file.
+    """The base class of the sections of the YAML file that configures vanity hosts.
 
     Keys are case-insensitive, and unknown keys are errors. A key whose value is an empty string is treated as absent.
     """

@@ -11,10 +11,11 @@ _MAX_ERROR_BYTES = 1024 * 1024
 
 
 def with_overrides(send: Send, entry: VanityEntry) -> Send:
-    """Wrap an ASGI `send`, so that responses get the additions that an entry of the vanity file asks for.
+    """Wrap an ASGI `send`, so that responses are changed as the configuration of a vanity host asks.
 
-    If the entry has an end-of-life time, every response gets a `Deprecation` header. If it has a
-    `tooManyRequestsMessage`, that text is appended to the error message of a 429 response.
+    `entry` is the part of that configuration that matched the request. If the entry has an end-of-life time, every
+    response gets a `Deprecation` header. If it has a `tooManyRequestsMessage`, that text is appended to the error
+    message of a 429 response.
     """
     extra_message = entry.too_many_requests_message if isinstance(entry, ModelEntry) else None
     held_start: Message | None = None

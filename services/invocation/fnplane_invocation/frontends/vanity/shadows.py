@@ -23,9 +23,10 @@ _TIMEOUT_SECONDS = 600
 
 
 def is_sampled(entry: JsonEntry, authorization: bytes) -> bool:
-    """Return whether this request is among those that are copied to shadow models.
+    """Return whether to send copies of this request to shadow models, whose responses are discarded.
 
-    The vanity file's entry sets the percentage to copy, and whether to choose at random or by the caller's API key.
+    The vanity host's configuration sets the percentage of requests to copy. It also says whether to choose each request
+    at random, or to choose by API key, so that all or none of one key's requests are copied.
     """
     if entry.shadow_sampling_method == "perBearerKey":
         return int.from_bytes(hashlib.sha256(authorization.split()[-1]).digest()) % 100 < entry.shadow_percentage
@@ -42,18 +43,20 @@ async def discard_message(message: Message) -> None:
 
 
 class PrimaryContext(RequestContext):
-    """The context of a client's original request, as opposed to the copies that are sent to shadow models.
+    """The context of a client's request that is also copied to other models (shadow models).
 
-    The copies are started only once the original has passed every check and limit.
+    This context serves the original request, whose response goes to the client. It starts the copies only once the
+    original has passed every check and limit.
     """
 
     on_admitted: Callable[[], None] | None = None
 
     async def read_response_start(self) -> ResponseStart:
-        """Call the `on_admitted` callback, which starts the request's shadow copies, then wait for the response.
+        """Start the copies of this request that go to shadow models, then wait for the original's response.
 
-        A call reaches this method only after it has passed every limit, so a rejected call is never copied. A retry
-        does not call the callback again.
+        The copies are started by calling the `on_admitted` callback. A request reaches this method only after it has
+        passed every limit, so a rejected request is never copied. If the original is retried, the copies are not
+        started again.
         """
         on_admitted, self.on_admitted = self.on_admitted, None
         if on_admitted:

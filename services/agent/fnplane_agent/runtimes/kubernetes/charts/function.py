@@ -34,9 +34,9 @@ class ChartFunction(ChartInstance):
     async def _monitor_worker(self, namespace: Namespace, unready: list[Manifest]) -> None:
         """Manage the worker pod, which relays calls to the chart, and update the instance's state.
 
-        The instance is ready when the chart's objects and the worker pod are. The worker pod starts taking calls as
-        soon as it runs, so it is created only once the chart's objects are ready. If it is evicted, it is created
-        again.
+        The worker pod starts taking calls as soon as it runs, so it is created only once the chart's objects are ready.
+        If the worker pod is evicted, it is created again. The instance is ready when both the chart's objects and the
+        worker pod are ready.
         """
         pod, awaited = await self._get_worker_pod(), [status.display_name(manifest) for manifest in unready]
         if pod is None and not awaited:
@@ -62,8 +62,8 @@ class ChartFunction(ChartInstance):
     async def _create_worker(self, namespace: Namespace) -> list[str]:
         """Create the worker pod that relays calls to the chart's Service, if that Service exists.
 
-        Return what the pod is still waiting for: a list with the name of the missing Service, or an empty list once the
-        pod has been created.
+        Return an empty list if the pod was created. If the Service does not exist yet, return a list with its name,
+        which tells the caller what the instance is waiting for.
         """
         assert self.assignment.launch.chart
         name = self.assignment.launch.chart.service_name or ""

@@ -29,9 +29,9 @@ from fnplane_kube.objects import Namespace, Secret
 def check_installable(plan: InstancePlan) -> None:
     """Raise `StartFailed` if this cluster cannot install the instance's Helm chart.
 
-    There are two causes. The chart may need permissions that the cluster's `helmValidationPolicy` does not grant. Or
-    the cluster may offer the GPUs only through DRA (Dynamic Resource Allocation), whereas charts request them from the
-    device plugin.
+    That happens in two cases. In the first, the chart needs permissions that the cluster's `helmValidationPolicy` does
+    not grant. In the second, the cluster offers the instance's GPUs only through DRA (Dynamic Resource Allocation).
+    Charts cannot use those GPUs, because they request GPUs through the device plugin.
     """
     assert plan.launch.chart
     if disallowed := plan.launch.chart.policy.excess_over(plan.settings.pods.helm_validation_policy.policy):
@@ -66,8 +66,9 @@ class ChartInstaller:
     async def apply_network_policies(self, assignment: Assignment, namespace: Namespace) -> None:
         """Apply the network policies for a chart's pods, and for the worker pod that relays calls to them.
 
-        If fnplane adds its own containers to the chart's pods, also apply the ConfigMap with the CA certificates that
-        those containers need.
+        Some charts' pods get extra containers from fnplane, which download models or upload a task's results. For such
+        a chart, this also applies the ConfigMap of CA certificates with which those containers verify the control
+        plane.
         """
         launch = assignment.launch
         specs = network.chart_policies(

@@ -48,7 +48,11 @@ class ChartContext:
 
     namespaces: Informer[Namespace]
     pods: Informer[Pod]
-    """The informer that caches, by uid, the pods of all chart instances and the worker pods that relay their calls."""
+    """A cache of pods, keyed by uid, that a Kubernetes watch keeps up to date.
+
+    It holds the pods of every instance that is a Helm chart. It also holds the worker pods, which relay calls to those
+    charts.
+    """
     installer: ChartInstaller
     settings: KubernetesSettings
 
@@ -88,17 +92,20 @@ class ChartInstance(KubernetesInstance):
 
     @property
     def _resync_seconds(self) -> float:
-        """The seconds until the chart's objects are checked again. This is short just after one of its pods changed.
+        """The seconds to wait before checking the status of the chart's objects again.
 
-        The agent watches only the chart's pods, and polls their controllers, such as Deployments. A controller updates
-        its status a moment after its pod changes, so frequent polls at that time notice the update quickly.
+        The agent is notified when one of the chart's pods changes, but must poll the pods' controllers, such as
+        Deployments. A controller updates its status a moment after its pod changes. The wait is therefore short just
+        after a pod has changed, so that the agent sees that update quickly.
         """
         return 1 if time.monotonic() - self._woken_at < _FAST_POLL_WINDOW_SECONDS else _RESYNC_SECONDS
 
     async def remove(self) -> None:
-        """Delete the chart's namespace, now that the instance's end has been reported to the control plane.
+        """Delete the chart's namespace if it still exists, and clean up after the instance.
 
-        A task that completed still has its namespace at this point.
+        The agent calls this after it has reported the instance's end to the control plane. An instance that was stopped
+        has already deleted its namespace by then. A task that finished by itself has not, so its namespace is deleted
+        here.
         """
         await self._kubernetes.delete(Namespace, self._namespace_name, None)
         await super().remove()
@@ -243,9 +250,10 @@ class ChartInstance(KubernetesInstance):
                 self._applied_secrets = secrets_version
 
     async def _fetch_objects(self, release: ChartRelease) -> list[Manifest]:
-        """Fetch the chart's objects from the API server, except for kinds whose status is not checked.
+        """Fetch the current state of the chart's objects from the API server.
 
-        Raises `StartFailed` if one of the objects has been deleted.
+        Kinds of object that have no bearing on the chart's readiness (`KINDS_WITHOUT_STATUS`) are not fetched. Raises
+        `StartFailed` if one of the other objects has been deleted.
         """
         live_objects = []
         for manifest in release.objects:

@@ -30,11 +30,11 @@ def compute_domain(namespace: str) -> Manifest:
 def join_compute_domain(pod: ChartPodTemplate, gpu_containers: list[Manifest], namespace: str) -> None:
     """Edit a pod template so that the pod can use NVLink with the instance's other pods.
 
-    The pod joins the instance's ComputeDomain. It also gets an affinity for the same NVLink clique (a group of nodes
-    that NVLink connects) as those pods.
+    The pod joins the instance's ComputeDomain, which is NVIDIA's resource for sharing GPU memory between nodes. The pod
+    also gets an affinity for the NVLink clique (a group of nodes that NVLink connects) in which those other pods run.
 
-    Pods with the same value in the `required-nvlink-domain-index` annotation must be in one clique. For pods without
-    that annotation, sharing a clique is only a preference.
+    By default, that affinity is only a preference. A chart can make it a requirement with the annotation
+    `required-nvlink-domain-index`: pods that have the same value there must run in the same clique.
     """
     index = ensure_dict(pod.metadata, "annotations").get(_INDEX_ANNOTATION)
     digest = hashlib.sha256(f"{namespace}{'' if index is None else index}".encode()).hexdigest()

@@ -1,4 +1,8 @@
-"""Stores a chart instance's rendered objects, so that later changes at the chart's URL cannot affect it."""
+"""Stores the Kubernetes objects that were rendered from an instance's Helm chart.
+
+The chart is then never rendered again for that instance, so later changes to the published chart do not affect the
+instance.
+"""
 
 import base64
 import gzip

@@ -50,9 +50,10 @@ _DEFAULT_GRACE_SECONDS = 30
 
 
 def rewrite_objects(plan: InstancePlan, rendered: Sequence[Manifest], pull_secrets: Sequence[str]) -> list[Manifest]:
-    """Return validated and rewritten copies of a chart's objects, in the order to apply them.
+    """Validate a chart's rendered objects, and return copies that are adapted to this instance and cluster.
 
-    Roles and RoleBindings are dropped, as a chart's pods get no access to the Kubernetes API. Raises `StartFailed`.
+    The copies are in the order in which to apply them. Roles and RoleBindings are dropped, because a chart's pods get
+    no access to the Kubernetes API. Raises `StartFailed` if the chart has an object that is not allowed.
     """
     assert plan.launch.chart
     namespace = chart_namespace(plan.assignment.instance_id)
@@ -103,8 +104,9 @@ def _rewrite_object(manifest: Manifest) -> None:
 def _strip_visible_devices_keys(objects: list[Manifest]) -> None:
     """Remove the keys from the chart's ConfigMaps and Secrets that could set `NVIDIA_VISIBLE_DEVICES`.
 
-    A container could load such a key through `envFrom`, and so get every GPU of its node. `envFrom` can add a prefix to
-    each key, so a key that would form the variable's name with that prefix is removed too.
+    A container could load such a key through `envFrom`, and so get every GPU of its node. `envFrom` can also add a
+    prefix to each key, and that is taken into account. For example, if a container uses the prefix `NVIDIA_`, the key
+    `VISIBLE_DEVICES` is removed.
     """
     sources = [
         source
@@ -192,13 +194,13 @@ def _apply_scheduling(plan: InstancePlan, spec: Manifest) -> None:
 
 
 def _rewrite_gpu_resources(plan: InstancePlan, container: Manifest) -> bool:
-    """Rename a container's `nvidia.com/gpu` request to the resource under which the nodes offer its GPUs.
+    """Adapt a chart container's GPU request to this cluster, and return whether it requests any GPU.
 
-    That resource may be a MIG profile, for example. The cluster can also configure extra resources and Linux
-    capabilities for an instance type. A container gets those if it requests all of the GPUs that the instance has on
-    one node.
+    Charts request `nvidia.com/gpu`. That is renamed to the resource under which the cluster's nodes offer the
+    instance's GPUs, such as a MIG profile.
 
-    Return whether the container requests any GPU.
+    The cluster can also configure extra resources and Linux capabilities for an instance type. Those are added only to
+    a container that requests as many GPUs as the instance has on each of its nodes.
     """
     resource, extras = plan.shape.node_devices[0].resource or GPU_RESOURCE, plan.shape.extras
     limits, requests = ensure_dict(container, "resources", "limits"), ensure_dict(container, "resources", "requests")

@@ -130,9 +130,10 @@ def find_creation_failure(events: Iterable[Event], unready: Sequence[Manifest], 
 def find_pod_failure(
     pods: Iterable[Pod], blockers: Mapping[str, StartBlocker | None], now: datetime, scheduling_timeout: timedelta
 ) -> ChartFailure | None:
-    """Return the failure of the first pod that has failed, keeps crashing or cannot start, or None.
+    """Return the failure of the first of a chart's pods that has failed, keeps crashing or cannot start.
 
-    A failed pod that has a controller is skipped, because the controller decides whether that failure matters.
+    Return None if there is no such pod. A pod in the phase `Failed` is ignored if it has a controller, such as a Job.
+    The controller may replace the pod, and reports a failure of its own if it gives up.
     """
     for pod in pods:
         name = pod.metadata.name
@@ -157,9 +158,10 @@ def find_pod_failure(
 
 
 def has_lost_results(pods: Iterable[Pod]) -> bool:
-    """Return whether a task's results may be incomplete, even though its pods have succeeded.
+    """Return whether some of a task's results may not have reached the control plane.
 
-    That is the case if a pod's sidecar, which sends the results, exited with an error.
+    Each of the task's pods has a sidecar that sends the results. Kubernetes marks a pod as succeeded even if that
+    sidecar failed. This returns True if the sidecar of any succeeded pod exited with an error.
     """
     sidecars = (
         container

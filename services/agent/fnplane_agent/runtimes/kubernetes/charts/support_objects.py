@@ -28,10 +28,10 @@ _RBAC = "rbac.authorization.k8s.io"
 
 
 def chart_labels(plan: InstancePlan) -> dict[str, str]:
-    """Return the labels of a chart's namespace and pods.
+    """Return the labels to put on a chart's namespace and on each of its pods.
 
-    The rules that keep different tenants' pods apart select pods by these labels. An admission policy therefore rejects
-    any pod in the namespace that lacks them.
+    The rules that keep different accounts' pods apart select pods by these labels, so a pod without them would escape
+    those rules. To prevent that, an admission policy rejects any pod in the namespace that lacks the labels.
     """
     return plan.labels | {CHART_LABEL: plan.assignment.instance_id}
 
@@ -59,8 +59,8 @@ def namespaced_metadata(owner: Namespace, name: str) -> Manifest:
 def worker_namespace_metadata(owner: Namespace, suffix: str = "") -> Manifest:
     """Return the metadata for an object that belongs to a chart instance, but that the chart must not access.
 
-    Such an object, for example the worker pod that relays calls, is kept outside the chart's namespace, in one that all
-    instances share.
+    An example is the worker pod, which relays calls to the chart. The metadata places the object in the namespace that
+    all instances share, instead of in the chart's own namespace.
     """
     instance_id = owner.metadata.labels[CHART_LABEL]
     return object_metadata(
@@ -79,10 +79,11 @@ def agent_role_binding(owner: Namespace, role: str) -> Manifest:
 
 
 def resource_quota(plan: InstancePlan, owner: Namespace, gpu_resource_names: Iterable[str]) -> Manifest:
-    """Return a ResourceQuota that limits the chart to its instance's GPUs, and limits its number of objects.
+    """Return a ResourceQuota that limits a chart's GPUs and its number of Kubernetes objects.
 
-    `gpu_resource_names` lists every resource name under which the cluster's nodes offer GPUs. The quota allows the
-    instance's GPU count for the resource that its instance type uses, and 0 for each of the others.
+    `gpu_resource_names` lists every resource name under which the cluster's nodes offer GPUs, such as `nvidia.com/gpu`.
+    The instance's type uses one of those names, and the quota for that name is the instance's GPU count. The quota for
+    every other name is 0.
     """
     own_resource = plan.shape.node_devices[0].resource
     gpus = {
@@ -99,7 +100,11 @@ def resource_quota(plan: InstancePlan, owner: Namespace, gpu_resource_names: Ite
 
 
 def service_account(owner: Namespace) -> Manifest:
-    """Return the `default` ServiceAccount. Kubernetes would create it too, but too late for the first pod."""
+    """Return the manifest of the `default` ServiceAccount of a chart's namespace.
+
+    Kubernetes creates this ServiceAccount by itself, but only after a delay. The agent creates it at once, because the
+    chart's first pod would be rejected without it.
+    """
     meta = namespaced_metadata(owner, "default")
     return {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": meta, "automountServiceAccountToken": False}
 

@@ -58,14 +58,21 @@ def find_violations(manifest: Manifest, policy: ChartPolicyName) -> Iterator[str
 
 
 def volume_claims(manifest: Manifest) -> list[Manifest]:
-    """Return the object if it is a PersistentVolumeClaim, or its claim templates if it is a StatefulSet."""
+    """Return the volume claims that one Kubernetes object declares.
+
+    For a PersistentVolumeClaim, the list holds the object itself. For a StatefulSet, it holds the
+    `volumeClaimTemplates`. For any other kind, it is empty.
+    """
     if manifest["kind"] == "StatefulSet":
         return ensure_list(ensure_dict(manifest, "spec"), "volumeClaimTemplates")
     return [manifest] if manifest["kind"] == "PersistentVolumeClaim" else []
 
 
 def _node_privileges(pod: ChartPodTemplate) -> Iterator[str]:
-    """Yield a short description of each setting that would give a pod access to its node, or priority over others."""
+    """Yield a short description of each setting in a chart's pod that is forbidden because it is privileged.
+
+    Such a setting would give the pod access to its node, as `hostNetwork` does, or scheduling priority over other pods.
+    """
     yield from (field for field in ("hostIPC", "hostNetwork", "hostPID", "priorityClassName") if pod.spec.get(field))
     for volume in ensure_list(pod.spec, "volumes"):
         yield from (

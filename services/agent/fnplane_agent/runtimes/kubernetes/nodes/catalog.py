@@ -50,10 +50,10 @@ class _NodeCapacity:
     fraction: float
     """The fraction of the node's CPU, memory and storage that goes with each device."""
     is_schedulable: bool
-    """Whether new pods can use these devices. False if the node is cordoned or down.
+    """Whether new pods can be scheduled on this node. False if the node is cordoned or down.
 
-    Such a node adds nothing to the cluster's capacity. Its instance types are still reported, so that a deployment that
-    needs them waits for the node to return.
+    The GPUs of such a node do not count as capacity of the cluster. The agent still reports the instance types that the
+    node provides. A deployment that needs one of those types then waits for the node to return, instead of failing.
     """
 
 
@@ -98,11 +98,12 @@ class InstanceTypeCatalog:
     def gpus(self, on_unusable_nodes: Mapping[str, list[int]]) -> list[Gpu]:
         """Return the capacity and instance types of each GPU model, for the cluster's heartbeat.
 
-        Nodes that cannot take pods, such as cordoned ones, are left out of the capacity, but instances may still run on
-        them. `on_unusable_nodes` maps each GPU name to the GPU counts of those instances.
+        The capacity counts the GPUs of the nodes that can take new pods. It also counts the GPUs of instances that
+        still run on other nodes, such as cordoned ones. `on_unusable_nodes` describes those instances: it maps each GPU
+        model's name to the number of GPUs that each instance holds.
 
-        Those GPUs are added back to the capacity. The control plane subtracts every instance from the capacity, so it
-        would otherwise find too few free GPUs on the other nodes.
+        The control plane computes the free GPUs by subtracting those of all instances from the capacity. If those
+        instances were not counted here, it would find too few free GPUs.
         """
         return [
             Gpu(
@@ -140,10 +141,10 @@ class InstanceTypeCatalog:
                 self.unschedulable[devices.name] += 0 if is_schedulable else devices.count
 
     def _tolerates(self, taint: Taint) -> bool:
-        """Return whether a node with this taint can still provide instance types.
+        """Return whether a node with this taint is still considered when listing the cluster's instance types.
 
-        That is true for a taint that instances' pods tolerate. It is also true for a taint that reserves the node for
-        one account, and for the temporary taints that Kubernetes adds for a node's condition, such as being unready.
+        Three kinds of taint qualify: one that instances' pods tolerate, one that reserves the node for a single
+        account, and one that Kubernetes adds temporarily because of the node's condition, such as being unready.
         """
         return (
             taint.effect == "PreferNoSchedule"
@@ -202,9 +203,12 @@ class InstanceTypeCatalog:
     def _fair_share(self, eligible: list[_NodeCapacity], count: int) -> dict[str, str]:
         """Return the CPU, memory and storage to give an instance that has `count` of a node's GPUs or cores.
 
-        The instance gets a proportional share of the node, less what its pod's sidecar requests. The smallest share
-        among the `eligible` nodes is used, so that the pod fits on any of them. If the sidecar would take half of a
-        resource's share or more, that resource is omitted, and so is not limited.
+        An instance with a quarter of a node's GPUs, for example, gets a quarter of each resource, minus what its pod's
+        sidecar requests. If the `eligible` nodes differ, the smallest amount is used, so that the pod fits on any of
+        them.
+
+        If the sidecar would take half or more of the instance's amount of a resource, that resource is left out of the
+        result. The instance then has no limit on that resource.
         """
         resources = {}
         for resource, (scale, unit) in _DIVIDED_RESOURCES.items() if self._options.enforce_shares else ():

@@ -38,8 +38,9 @@ class NodeDevices:
     resource: str | None = None
     """The name by which a container requests these devices.
 
-    This is an extended resource, such as `nvidia.com/gpu`. If `claim_filter` is set, it is instead a device class of
-    DRA (Dynamic Resource Allocation).
+    This is normally the name of a Kubernetes extended resource, such as `nvidia.com/gpu`. If the node offers the
+    devices through DRA (Dynamic Resource Allocation), it is the name of a DRA device class instead. The field
+    `claim_filter` is set in that case.
     """
     claim_filter: str | None = None
     """The CEL expression that selects these devices in a DRA ResourceClaim."""
@@ -53,8 +54,8 @@ class NodeDevices:
     is_usable: bool = True
     """Whether pods can request these devices now.
 
-    This is false while the node's device plugin is down, as after a reboot. The devices are then known only from the
-    node's labels.
+    This is false while the node's device plugin is down, as after a reboot. The node's labels then still show that it
+    has the devices, but Kubernetes cannot allocate them.
     """
 
 

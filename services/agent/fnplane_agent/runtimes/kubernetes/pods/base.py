@@ -107,7 +107,8 @@ class KubernetesInstance(Instance):
     def leave_running(self) -> None:
         """Stop supervising the instance because the agent is exiting. A restarted agent takes it over.
 
-        This applies even to an instance that is stopping, because a pod finishes its calls without the agent's help.
+        The agent does not wait even for an instance that is in the middle of stopping, because the instance's pod
+        finishes its open calls without the agent's help.
         """
         self._agent_stopping.set()
         self.wake()
@@ -232,8 +233,9 @@ class KubernetesInstance(Instance):
     def _ship_logs(self, logs: dict[str, ContainerLog]) -> None:
         """Start sending the logs of the instance's containers to the control plane.
 
-        `logs` maps the name under which each log is stored to that log. It must include every current container,
-        because logs that are missing from it are forgotten.
+        `logs` has one entry for each container, keyed by the name under which the control plane stores that container's
+        log. It must include all of the instance's current containers, because the agent stops tracking a container that
+        is missing from it.
         """
         self._logs = logs
         self.log_shipping.forget_all_but(logs.keys())

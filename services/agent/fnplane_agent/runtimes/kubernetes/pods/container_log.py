@@ -44,7 +44,8 @@ class ContainerLog:
     def run_id(self) -> tuple[str, int] | None:
         """A value that identifies the container's latest run, and changes when the container restarts.
 
-        It consists of the pod's key in the informer and the restart count. It is None if the container has never run.
+        It is a pair of the pod's identifier and the container's restart count. It is None if the container has never
+        run.
         """
         status = self._status
         return (self._key, status.restart_count) if status and (self.started_state or status.last_state) else None
@@ -56,7 +57,8 @@ class ContainerLog:
     def follow(self, cursor: str, last: int | None = None) -> AsyncGenerator[LogLine, None]:
         """Yield the log's lines after the position `cursor`, with secrets masked.
 
-        Call this only once the pod is in the informer's cache.
+        Call this only after the container's pod has appeared in the agent's cache of pods, which a Kubernetes watch
+        fills.
         """
         return assemble_lines(self._fragments(cursor, last), self._secrets.masker, cursor)
 

@@ -60,8 +60,9 @@ class PodInstance(KubernetesInstance):
     async def _create_pod(self, pod: Pod | None) -> None:
         """Create the instance's pod if it does not exist yet, and then let it be scheduled.
 
-        A pod may need pull secrets or a ResourceClaim. The pod is their Kubernetes owner, so they can be created only
-        after it. A scheduling gate holds the pod back until they exist, and is removed here.
+        A pod may need pull secrets or a ResourceClaim. Those objects name the pod as their Kubernetes owner, so the pod
+        must be created first. It is created with a scheduling gate, which keeps it from being scheduled. This method
+        then creates the other objects, and removes the gate.
         """
         try:
             plan = self._cluster.plan(self.assignment, self._location)

@@ -85,10 +85,10 @@ class KnownSecrets:
 
     @property
     def _needs_fetch(self) -> bool:
-        """Whether the instance's secrets should be fetched now, because the agent's copy may be out of date.
+        """Whether the agent should fetch the instance's secrets now, so that it can mask them in the log.
 
-        The agent is not notified when a task's telemetry credentials change. For a task that exports telemetry, this
-        therefore becomes true every few seconds.
+        This is true if the agent does not have the current secrets. For a task that exports telemetry, it is also true
+        every few seconds, because the agent is not notified when the task's telemetry credentials change.
         """
         launch = self._assignment().launch
         is_polled = isinstance(launch, TaskLaunch) and bool(launch.telemetries)

@@ -38,10 +38,10 @@ class StartBlocker:
 
 
 def update_blocker(blocker: StartBlocker | None, event: Event) -> StartBlocker | None:
-    """Return the problem that keeps a pod from starting, such as a failed mount, in light of a new event.
+    """Given a new Kubernetes event about a pod, return the problem that now keeps the pod from starting.
 
-    `blocker` is the problem that was known before the event. Return None if there is no problem, or if the event shows
-    that the pod has got past it.
+    An example of such a problem is a failed volume mount. `blocker` is the problem that was known before the event, if
+    any. Return None if there is no problem, or if the event shows that the known problem is over.
     """
     if event.reason in _BLOCKER_REASONS:
         return StartBlocker(blocker.since if blocker else event.time, event.message)

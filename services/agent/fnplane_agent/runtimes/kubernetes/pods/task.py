@@ -55,7 +55,11 @@ class PodTask(PodInstance):
             await super()._stop_pod(pod)
 
     async def _monitor(self, pod: Pod) -> None:
-        """Tell the sidecar when the task's container exits, and end the instance once the sidecar has exited too."""
+        """Check the state of the task's pod, and end the instance if the task and its sidecar have both exited.
+
+        If only the task's container has exited, tell the sidecar so. The sidecar then sends the task's last results and
+        exits too.
+        """
         states = _container_states(pod)
         task_exit, sidecar = states.get(TASK_CONTAINER, {}).get("terminated"), states.get(SIDECAR_CONTAINER, {})
         sidecar_exit = sidecar.get("terminated")

@@ -21,7 +21,10 @@ CONFIG_ANNOTATION = "fnplane/brief"
 OUTPUTS_DIR = Path("/var/inf")
 SECRETS_DIR = Path("/var/secrets")
 PRIVATE_DIR = Path("/var/run/fnplane")
-"""The directory with the config, token and CA files. Only sidecars mount it, and the kubelet updates it."""
+"""The directory in which a pod's sidecar finds its configuration, its token and the CA certificates.
+
+The user's containers do not mount this directory. The kubelet keeps the files in it up to date.
+"""
 CONFIG_FILE, TOKEN_FILE, CA_FILE = "brief", "token", "ca.crt"
 
 FAILURE_EXIT_CODE = 3
@@ -70,5 +73,8 @@ class SidecarConfig(ApiModel):
 
     @property
     def worker_port(self) -> int:
-        """A port for the sidecar that the function does not use, as the containers of a pod share their ports."""
+        """The port on which the sidecar listens.
+
+        It is chosen to differ from the function's ports, because all containers of a pod share one network namespace.
+        """
         return next(port for port in (18010, 18011, 18012) if port not in self.assignment.launch.ports)

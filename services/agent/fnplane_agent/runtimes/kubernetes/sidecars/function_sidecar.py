@@ -43,7 +43,10 @@ def read_sidecar_config() -> SidecarConfig:
 
 
 async def fetch_initial_secrets(source: SecretSource, stop: asyncio.Event) -> None:
-    """Write the secret files from an init container, before the function starts. Raises `StartFailed`."""
+    """Fetch the instance's secrets and write them to files. An init container runs this before the function starts.
+
+    Raises `StartFailed` if the secrets cannot be fetched.
+    """
     assignment = read_sidecar_config().assignment
     try:
         async with asyncio.timeout(assignment.launch.startup_timeout.total_seconds()):
@@ -71,7 +74,10 @@ class _PodEndpoint:
 
 
 class FunctionSidecar:
-    """Takes calls for one function, checks its health, and serves the pod's probe, preStop hook and metrics."""
+    """The sidecar in a function's pod, which relays calls to the function and checks the function's health.
+
+    It also serves HTTP routes for the pod's probes, for its preStop hook and for Prometheus metrics.
+    """
 
     def __init__(self, config: SidecarConfig, bus: Bus, secrets: SecretSource, settings: WorkerSettings) -> None:
         launch = config.assignment.launch.as_function()
@@ -170,10 +176,11 @@ class FunctionSidecar:
         return Response(self._monitor.health.failure_reason, 200 if self._state is InstanceState.RUNNING else 503)
 
     async def _wait_until_drained(self, request: Request) -> Response:
-        """Handle the preStop hook of the function's container, by responding once the open calls have finished.
+        """Serve the preStop hook of the function's container, by responding once the open calls have finished.
 
-        This delays the function's SIGTERM. The route only waits and does not start the shutdown, so a stray request to
-        it is harmless.
+        The kubelet sends the function SIGTERM only after this response, so the function can finish those calls. A
+        request to this route only waits, and does not itself start a shutdown. It is therefore harmless if anyone else
+        sends one.
         """
         await self._drained.wait()
         self._hook_called.set()

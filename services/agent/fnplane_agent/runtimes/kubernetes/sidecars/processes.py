@@ -1,8 +1,8 @@
 """Lets a sidecar stop the task in its pod. The pod's containers share one process namespace.
 
-When a pod's grace period ends, Kubernetes kills all of its containers. If the pod had the task's grace period, the
-sidecar could have no time left to upload the task's files. The pod therefore gets a much longer one, and the sidecar
-itself kills the task when the task's grace period ends.
+A task that is told to stop has a grace period in which to exit. After that, the sidecar still needs time to upload the
+task's files. Kubernetes cannot enforce the task's grace period, because it would kill the sidecar along with the task.
+The pod therefore gets a much longer grace period, and the sidecar itself kills the task when the task's time is up.
 """
 
 import asyncio
@@ -18,10 +18,11 @@ _SIDECAR_UID = 65533
 
 
 def protect_from_signals() -> None:
-    """Stop the task from sending signals to the sidecar, by changing the sidecar's real user id.
+    """Prevent the task from sending signals to the sidecar, by changing the sidecar's real user id.
 
-    The two share a process namespace. A task that runs as root could otherwise kill the sidecar by accident, for
-    example with `pkill python`. The sidecar's effective user stays root.
+    The task and the sidecar share a process namespace. If both ran as root, the task could kill the sidecar by
+    accident, for example with `pkill python`. The sidecar's effective user stays root, so the sidecar keeps its own
+    permissions.
     """
     with suppress(PermissionError):
         os.setresuid(_SIDECAR_UID, -1, _SIDECAR_UID)
@@ -46,7 +47,10 @@ async def wait_or_kill(grace: timedelta) -> None:
 
 
 def _task_processes() -> list[psutil.Process]:
-    """Return the pod's live processes, except the sidecar's own and process 1, which holds the pod's namespaces."""
+    """Return the task's live processes.
+
+    These are all processes in the pod, except the sidecar's own and process 1, which is Kubernetes' `pause` process.
+    """
     excluded = {1, os.getpid(), os.getppid()}
     listed = psutil.process_iter(["ppid", "status"])
     return [

@@ -28,8 +28,9 @@ _PROBE_ROUTES = (Route("/ready", Response()), Route("/metrics", Response()))
 class ChartTaskSidecar:
     """The sidecar that reports progress and uploads files, in each pod of a task that is a Helm chart.
 
-    The sidecar learns of a shutdown in two steps. When the pod begins to stop, the kubelet calls the sidecar's preStop
-    hook. Once the chart's own containers have exited, the event `stop` is set.
+    The sidecar learns of a shutdown in two steps. First, when the pod begins to stop, the kubelet calls the sidecar's
+    preStop hook, which starts the task's grace period. Later, once the chart's own containers have exited, the
+    `asyncio.Event` named `stop` is set. The sidecar then finishes its uploads and exits.
     """
 
     def __init__(
@@ -66,8 +67,8 @@ class ChartTaskSidecar:
 class TaskSidecar:
     """The sidecar that reports progress and uploads files, for a task that is a single pod.
 
-    The event `stop` is set when the pod is deleted or evicted. At that moment the kubelet also sends SIGTERM to the
-    task, so the sidecar need not.
+    The constructor takes an `asyncio.Event` named `stop`, which is set when the pod is deleted or evicted. In that case
+    the sidecar does not send the task SIGTERM, because the kubelet has already done so.
     """
 
     app = Router(_PROBE_ROUTES)
@@ -97,9 +98,10 @@ class TaskSidecar:
         )
 
     async def run(self) -> None:
-        """Send the task's progress and result files to the control plane, until it has exited and all are sent.
+        """Send the task's progress and result files to the control plane, until the task has exited and all are sent.
 
-        If the task is not configured to upload results, return early when the pod is deleted or evicted.
+        If the pod is deleted or evicted, this goes on only for a task that is configured to upload its result files.
+        For any other task, it returns at once.
         """
         self._secrets_stale.set()
         refresh_secrets = self._secrets.keep_updated(self._config.assignment, self._secrets_stale, write_secrets)

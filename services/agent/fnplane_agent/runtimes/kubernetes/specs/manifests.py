@@ -24,9 +24,10 @@ SCHEDULING_GATE = {"name": "fnplane/belongings"}
 def instance_pod(plan: InstancePlan, namespace: Namespace, credentials: Sequence[RegistryLogin]) -> Manifest:
     """Return the manifest of an instance's pod.
 
-    The pod gets a scheduling gate if it needs pull secrets or a ResourceClaim. The pod is their Kubernetes owner, so
-    they can be created only after it, and the gate holds it back until then. A task's pod always gets the gate, so that
-    it cannot run before the control plane has recorded its start.
+    In two cases the pod has a scheduling gate, which keeps it from being scheduled until the agent removes the gate.
+    The first is a pod that needs pull secrets or a ResourceClaim. Those objects name the pod as their Kubernetes owner,
+    so they can be created only after the pod. The second is a task's pod, which must not run before the control plane
+    has recorded the task's start.
     """
     instance_id, launch = plan.assignment.instance_id, plan.launch
     sidecar_config = SidecarConfig.for_instance(plan.assignment, plan.location)

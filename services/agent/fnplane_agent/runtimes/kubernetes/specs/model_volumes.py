@@ -1,4 +1,7 @@
-"""Adds models and resources to a pod: a cache volume, an init container that fills it, and the mounts."""
+"""Gives a pod the models and resources (sets of downloaded files) that its instance needs.
+
+The pod gets a cache volume, an init container that downloads the files into that volume, and mounts of the files.
+"""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -24,13 +27,14 @@ SHARED_VOLUME = {"name": CACHE_MOUNT["name"], "persistentVolumeClaim": {"claimNa
 def with_models(
     spec: Manifest, launch: Launch, worker: Manifest, readers: Collection[str], options: ModelCacheOptions
 ) -> Manifest:
-    """Return the pod spec with an instance's models and resources mounted in the containers named in `readers`.
+    """Return the pod spec with the instance's models and resources (downloaded files) added.
 
-    An init container is added to download the files. It is a copy of `worker`, which must be a container spec that has
-    the instance's credentials, as the sidecar's does.
+    The files are mounted in the containers that `readers` names. An init container is added to download them. Its spec
+    is copied from `worker`, which must be a container spec with the instance's credentials, such as the sidecar's.
 
-    A pod can mount the shared model cache only if it is in the same namespace as the cache's PersistentVolumeClaim. For
-    any other pod, pass `options` with the cache disabled.
+    The files are normally stored in the cluster's shared model cache. A pod in another namespace cannot mount that
+    cache's PersistentVolumeClaim. For such a pod, pass `options` with the cache disabled, and the files go to a volume
+    of the pod's own.
     """
     if not launch.artifacts:
         return spec

@@ -57,8 +57,9 @@ def policy_manifest(meta: Manifest, spec: Manifest) -> Manifest:
 def chart_policies(shared: Mapping[str, Manifest], instance_id: str, *, has_sidecars: bool) -> dict[str, Manifest]:
     """Return the NetworkPolicy specs for a Helm chart's namespace, keyed by policy name.
 
-    The chart's pods may reach each other, and the worker pod that relays calls may reach them. The chart's pods may
-    reach the control plane only if fnplane has added its own containers to them (`has_sidecars`).
+    The chart's pods may reach each other, and the worker pod that relays calls may reach them. They may reach the
+    control plane only if `has_sidecars` is true. That flag says that fnplane has added containers to the pods, to
+    download models or upload a task's results.
     """
     same_namespace: Manifest = {"podSelector": {}}
     worker_pod = {"podSelector": {"matchLabels": {CHART_LABEL: instance_id}}}
@@ -104,10 +105,12 @@ def base_policies(options: NetworkOptions, control_plane_rules: list[Manifest]) 
 
 
 async def _allowed_host_rule(kubernetes: KubernetesClient, allowance: AllowedHost) -> Manifest | None:
-    """Return the egress rule for one entry of the `allowed_hosts` setting, or None if it has no usable address.
+    """Return the egress rule that lets instances' pods reach one entry of the `allowed_hosts` setting.
 
-    A sidecar needs such a rule to export telemetry to a private host. The function gets the same access, because a
-    NetworkPolicy applies to the whole pod.
+    Return None if the entry is a host name for which no usable IP address is found.
+
+    A pod's sidecar needs such a rule in order to export telemetry to a private host. A NetworkPolicy applies to the
+    whole pod, so the function can reach that host too.
     """
     host, port = allowance.host, allowance.port
     if not isinstance(host, str):

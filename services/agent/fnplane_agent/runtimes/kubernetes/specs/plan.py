@@ -32,8 +32,9 @@ KAI_QUEUE = "default-queue"
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 """The environment variable through which NVIDIA's device plugin gives a container its GPUs.
 
-Tenants must not control it, or they could take other GPUs. A value in the pod spec would override the plugin's value.
-In a container that requests no GPU, the plugin sets nothing, so a value from the image would take effect.
+A user who could set this variable could take other GPUs of the node, and there are two ways to set it. A value in the
+pod spec overrides the plugin's value, so the agent removes any value that the user gave. A value in the image takes
+effect if the container requests no GPU, so the agent sets the variable to `void` in such a container.
 """
 REQUIRED_AFFINITY = "requiredDuringSchedulingIgnoredDuringExecution"
 PREFERRED_AFFINITY = "preferredDuringSchedulingIgnoredDuringExecution"
@@ -102,10 +103,10 @@ class InstancePlan(ABC):
 
     @property
     def labels(self) -> dict[str, str]:
-        """The labels of the instance's pods.
+        """The labels of the instance's pods, which identify the instance, its GPU model and what it runs.
 
-        The account, function, version and task ids each appear under two spellings, such as `function-id` and
-        `FUNCTION_ID`.
+        The ids of the account, function, version and task each have two labels with the same value. One has a name like
+        `function-id`, and the other a name like `FUNCTION_ID`.
         """
         ids = {name.replace("_", "-"): id for name, id in self.launch.ids.items()} | {ACCOUNT_LABEL: self.account_label}
         instance_id = self.assignment.instance_id
@@ -128,9 +129,11 @@ class InstancePlan(ABC):
     def affinity(self) -> Manifest:
         """The affinity rules of the instance's pods.
 
-        They select nodes that suit the instance type, and prefer nodes that already run instances on the same GPU
-        model. If the cluster isolates instances or accounts, they also keep the pods off nodes that run a different
-        instance or account.
+        The pods must run on nodes that suit the instance type. They prefer nodes that already run instances with the
+        same GPU model, which leaves other nodes wholly free for large instances.
+
+        If the cluster is configured to isolate instances, the pods may not share a node with another instance. If it is
+        configured to isolate accounts, they may not share a node with another account's instance.
         """
         terms = [
             {"matchExpressions": [_label_requirement(*label) for label in selector]}
@@ -199,9 +202,10 @@ class InstancePlan(ABC):
         return UNBUFFERED_ENV | user_variables | identity_values | ({} if has_gpus else {VISIBLE_DEVICES: "void"})
 
     def named_volumes(self) -> list[Manifest]:
-        """Return the pod volumes for the cluster's named volumes that the function or task asks for.
+        """Return the pod spec's `volumes` entries for the volumes that the function or task asks for by name.
 
-        Raises `StartFailed` if a volume does not exist, or the account may not mount it.
+        The cluster's administrator configures which such volumes exist. Raises `StartFailed` if a requested volume does
+        not exist, or the account may not mount it.
         """
         return [self._named_volume(mount.name) for mount in self.launch.volumes]
 
@@ -244,8 +248,8 @@ class FunctionPlan(InstancePlan):
     def tolerations(self) -> list[Manifest]:
         """The tolerations of a function's pods.
 
-        Besides those that every instance has, they limit how long a pod stays on a node that is down. Kubernetes then
-        evicts the pod soon, so that the instance can be replaced.
+        The list has the tolerations that all instances get, and also short ones for a node that is down. Kubernetes
+        therefore evicts the pod from such a node sooner than by default, and the instance can be replaced.
         """
         return [*super().tolerations, *lost_node_tolerations(_NODE_LOST_SECONDS)]
 

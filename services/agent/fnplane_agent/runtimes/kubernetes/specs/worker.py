@@ -19,7 +19,11 @@ _DAY_SECONDS = 24 * 3600
 
 
 def container(plan: InstancePlan, name: str, mounts: list[Manifest], *options: str) -> Manifest:
-    """Return a container that runs `fnplane worker` with `options`. Its pod must include `volumes(plan)`."""
+    """Return the spec of a container that runs `fnplane worker`, with `options` as its command-line arguments.
+
+    The container mounts the volumes that this module's `volumes` function returns, so the caller must add those to the
+    pod.
+    """
     stop_capabilities = ("KILL", "SETUID") if plan.launch.uploads else ()  # See `sidecars.processes`.
     return {
         "name": name,
@@ -40,7 +44,11 @@ def container(plan: InstancePlan, name: str, mounts: list[Manifest], *options: s
 
 
 def volumes(plan: InstancePlan) -> list[Manifest]:
-    """Return the worker's volumes: scratch space, and a projection of its token, config and CA certificates."""
+    """Return the two volumes that fnplane's worker container mounts.
+
+    One is empty scratch space. The other is a projected volume with the worker's service account token, its
+    configuration and the control plane's CA certificates.
+    """
     audience = f"{WORKER_AUDIENCE_PREFIX}{plan.settings.cluster_id}"
     annotation = {"fieldPath": f"metadata.annotations['{contract.CONFIG_ANNOTATION}']"}
     # The kubelet renews a token at least daily, but stops once the pod is being deleted.
