@@ -35,9 +35,10 @@ class AccountLookup(ApiModel):
     """
 
     nca_id: str | None = None
-    """The account's id. It is absent if no account was found.
+    """The id of the account that was found, or absent if none was.
 
-    It is an empty string if the lookup was by client id, and that client has been removed from its account.
+    A lookup can also be by client id, which is the subject of an external identity provider's tokens. If that client
+    once belonged to an account and was removed from it, the value is an empty string.
     """
 
 
@@ -52,8 +53,8 @@ class AccountGenerationLookup(AccountLookup):
     deleted: bool = False
     """Whether the account is deleted.
 
-    It is also true if the lookup gave a token's issue time as `issuedAt`, and an account with this id was deleted after
-    that time.
+    A lookup can give a token's issue time as `issuedAt`. If an account with this id was deleted after that time, the
+    token belongs to the deleted account. This field is then true even if a new account has taken the id.
     """
 
 
@@ -61,7 +62,11 @@ class AccountState(ApiModel):
     """Tells `apikeys` that an account was deleted, or that a new account has taken its id."""
 
     serial: Integer
-    """A counter that increases with each change to the account. `apikeys` uses it to ignore outdated messages."""
+    """A counter that increases with each change to the account.
+
+    The `api` service sends account states to the `apikeys` service. `apikeys` compares this counter with the stored
+    one, and ignores a state that arrives after a newer one.
+    """
     generation: Integer
     """The number of earlier accounts, now deleted, that had the same id as this account."""
     deleted: bool

@@ -60,9 +60,10 @@ class AgentOffer(ApiModel):
     k8s_version: Annotated[str, Field(max_length=64)] | None = Field(None, alias="k8sVersion")
     """The cluster's Kubernetes version, if it runs Kubernetes."""
     firewall_trouble: Annotated[str, Field(max_length=1000)] | None = None
-    """Why the agent cannot firewall containers off from the host and from link-local addresses.
+    """The error that keeps the agent from setting up its firewall, if any.
 
-    While this is set, the cluster runs containers only for the account that owns the cluster.
+    The firewall blocks containers from reaching the host and link-local addresses. While this field is set, the cluster
+    therefore runs containers only for the account that owns the cluster.
     """
 
 
@@ -99,17 +100,19 @@ class Assignments(ApiModel):
     attributes: list[str] = Field(default_factory=list)
     """The attributes that the cluster was registered with. An attribute is a label that a deployment can require."""
     steady: bool = False
-    """Whether the agent may cache this list of assignments until `serial` changes.
+    """Whether the agent may cache this list of the instances to run, and reuse it until `serial` changes.
 
-    The instance states that the agent itself reports can still change in the meantime, without a new `serial`.
+    `serial` is the list's version number. It does not increase when the agent itself reports an instance's new state,
+    so the instance states in a cached list can be outdated.
     """
     unchanged: bool = False
     """Whether the agent's cached list of assignments is still current. If so, `assignments` is left empty."""
     rest_seconds: float = 0
-    """How many seconds the agent should wait before it polls again, unless it is notified of a change.
+    """How many seconds the agent should wait before it next asks for the list of instances to run.
 
-    A control plane with many clusters sets this to reduce its load. While it is set, the agent also stops resending its
-    offer (the report of the cluster's resources and status) if the offer has not changed.
+    The agent asks sooner if it is notified of a change. A control plane with many clusters sets this field to reduce
+    its own load. While the value is above 0, the agent also sends its report of the cluster's resources and status only
+    when that report has changed.
     """
 
 
@@ -157,9 +160,15 @@ class LogBatch(ApiModel):
     id: Annotated[Text, Field(max_length=64)] = ""
     """Identifies the batch. A batch that is resent has the same id."""
     place: Annotated[Text, Field(max_length=128)] = ""
-    """The position in the runtime's log just after this batch's lines. The next batch starts reading there."""
+    """The position just after this batch's lines in the instance's original log on the cluster.
+
+    The agent continues reading that log from this position for its next batch.
+    """
     lines: list[tuple[Annotated[int, Field(ge=0, lt=2**57)], str | None]] = Field([], max_length=MAX_LOG_LINES)
-    """Pairs of a time, in microseconds since 1970, and a line. A null line marks lines that were dropped."""
+    """The log lines, each as a pair of its time (in microseconds since 1970) and its text.
+
+    A pair whose text is null marks a gap where lines were dropped.
+    """
 
 
 class LogPosition(ApiModel):

@@ -85,7 +85,7 @@ class KeyEvaluationResponse(BaseModel):
     namespace: str
     """The API that the key was checked for: `nvcf` for functions, or `nvct` for tasks.
 
-    It selects which of the key's policies applies.
+    An API key can have a separate policy (a set of permissions) for each API. The check used the policy for this API.
     """
     rule_name: str
     """The name of the authorization rule that was evaluated, which is always `apikey.allow`."""

@@ -34,19 +34,20 @@ IdleTimeout = Annotated[Duration, Field(ge=timedelta(seconds=1))]
 
 
 def sweep_seconds(idle_timeout: timedelta) -> float:
-    """Return the seconds between sweeps of a cache of downloaded models and resources.
+    """Return how many seconds to wait between cleanups of the cache of downloaded models and resources.
 
-    A sweep evicts the entries that have been unused for `idle_timeout`. It also notes which entries are in use, so it
-    has to run several times within that timeout.
+    A cleanup evicts the entries that have been unused for `idle_timeout`. It also records which entries are still in
+    use, so it must run several times within that timeout. The interval is a quarter of the timeout, and at most an
+    hour.
     """
     return min(idle_timeout / 4, timedelta(hours=1)).total_seconds()
 
 
 class ArtifactKind(CaseInsensitiveEnum):
-    """Whether an artifact is a model or a resource.
+    """Whether a download for an instance (an artifact) is a model or a resource.
 
-    The value, `models` or `resources`, is the name of the definition's field that lists such artifacts. It is also the
-    name of the directory that they are downloaded into.
+    The enum's value, `models` or `resources`, has two uses. It names the field that lists such artifacts in a
+    function's or task's definition. It also names the directory that they are downloaded into.
     """
 
     MODEL = "models"
@@ -116,10 +117,10 @@ def artifact_secrets_path(account: str, kind: ArtifactKind, registry: str) -> st
 
 
 def artifacts_of(models: Iterable[ArtifactEntry] | None, resources: Iterable[ArtifactEntry] | None) -> list[Artifact]:
-    """Return the artifacts to download for the given models and resources.
+    """Return the artifacts to download for a function's or task's `models` and `resources`.
 
-    Entries without a `uri` are skipped. An LLM function uses such an entry to name a model that its container serves
-    without a download by fnplane.
+    An entry without a `uri` has nothing to download, and is skipped. An LLM function uses such an entry only to name a
+    model that its container already has or fetches by itself.
     """
     return [
         Artifact(kind=kind, name=entry.name, version=entry.version or "", uri=entry.uri)
@@ -148,10 +149,13 @@ def check_artifacts(artifacts: Sequence[Artifact]) -> None:
 
 
 def parse_artifact_uri(uri: str) -> ArtifactSource:
-    """Parse an artifact's URI, or raise `ValueError`.
+    """Parse the URI of a model or resource to download, or raise `ValueError`.
 
-    fnplane's download options follow a `#` instead of a `?`, because the query of an `https` URI is sent to the server.
-    The error's message has no subject, as in "must begin with hf://". The caller puts "the uri of NAME" before it.
+    In the URI, fnplane's own download options follow a `#`. They cannot follow a `?`, because the query of an `https`
+    URI is sent to the server.
+
+    The error's message is the end of a sentence, such as "must begin with hf://". The caller completes the sentence by
+    putting "the uri of NAME" before it.
     """
     address, _, fragment = uri.partition("#")
     scheme, _, rest = address.partition("://")

@@ -32,7 +32,10 @@ class SecretsAssertion(ApiModel):
 
 
 class ChartAssertion(ApiModel):
-    """The content of an assertion (a signed token) that lets an agent ask `reval` to render one Helm chart."""
+    """The content of a signed token (an assertion) that permits the rendering of one Helm chart.
+
+    A cluster's agent sends the token to `reval`, the service that validates and renders charts.
+    """
 
     helm_chart: str
     """The URL of the chart that may be rendered."""
@@ -62,12 +65,16 @@ class Delegation(ApiModel):
     nca_id: str
     """The account that the token acts for."""
     subject: str
-    """The subject (user) of the credential that requested this delegated token.
+    """The user who requested this delegated token, given as the subject of that user's own credential.
 
-    Calls with the token count against that user's rate limit, so the token cannot pose as another user.
+    Calls that are made with the delegated token count against this user's rate limit. Requesting a token is therefore
+    not a way to pose as another user.
     """
     client_id: str
-    """The name that the requester gave to the token's recipient. It is passed to the function with each call."""
+    """A name for the recipient of this delegated token, chosen by the user who requested the token.
+
+    The function receives this name with each call that is made with the token.
+    """
     intended_functions: list[IntendedFunction]
     """The functions that the token may call."""
     expires_at: int
@@ -76,9 +83,10 @@ class Delegation(ApiModel):
     The JWT's own `exp` claim can be slightly later, because the signer computes `exp` from the moment of signing.
     """
     generation: int = 0
-    """The number of earlier accounts, now deleted, that had the same id as the token's account.
+    """Distinguishes the token's account from other accounts that have had the same id.
 
-    Once the account is deleted the token is refused, even if a new account takes the id.
+    An account id can be reused after a deletion, and this number counts the earlier accounts with the id. A new account
+    has a higher number, so the token does not work for it.
     """
     key: str = ""
     """A hash that identifies the API key that requested this delegated token, if an API key did.
@@ -86,16 +94,17 @@ class Delegation(ApiModel):
     Revoking that key also revokes the token.
     """
     issuer: str = ""
-    """The identity provider that issued the credential with which this delegated token was requested, if any.
+    """The external identity provider, if any, whose token was used to request this delegated token.
 
     If fnplane stops trusting that provider, the delegated token stops working.
     """
 
 
 class AssertionOrigin(ApiModel):
-    """Records which cluster obtained an assertion (a signed token), and with which of its keys.
+    """Records which cluster's agent obtained an assertion (a signed token that grants one narrow right).
 
-    Revoking the keys with which that cluster authenticates also revokes the assertion.
+    It also records how often the cluster's authentication keys had been revoked by then. A later revocation of those
+    keys can therefore be detected, and it revokes the assertion too.
     """
 
     cluster_id: UUID
@@ -112,7 +121,11 @@ class AssertionOrigin(ApiModel):
 
 
 class ClusterAssertion(ExtensibleModel):
-    """The fields that the content of every assertion (a signed token that grants one narrow right) may have."""
+    """The content of an assertion (a signed token that grants one narrow right) that a cluster's agent obtains.
+
+    Only `origin`, which says who obtained it, is declared. The permissions depend on the assertion's purpose, and are
+    kept as extra fields.
+    """
 
     origin: AssertionOrigin | None = None
     """The cluster that obtained the assertion. Present only if `icms` issued it to a cluster."""

@@ -24,7 +24,10 @@ class AuditLogEntry(ExtensibleModel):
     subject: str
     """The API key's owner or the token's subject."""
     subject_nca_id: str
-    """The account of the user who made the request. It differs from `ncaId` if an admin acted for another account."""
+    """The account of the user who made the request.
+
+    `ncaId` is the account that the request acted on. The two differ if an admin acted for another account.
+    """
     via: str = ""
     """How the subject authenticated: the token's issuer, or the last characters of the API key."""
     service: str

@@ -75,9 +75,9 @@ class ChartValidationRequest(ApiModel):
     configuration: Values = Field(default_factory=dict)
     """The Helm values to render the chart with."""
     release_name: _Name = RELEASE_NAME
-    """Despite its name, this does not set the Helm release name, which is fixed.
+    """The Kubernetes namespace to render the chart for, if `namespace` is not given.
 
-    It is used only as the Kubernetes namespace when `namespace` is not given.
+    Despite its name, this field does not set the Helm release name. fnplane uses the same release name for every chart.
     """
     namespace: _Name = ""
     """The namespace to render the chart for."""

@@ -52,9 +52,11 @@ class ChartPolicy(ExtensibleModel):
     """Additional Kubernetes object types that the chart may create."""
 
     def excess_over(self, allowed: "ChartPolicy") -> list[str]:
-        """Return a description of each permission that this policy asks for and `allowed` does not grant.
+        """Return a description of each permission that this chart policy asks for and `allowed` does not grant.
 
-        `allowed` is the cluster's policy. A permission is either an extra object type or the `Unrestricted` rule set.
+        A chart policy says what a Helm chart may contain, and `allowed` is the policy that a cluster permits. A policy
+        can ask for two kinds of permission: extra Kubernetes object types, and the looser validation rules named
+        `Unrestricted`.
         """
         allowed_types = set(map(str, allowed.extra_kubernetes_types))
         types = [f"the type {it}" for it in self.extra_kubernetes_types if str(it) not in allowed_types]

@@ -81,9 +81,10 @@ class ClusterView(ApiModel):
     authorized_nca_ids: list[str] = Field(alias="authorizedNCAIds")
     """The accounts that are authorized to use the cluster, or `*` for all."""
     pending_nca_ids: list[str] = Field(default_factory=list, alias="pendingNCAIds")
-    """The accounts that are allowed to use the cluster, but have not accepted that offer or have withdrawn from it.
+    """The accounts that the cluster's owner has offered the cluster to, but that cannot use it at present.
 
-    Only the cluster's owner sees this list.
+    Each of them either has not accepted the offer, or has withdrawn from the cluster. Only the cluster's owner sees
+    this list.
     """
     cloud_provider: str
     """Where the cluster is hosted."""
@@ -106,9 +107,10 @@ class ClusterView(ApiModel):
     trouble: str | None = None
     """Why the cluster's agent cannot start any instance."""
     firewall_trouble: str | None = None
-    """Why the agent cannot firewall containers off from the host.
+    """The error that keeps the cluster's agent from setting up its firewall, if any.
 
-    While this is set, the cluster runs containers only for the account that owns the cluster.
+    The firewall blocks containers from reaching the host. While this field is set, the cluster therefore runs
+    containers only for the account that owns the cluster.
     """
     nvca_last_connected: datetime | None = None
     """When the cluster's agent was last in contact."""
@@ -179,7 +181,10 @@ class GpuLimit(ApiModel):
     """An account's limit on GPUs, as `api` sends it to `icms`."""
 
     serial: Integer
-    """A counter that increases with each change of the limit. `icms` uses it to ignore outdated messages."""
+    """A counter that increases with each change of the account's GPU limit.
+
+    The `icms` service compares it with the stored counter, and ignores a limit that arrives after a newer one.
+    """
     gpus: Integer | None = None
     """The maximum number of GPUs in use at once. Absent if there is no limit."""
 
@@ -188,9 +193,10 @@ class AccountRelease(ApiModel):
     """A request that `icms` remove a deleted account's access to clusters and its GPU reservations."""
 
     generation: Integer
-    """The number of earlier accounts that had the same id as the deleted account.
+    """Identifies the deleted account whose cluster access is being removed, by counting earlier accounts with its id.
 
-    Ids can be reused, so this number keeps a delayed retry from affecting a newer account with the same id.
+    An account id can be reused after a deletion. This number keeps a delayed retry of the request from removing the
+    access of a newer account with the same id.
     """
 
 
@@ -202,10 +208,10 @@ class ClusterNames(ApiModel):
 
 
 def require_offered_type(field: str, placement: Placement, clusters: list[ClusterView]) -> tuple[Gpu, InstanceType]:
-    """Return the GPU and instance type that `placement` asks for, if one of `clusters` offers them.
+    """Return the GPU and instance type that `placement` asks for, or raise `Invalid` if no cluster offers them.
 
-    Otherwise raise `Invalid`. `field` is the name of the request's field to mention in the error. Free capacity is not
-    checked.
+    `placement` is a request's choice of GPU, instance type and clusters. `clusters` are those that the account may use.
+    `field` is the name of the request's field to mention in the error. Free capacity is not checked.
     """
     if not clusters:
         raise Invalid(f"No cluster is registered for this account. {_SEE_OFFERS}")

@@ -61,7 +61,11 @@ class EnvironmentVariable(ExtensibleModel):
 
 
 class ProgramLaunchFields(TypedDict):
-    """The fields of a launch (an agent's instructions for starting an instance) that `Program` supplies."""
+    """The type of the dictionary that `Program.launch_fields` returns.
+
+    It describes the program that a function or task runs. Its entries become fields of a launch, which is an agent's
+    instructions for starting an instance.
+    """
 
     account: str
     name: str

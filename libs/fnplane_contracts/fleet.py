@@ -23,13 +23,20 @@ class WorkloadSpec(ScalingSettings):
     deployment_id: UUID
     """The id of the deployment that the workload belongs to."""
     generation: int
-    """A counter that increases with each change to the deployment. `icms` uses it to ignore outdated writes."""
+    """A counter that increases with each change to the deployment.
+
+    The `icms` service stores this specification only if the counter is higher than the stored one, so that a late write
+    cannot undo a newer one.
+    """
     launch: Launch
     """What each instance runs."""
     placement: Placement
     """Where the instances may run."""
     preferred_order: int = 1
-    """This workload's rank when its deployment scales up. Workloads with lower numbers get instances first."""
+    """The rank of this workload (the instances of one GPU specification) among those of its deployment.
+
+    When the deployment scales up, workloads with lower numbers get new instances first.
+    """
     autoscaling: Autoscaling | None = None
     """The deployment's custom autoscaling rules, in NVCF's format. If absent, fnplane's default policy applies."""
 
@@ -85,13 +92,16 @@ class WorkloadView(ApiModel):
     instances: list[InstanceView]
     """The instances that have not ended."""
     failure: Failure | None = None
-    """Why fewer instances are running than are wanted. Absent if the missing instances are merely still starting."""
+    """Why fewer instances are running than the desired number.
+
+    It is absent if no instance is missing, or if the missing ones are only still starting.
+    """
     all_failed: bool = False
     """Whether every wanted instance has failed to start, or has no cluster to start on."""
     stalled: bool = False
-    """Whether instances are wanted, but none is running or starting and none can be started right now."""
+    """Whether the workload needs instances, but has none running or starting, and cannot start one right now."""
     blocked: int = 0
-    """How many of the wanted instances either fail to start, or cannot start because no cluster has room."""
+    """How many of the desired instances either keep failing to start, or cannot be placed on any cluster."""
     steady_seconds: float | None = None
     """The seconds since `wanted` (the desired instance count) last changed. Absent if it never has.
 
@@ -100,7 +110,10 @@ class WorkloadView(ApiModel):
     removed: bool = False
     """Whether the workload has been removed."""
     completed: bool = False
-    """Whether the workload is a task that exited with code 0. If a task ends in any other way, `allFailed` is true."""
+    """Whether this workload runs a task, and the task's program exited with code 0.
+
+    If a task ends in any other way, this field stays false and `allFailed` is true instead.
+    """
 
     def count(self, *states: InstanceState) -> int:
         return sum(instance.state in states for instance in self.instances)
@@ -125,16 +138,18 @@ class ScaleRequest(ApiModel):
     if_wanted: Integer
     """The desired instance count that the caller last read.
 
-    If the workload's desired count no longer equals this, the request has no effect.
+    The request sets a new count only if the stored count still equals this value. Otherwise another writer has changed
+    the count first, and the request has no effect.
     """
     reason: Annotated[str, Field(max_length=500)]
     """Why the number is changing. It is recorded in the version's events."""
 
 
 class KnownWorkers(ApiModel):
-    """Tells `icms` which worker lists the caller has cached, so that unchanged lists are not sent again.
+    """A request for the instances that may receive calls, which names the lists that the caller has cached.
 
-    Each cluster has one list, which names the instances whose workers may be sent calls.
+    The `icms` service keeps one list of such instances for each cluster. The request gives the revision of each cached
+    list, so that `icms` need not send an unchanged list again.
     """
 
     revisions: dict[UUID, str] = Field(default_factory=dict)
@@ -145,7 +160,10 @@ class ClusterWorkers(ApiModel):
     """The instances of one cluster whose workers may be sent calls."""
 
     revision: str
-    """The revision of this cluster's list of instances. A caller sends it back to avoid refetching the same list."""
+    """Identifies the current content of this cluster's list of the instances that may receive calls.
+
+    A caller sends this value back in its next request. If the list has not changed, the response then omits it.
+    """
     instance_ids: list[str] | None = None
     """The ids of the instances. Absent if the caller already has this revision."""
 
@@ -168,7 +186,11 @@ class VersionFingerprints(ApiModel):
     """A fingerprint of each version's workloads, for finding the versions that changed."""
 
     marks: dict[UUID, int]
-    """A fingerprint for each version id: a number that changes when the version's workloads or instances change."""
+    """A checksum of each function version's state, by version id.
+
+    The checksum changes when the version's desired state or its instances change. A caller compares it with an earlier
+    value to detect a change.
+    """
 
 
 class WorkloadEvents(ApiModel):

@@ -20,10 +20,10 @@ class InstanceBounds(NamedTuple):
     max_instances: int
 
     def may_use(self, cluster: ClusterView) -> bool:
-        """Return whether the workload may run on a cluster.
+        """Return whether the instances of this deployment or task are allowed to run on `cluster`.
 
-        The cluster must offer the instance type, and must match any cluster group, cluster names, zones and regions
-        that the workload asks for.
+        The cluster must offer their instance type. It must also match any cluster group, cluster names, zones and
+        regions that were requested for them.
         """
         placement = self.placement
         return (
@@ -42,7 +42,10 @@ class _UsageSums(ApiModel):
 
 
 class ClusterUsage(_UsageSums):
-    """The summed minimum and maximum instance counts of the workloads that are allowed to run on one cluster."""
+    """The instance counts that an account has asked for and that could run on one cluster.
+
+    The minimum counts are summed, and so are the maximum counts, over everything that is allowed to run there.
+    """
 
     cluster_id: UUID
     """The cluster's id."""
@@ -66,7 +69,10 @@ class InstanceTypeUsageSums(_UsageSums):
     instance_type: str
     """The name of the instance type."""
     placements: list[ClusterUsage]
-    """The summed minimum and maximum instance counts for each cluster that these instances may run on."""
+    """The same sums of minimum and maximum instance counts, broken down by cluster.
+
+    Instances that are allowed to run on several clusters are counted for each of those clusters.
+    """
 
 
 class GpuUsage(ApiModel):

@@ -35,8 +35,8 @@ class Timeouts(ExtensibleModel):
 class InstanceSettings(Timeouts):
     """The deployment settings that agents apply to instances, and that can be changed after deploying.
 
-    A field that is declared here is inherited by a GPU specification, by the `PATCH` request for a specification, and
-    by `FunctionLaunch`.
+    Three models inherit from this class: a deployment's GPU specification, the `PATCH` request that changes one, and
+    `FunctionLaunch`, which agents receive. A new setting therefore has to be declared only here.
     """
 
 
@@ -66,9 +66,10 @@ class BaseLaunch(Timeouts):
     kind: ClassVar[str]
     """The word for what is launched, as users read it: "function" or "task"."""
     runs_once: ClassVar[bool]
-    """Whether an instance must never be started twice, which is true for tasks.
+    """Whether an instance must never be started twice. This is true for a task, and false for a function.
 
-    The agent records such an instance before starting it, and leaves it running when the agent itself stops.
+    The agent saves a record of such an instance before starting it, so that a restarted agent does not start it again.
+    When the agent itself stops, it leaves the instance running.
     """
 
     account: str
@@ -125,10 +126,10 @@ class BaseLaunch(Timeouts):
 
     @property
     def tenant(self) -> str:
-        """The name under which a cluster keeps the account's data.
+        """The name under which a cluster caches data for the instance's account, such as downloaded models.
 
-        An account id can be reused after a deletion. This name differs for each account that has had the id, so that a
-        new account does not get a deleted account's data.
+        The account's id alone would not do, because an id can be reused after a deletion. This name differs for each
+        account that has had the id, so that a new account does not get a deleted account's data.
         """
         return f"{self.account}/{self.account_generation}" if self.account_generation else self.account
 
@@ -164,9 +165,10 @@ class BaseLaunch(Timeouts):
         return self
 
     def _add_placeholders(self, placeholders: dict[str, object]) -> None:
-        """Add dummy values for the JSON fields that only the other kind of launch uses.
+        """Add dummy values for the JSON fields that do not apply to this kind of launch.
 
-        Function launches and task launches share one JSON format, so a task's JSON has `port: 0`, for example.
+        A launch describes how to start an instance of either a function or a task, and both kinds share one JSON
+        format. For example, a task listens on no port, so its JSON gets `port: 0`.
         """
         if (extra := self.model_extra) is not None:
             extra.update(placeholders | extra)
@@ -224,7 +226,11 @@ class TaskLaunch(BaseLaunch):
     drain_timeout: Duration
     """The time that a stopping task has to exit between SIGTERM and SIGKILL, as an ISO 8601 duration."""
     options: TaskOptions = Field(alias="task")
-    """The settings that only a task has. Their presence in the JSON distinguishes a task's launch from a function's."""
+    """The settings that only a task has.
+
+    They are stored in the JSON field `task`. A parser uses that field to distinguish the instructions for starting a
+    task from those for starting a function.
+    """
 
     def model_post_init(self, context: Any) -> None:
         self._add_placeholders({"functionId": str(self.id), "port": 0, "health": None, "maxConcurrency": 1})
@@ -250,7 +256,10 @@ def _kind_of(launch: object) -> str:
 
 
 def _merged_schema(schema: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-    """Describe function launches and task launches as one object in OpenAPI, because they share one JSON format."""
+    """Return one OpenAPI schema that covers both kinds of launch, because they share one JSON format.
+
+    A launch is an agent's instructions for starting an instance, either of a function or of a task.
+    """
     function, task = (handler.resolve_ref_schema(kind) for kind in handler(schema)["oneOf"])
     return function | {
         "title": "Launch",
@@ -265,4 +274,7 @@ Launch = Annotated[
     Discriminator(_kind_of),
     GetPydanticSchema(get_pydantic_json_schema=_merged_schema),
 ]
-"""A function's launch or a task's launch. JSON whose `task` field is not null is parsed as a task's."""
+"""An agent's instructions for starting an instance, either of a function or of a task.
+
+JSON is parsed as `TaskLaunch` if its `task` field is not null, and otherwise as `FunctionLaunch`.
+"""

@@ -6,9 +6,10 @@ from pathlib import Path
 
 BOOTSTRAP_SECRET_FILE = "bootstrap-secret"
 URL_FILE = "url"
-"""The file, in a data directory, that holds the URL of the `fnplane up` process that uses the directory.
+"""The file in which a running `fnplane up` records its URL, inside its data directory.
 
-The URL is valid only while that process holds a lock on the file.
+The process holds a lock on the file for as long as it runs. If the file is not locked, the URL is outdated and must not
+be used.
 """
 CA_PATH_FILE = "trusted"
 """The file that holds the path of the certificate that clients should trust, if `fnplane up` serves TLS."""

@@ -16,9 +16,10 @@ _HTTP_URL = re.compile(r"https?://\S+")
 
 
 class ConfigurationError(ValueError):
-    """An issuer's OpenID configuration cannot be used.
+    """An identity provider's OpenID configuration cannot be used.
 
-    The message is written to follow the issuer's name, as in "its OpenID configuration is not JSON".
+    The message does not name the provider, as in "its OpenID configuration is not JSON". The code that reports the
+    error puts the provider's name before the message.
     """
 
 
@@ -61,10 +62,11 @@ class ProviderConfiguration:
 
     @classmethod
     def parse(cls, content: bytes, issuer: str, *, ignore_trailing_slash: bool = False) -> Self:
-        """Parse the OpenID configuration that was fetched from `issuer`, and check its `issuer` field.
+        """Parse the OpenID configuration that was fetched from the URL `issuer`.
 
-        That field must equal `issuer` exactly, because a token's `iss` claim is also compared exactly. Pass
-        `ignore_trailing_slash` to allow a difference in the trailing slash, when a user typed `issuer` by hand.
+        The configuration's own `issuer` field must equal that URL exactly, because a token's `iss` claim is also
+        compared exactly. With `ignore_trailing_slash`, the two may differ by a trailing slash. Use that option if a
+        user typed the URL by hand.
         """
         try:
             document = json.loads(content)
@@ -81,9 +83,10 @@ class ProviderConfiguration:
         return all(map(self.document.get, names))
 
     def endpoint(self, name: str, *, allow_plaintext: bool) -> str:
-        """Return the URL of an endpoint, such as `token_endpoint` or `jwks_uri`.
+        """Return the URL of the provider's endpoint `name`, such as `token_endpoint` or `jwks_uri`.
 
-        Unless plaintext is allowed, the URL must use TLS or lead to this machine.
+        Raise `UntrustedConfiguration` if the URL would send unencrypted traffic to another machine, unless
+        `allow_plaintext` is set.
         """
         url = self.document.get(name)
         if not isinstance(url, str) or not _HTTP_URL.fullmatch(url):

@@ -74,7 +74,10 @@ class Route(ApiModel):
     rate_limit: RateLimit | None = None
     """The version's limits on calls."""
     keeps_instances: bool = False
-    """Whether the deployment's `minInstances` is above zero, and at least that many instances are running."""
+    """Whether the version is sure to have a running instance, even when it gets no calls.
+
+    This is true if the deployment's `minInstances` is above zero, and at least that many instances are running.
+    """
     draining: bool = False
     """Whether the version refuses new calls while it still serves the queued ones."""
     failure: str | None = None
@@ -84,7 +87,7 @@ class Route(ApiModel):
     parties: frozenset[str] = frozenset()
     """The accounts that the version is shared with, or `*` for all."""
     weight: int | None = None
-    """The percentage of the function's calls that this version gets, among the calls that do not specify a version.
+    """This version's share, in percent, of the calls that name only the function and no version.
 
     It is absent if the function has no traffic split.
     """

@@ -11,7 +11,11 @@ NAMESPACE_HEADER = "X-ESS-NAMESPACE"
 ASSERTION_HEADER = "X-ESS-TOKEN"
 MAX_SECRET_BYTES = 32 * 1024
 NO_VERSION = UUID(int=0)
-"""The all-zero version id. As a write's expected version (`options.cas`), it means that the secret must be new."""
+"""The all-zero UUID, which stands for a secret that does not exist yet.
+
+A write can require that a secret's latest version has a given id (`options.cas`). With this value as that id, the write
+succeeds only if it creates the secret.
+"""
 
 SecretData = dict[str, Any]
 

@@ -1,8 +1,10 @@
 """The table of the control plane's services.
 
-For each service, it lists the backends that the service uses, the services that it calls, and the requests that it
-handles. The `fnplane` command reads the table at start-up, so this module imports only the standard library. A test
-checks that the Helm chart's `services.yaml` and the Compose file match the table.
+For each service, the table lists the backends that it uses (such as the database), the other services that it calls,
+and the requests that it handles. A test checks that the Helm chart's `services.yaml` and the Compose file match the
+table.
+
+This module imports only the standard library, because the `fnplane` command loads it at every start.
 """
 
 import re
@@ -26,10 +28,10 @@ class Service(NamedTuple):
     peers: tuple[str, ...] = ()
     """The other services that this service must be able to call."""
     optional_peers: tuple[str, ...] = ()
-    """The other services that this service calls only for some requests.
+    """The other services that this service needs only for certain features.
 
-    Those requests involve external identity providers' tokens, the audit log, usage or Helm charts. If an optional
-    peer's URL is unusable, only those requests fail.
+    Those features are external identity providers' tokens, the audit log, usage reports and Helm charts. If the URL of
+    one of these services is unusable, only the requests that need that service fail.
     """
     scopes: tuple[Scope, ...] = ()
     """The scopes of the token that this service uses to call other services."""
@@ -162,9 +164,9 @@ def services_using(backend: Backend) -> tuple[str, ...]:
 
 
 def service_for_path(path: str) -> str | None:
-    """Return the name of the service that handles a URL path.
+    """Return the name of the service that handles a URL path, or None if no service reserves the path.
 
-    Return None if no service reserves the path, in which case `invocation` may use it for function calls.
+    A path that no service reserves is free for the `invocation` service to treat as a call to a function.
     """
     match = _PATHS.match(path)
     return match.lastgroup if match else None

@@ -29,18 +29,22 @@ class TaskProgress(ApiModel):
     archive: UUID | None = None
     """The id of the archive that was uploaded with the result's files."""
     as_of: Integer = 0
-    """The time of the latest change to any file in the archive, in nanoseconds since 1970.
+    """When any of the files in the uploaded archive was last modified, in nanoseconds since 1970.
 
-    Only workers of fnplane 0.1 send it.
+    Only the task workers of fnplane 0.1 send this field.
     """
     digest: Annotated[Text, Field(max_length=64)] = ""
     """A hash that identifies the archived files and their state when the archive was made."""
     part: Annotated[Integer, Field(ge=1)] = 1
-    """The number of this archive within its result. A result that is too large for one archive is split into parts."""
-    is_rest: bool = False
-    """Whether this is the final upload of leftover files, which none of the task's progress reports named.
+    """Which part of a task's result this upload is, counting from 1.
 
-    If so, `percent` was not reported by the task, and is ignored.
+    A result is a set of output files, which is uploaded as an archive. If the files are too large for one archive, they
+    are split over several, called parts.
+    """
+    is_rest: bool = False
+    """Whether this is the last upload of a task, which holds the output files that remain when the task ends.
+
+    The worker makes this upload by itself, and not because the task reported progress. `percent` is therefore ignored.
     """
 
 
@@ -52,14 +56,16 @@ class TaskReport(ApiModel):
     problem: Annotated[Text, Field(max_length=1000)] | None = None
     """An error that the worker found. Reporting one ends the task with the status ERRORED."""
     lingers: bool = False
-    """True if the task has completed but its instance stays up. This marks the task as COMPLETED.
+    """True if the task has finished its work, although its instance has not exited yet.
 
-    The instance stays up because the task's program is still running, or because its files cannot be stored yet.
+    The instance stays up because the task's program is still running, or because its output files cannot be stored yet.
+    The `tasks` service then marks the task as COMPLETED without waiting for the exit.
     """
     has_exited: bool = False
     """Whether the task's program has exited.
 
-    The task's run time stops counting at that point, even if its files take longer to store.
+    The worker may still be uploading the task's output files, but that time does not count towards the task's maximum
+    runtime.
     """
     has_unstored_files: bool | None = None
     """Whether the task may have result files that are not stored yet.
@@ -76,21 +82,28 @@ class TaskReportAck(ApiModel):
     is_final: bool
     """Whether the task has reached a final status."""
     is_deleted: bool = False
-    """Whether the task was deleted. The worker keeps trying to store the task's files unless this is true."""
+    """Whether the task was deleted.
+
+    If so, the worker gives up uploading the task's output files. Otherwise it keeps retrying, even if the task has
+    ended.
+    """
     latest: TaskProgress | None = None
     """The latest recorded progress, without its metadata."""
     uploaded: dict[str, int] = Field(default_factory=dict)
-    """For each result name, the time of the latest file change in its stored archive, in nanoseconds since 1970.
+    """Tells a worker that is starting which of the task's output files are already stored, so that it can skip them.
 
-    It is sent to a worker that is starting, so that the worker can skip files that are already stored.
+    The files are stored as named archives, called results. This field maps each name to the latest modification time of
+    any file in that archive, in nanoseconds since 1970.
     """
     digests: list[str] = Field(default_factory=list)
-    """The digests of the archives that are already stored.
+    """The digests of the archives of output files that are already stored for the task.
 
     They are sent to a worker that is starting, so that it does not upload those archives again.
     """
     recorded: UUID | None = None
-    """The id of the archive that the worker's report named, if that archive is now saved as one of the task's results.
+    """Confirms that an uploaded archive of output files is now saved as one of the task's results.
+
+    The value is the archive id that the worker gave in its report. It is absent if no archive was saved.
     """
     most_bytes: int | None = None
     """The maximum size of one archive, in bytes."""

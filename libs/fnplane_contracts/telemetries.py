@@ -128,7 +128,8 @@ class TelemetryDestination(ExtensibleModel):
 def basic_credentials(value: Any) -> list[str]:
     """Return the `Authorization: Basic` header values that can be built from a telemetry credential.
 
-    The list is empty unless the credential has a user name and a password. The agent masks these values in logs.
+    Such a value reveals the password, so the agent masks these values in logs. The list is empty unless the credential
+    has a user name and a password.
     """
     header_values = []
     for names in (("username", "password"), ("instanceId", "apiKey")):

@@ -42,9 +42,10 @@ class UsagePeriod(ApiModel):
     Calls are recorded under this number, so that an account's usage excludes the calls of earlier accounts with its id.
     """
     since: AwareDatetime | None = None
-    """When this account took its id, if a deleted account had the id before.
+    """When this account took over its id from a deleted account. It is absent if the id was never used before.
 
-    The GPU time of an instance that was placed on a cluster before this time belongs to the earlier account.
+    An instance that was placed on a cluster before this time belonged to the deleted account, so its GPU time is left
+    out.
     """
     until: AwareDatetime | None = None
     """When the account was deleted, if it was."""

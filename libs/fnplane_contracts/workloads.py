@@ -35,7 +35,8 @@ def canonical_registry(host: str) -> str:
 def registry_of(image: str) -> str:
     """Return the registry host, with any port, that an image is pulled from.
 
-    As in Docker, the first path component is a host only if it looks like one. Otherwise the registry is Docker Hub.
+    As in Docker, the part of the image's name before the first slash is taken as the host only if it is `localhost`, or
+    has a dot, a colon or an upper-case letter. Otherwise the registry is Docker Hub.
     """
     first, slash, _ = image.partition("/")
     is_host = slash and ("." in first or ":" in first or first == "localhost" or not first.islower())
@@ -58,7 +59,8 @@ def chart_secrets_path(account: str, registry: str) -> str:
 class Isolation(CaseInsensitiveEnum):
     """The cluster attributes (labels that a deployment can require) that promise isolation between instances.
 
-    A cluster has one of these only if its agent reports that it enforces it. Registering the label is not enough.
+    A cluster counts as having such an attribute only if its agent reports that it enforces the isolation. It is not
+    enough to register the cluster with the attribute.
     """
 
     HOST = "HostIsolation"
@@ -117,18 +119,20 @@ class Placement(ExtensibleModel):
 
 
 class Stickiness(ExtensibleModel):
-    """Makes a scaling rule wait for a lasting change in load.
+    """Makes an autoscaling rule wait for a lasting change in load.
 
-    The rule applies only if utilisation was past the rule's percentage for at least `threshold` of the last `size`, for
-    example for 5 of the last 10 minutes.
+    A rule is triggered by utilisation above or below a given percentage. With stickiness, utilisation must have been
+    past that percentage for at least the duration `threshold`, within the most recent period of length `size`. An
+    example is 5 of the last 10 minutes.
     """
 
     size: Annotated[Duration, Field(gt=timedelta(0), le=timedelta(hours=1))]
     """How far back to look at utilisation before scaling, as an ISO 8601 duration of at most one hour."""
     threshold: Annotated[Duration, Field(ge=timedelta(0))]
-    """For how long, within the last `size`, utilisation must have been past the scaling rule's percentage.
+    """For how long utilisation must have been past the scaling rule's percentage before the rule applies.
 
-    It is an ISO 8601 duration, and must be shorter than `size`.
+    Only the most recent period of length `size` counts. The value is an ISO 8601 duration, and must be shorter than
+    `size`.
     """
 
     @model_validator(mode="after")
@@ -184,10 +188,11 @@ class Autoscaling(ExtensibleModel):
 
 
 class ScalingSettings(ExtensibleModel):
-    """The deployment settings that `icms` and the autoscaler apply, and that can be changed after deploying.
+    """The deployment settings that control the number of instances, and that can be changed after deploying.
 
-    A field that is declared here is inherited by a GPU specification, by the `PATCH` request for a specification, and
-    by `WorkloadSpec`.
+    The `icms` service and the autoscaler apply them. Three models inherit from this class: a deployment's GPU
+    specification, the `PATCH` request that changes one, and `WorkloadSpec`, which `icms` receives. A new setting
+    therefore has to be declared only here.
     """
 
     min_instances: MinInstances
@@ -279,9 +284,9 @@ class Gpu(ExtensibleModel):
     instance_types: list[InstanceType]
     """The instance types that use this GPU."""
     max_instances: Annotated[Integer, Field(ge=0)] | None = None
-    """The maximum number of instances on this GPU type, counted across all of its instance types.
+    """The most instances that the cluster can run on this GPU type, whatever their instance types.
 
-    It is set only if the cluster gives each instance a whole node.
+    It is set only if the cluster gives each instance a whole node, so that the nodes and not the GPUs are the limit.
     """
 
 

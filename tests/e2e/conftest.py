@@ -32,7 +32,10 @@ def distributed(tmp_path_factory, cassandra_server, vault_server):
 
 @pytest.fixture
 def extra_replica(distributed):
-    """A function that starts one more replica of a service. No gateway routes requests to that replica."""
+    """A callable that starts one more replica of a service in the distributed control plane.
+
+    The gateway does not know the new replica, so a test must send requests to the replica's own `url`.
+    """
     with ExitStack() as stack:
 
         def start(service, **changes):
@@ -60,7 +63,10 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def plane_kind():
-    """The name of the fixture, `embedded` or `distributed`, whose control plane the `plane` fixture connects to."""
+    """Selects which control plane the `plane` fixture connects to.
+
+    The value is the name of another fixture: `embedded` (one process) or `distributed` (one process for each replica).
+    """
     return "embedded"
 
 

@@ -1,4 +1,7 @@
-"""Property test of two controllers on a real store, under any sequence of deployments, reports and lost clusters."""
+"""Property test of instance placement, with two `icms` controllers that share a real database.
+
+Hypothesis generates sequences of deployments, agents' reports and lost clusters.
+"""
 
 import asyncio
 import tempfile

@@ -45,8 +45,8 @@ def seeded_account(tmp_path):
 def blend(draw, valid, generated):
     """Return a copy of a valid value in which one part is replaced by generated data.
 
-    Sometimes the generated value is returned whole instead. Most inputs are mixed, because fully generated input seldom
-    gets past validation.
+    The part is chosen at random, and is sometimes the whole value. Usually most of the valid value is kept, because
+    fully generated input seldom gets past validation.
     """
     if isinstance(valid, dict) and isinstance(generated, dict) and generated and draw(st.integers(0, 4)) < 4:
         name = draw(st.sampled_from(sorted(generated)))

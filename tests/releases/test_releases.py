@@ -36,10 +36,11 @@ def without_additions(then, now):
 
 
 def without_schema_names(document):
-    """Return an OpenAPI document in which each union's referenced schemas are inlined, and titled by position.
+    """Return a copy of an OpenAPI document in which the members of each union do not depend on schema names.
 
-    oasdiff, which compares two documents, matches the members of a union by name or title. Renaming a schema does not
-    affect clients. But oasdiff would report the rename as a breaking change, and miss any real one inside that schema.
+    Each member's schema is inlined, and is titled by its position in the union. This prepares the document for oasdiff,
+    the tool that compares two releases' documents. oasdiff matches union members by name or title. It would therefore
+    report a harmless rename as a breaking change, and would miss any real breaking change inside the renamed schema.
     """
 
     def visit(node, enclosing):

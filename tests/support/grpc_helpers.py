@@ -51,9 +51,9 @@ def call_headers(function):
 
 
 def http2_reads(frontend, client):
-    """Connect an `h2` client to the URL `frontend`, and yield the list of HTTP/2 events from each socket read.
+    """Connect the HTTP/2 state machine `client` (from the `h2` library) to the server at the URL `frontend`.
 
-    Fail if the server disconnects.
+    After each read from the socket, yield the list of HTTP/2 events that arrived. Fail if the server disconnects.
     """
     with socket.create_connection((frontend.host, frontend.port), timeout=DEADLINE) as connection:
         while True:

@@ -15,7 +15,10 @@ MODEL_SERVER = shlex.join([sys.executable, "-S", str(Path(__file__).parent / "pr
 
 
 def llm(plane, *, uris=(CHAT, "/v1/responses"), names=(NAME,), config=None, **fields):
-    """Register an LLM function on the fake model server. Its `model` attribute is the name that clients send."""
+    """Register an LLM function that runs the fake model server, and return the function.
+
+    The result's `model` attribute is the model name that a client must put in its requests.
+    """
     models = [{"name": name, "llmConfig": {"uris": list(uris), **(config or {})}} for name in names]
     function = plane.probe(containerArgs=MODEL_SERVER, functionType="LLM", models=models, **fields)
     function.model = f"{function.id}/{names[0]}"

@@ -53,7 +53,8 @@ def check_prints_and_progress_bar(plane, task, release):
 class LogFollower(threading.Thread):
     """A thread that collects the entries of a streaming log response.
 
-    It stops when the response ends, or at the first line or keep-alive after `is_wanted` is set to False.
+    It stops when the response ends. A test can stop it earlier by setting `is_wanted` to False, which takes effect when
+    the next line or keep-alive arrives.
     """
 
     def __init__(self, response):

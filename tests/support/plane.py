@@ -43,7 +43,10 @@ def refused(response, status, reason):
 
 
 def probe_printing(text):
-    """Return the fields that make the test function (`probes/probe.py`) print `text` before it starts serving."""
+    """Return the registration fields for a test function that prints `text` before it starts serving.
+
+    The function runs `probes/probe.py`.
+    """
     program = f"import runpy; print({text!a}, flush=True); runpy.run_path({str(PROBE)!r}, run_name='__main__')"
     return {"containerArgs": shlex.join([sys.executable, "-S", "-X", "utf8", "-c", program])}
 
@@ -100,7 +103,10 @@ class Plane:
         self.threads.shutdown(cancel_futures=True)
 
     def clear(self):
-        """Delete the functions and tasks that were created through this client, and those of its `Team` accounts."""
+        """Delete the functions and tasks that were created through this client.
+
+        Also delete those of the extra accounts that the test created with `Team`.
+        """
         while self.teams:
             self.teams.pop().clear()
         while self.tasks:

@@ -18,10 +18,10 @@ def accepted(response):
 
 
 def until_accepted(send):
-    """Call `send` until its response is not a 504, assert that the response is a 202, and return the response.
+    """Repeat a function call until it gets status 202 (accepted, poll for the result), and return that response.
 
-    A function call that asks for an immediate 202 is cancelled with a 504 unless it reaches an instance within 2 s.
-    That can happen on a busy machine.
+    `send` makes the call. Only a 504 is retried, and any other status fails the test. A call that asks for an immediate
+    202 gets a 504 unless it reaches an instance within 2 s, which a busy machine may not manage.
     """
     return accepted(until(lambda: (response := send()).status_code != 504 and response))
 
@@ -46,8 +46,9 @@ def start_pending_upload(function, body):
 def start_long_pending_call(function, seconds=3600, headers=None):
     """Start a call that keeps running for a long time without being polled, and return its 202 response.
 
-    The call asks to wait `seconds` for its result, so it is not cancelled as abandoned in that time. To get the 202
-    without that wait, this helper makes the call report progress.
+    The platform cancels a call that nobody polls, but not within the time for which the call asked to wait for its
+    result. This call therefore asks to wait `seconds`. The helper then makes the function report progress, which ends
+    that wait at once with status 202.
     """
     before = len(function.journal("output"))
     headers = {"x-probe": '{"do": "report"}'} | (headers or {})
@@ -58,9 +59,9 @@ def start_long_pending_call(function, seconds=3600, headers=None):
 
 
 def report_progress(function):
-    """Report progress for the latest call to the test function's `report` action, by writing its progress file.
+    """Make the test function's latest `report` call report progress, by writing the call's progress file.
 
-    The request that is waiting for the call's result, or else the next poll, then gets status 202.
+    If a request is waiting for that call's result, it then gets status 202. Otherwise the next poll does.
     """
     (output_dir(function) / "progress").write_text('{"progress": 1}')
 

@@ -6,5 +6,8 @@ from fnplane_agent.runtimes.process import log
 
 
 def follow_process_log(home, is_running, position, last=None):
-    """Follow the log that a process's supervisor writes in `home`, as the agent does, with no secrets to mask."""
+    """Follow the log of an instance that runs as a plain process, and yield its lines as the agent reads them.
+
+    `home` is the directory in which the log is written. No secrets are masked.
+    """
     return assemble_lines(log.follow(home, is_running, position, last), SecretMasker(), position)

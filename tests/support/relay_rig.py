@@ -15,7 +15,11 @@ VERSION_ID = uuid4()
 
 
 class LossyBus(MemoryBus):
-    """An in-memory bus that records the type of each frame, and drops those for which `loses` returns true."""
+    """An in-memory bus that can lose the messages (frames) between dispatchers and workers.
+
+    It records the type of each frame. A test sets the callback `loses`, and the bus drops each frame for which that
+    callback returns true.
+    """
 
     def __init__(self):
         super().__init__()
@@ -40,10 +44,11 @@ class LossyBus(MemoryBus):
 
 
 class RelayRig:
-    """Starts real dispatchers, which send calls over the bus, and real workers, which pass them to a fake function.
+    """A test setup for the relaying of calls, with real dispatchers and workers but a fake function.
 
-    The function responds to `GET /<size>/<tag>` with `size` bytes, once the event `gate` is set. `began` lists the tags
-    of the calls that reached the function. `closed` lists the tags of those whose connection closed before the
+    A dispatcher sends a call over the bus, and a worker passes it to the function. The function responds to `GET
+    /<size>/<tag>` with `size` bytes, once the event `gate` is set. The tag identifies the call. `began` lists the tags
+    of the calls that reached the function. `closed` lists the tags of the calls whose connection closed before the
     response.
     """
 

@@ -21,12 +21,18 @@ def hold_calls(function, calls, gate="go"):
 
 
 def holding_pids(function, gate="go"):
-    """Return the process ids of the instances that received a call from `hold_calls` with the same `gate` argument."""
+    """Return the process ids of the instances that received one of the calls that `hold_calls` started.
+
+    Those calls wait until a file named `gate` exists. Only the calls that wait for this `gate` count.
+    """
     return {entry["pid"] for entry in function.journal("began") if entry["tag"] == gate}
 
 
 def release_calls(function, calls, gate="go", limit=1):
-    """Let held calls finish, and assert that all succeeded and that no instance ran more than `limit` at once."""
+    """Create the file `gate`, for which the `calls` are waiting, and assert that all of them succeed.
+
+    Also assert that no instance ever ran more than `limit` calls at once.
+    """
     function.touch(gate)
     assert [call.result().status_code for call in calls] == [200] * len(calls)
     assert max(entry["at_once"] for entry in function.journal("began")) <= limit

@@ -1,4 +1,7 @@
-"""A control plane with TLS, and the addresses for tests that run an agent on a second simulated host."""
+"""Helpers for tests that run the control plane and an agent on two simulated hosts.
+
+They are an `fnplane up` that serves TLS, and the IP addresses of the two hosts.
+"""
 
 import os
 

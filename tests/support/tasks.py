@@ -47,7 +47,10 @@ SURVIVES_SIGTERM = {"containerEnvironment": [{"key": "STAYS", "value": "1"}], "t
 
 
 def python_arguments(program):
-    """Return the interpreter arguments that run `program`, with `write`, `report`, `wait` and `mark` predefined."""
+    """Return the arguments that make Python run the source code `program` as a task.
+
+    The program can call the helper functions `write`, `report`, `wait` and `mark`, whose definitions are put before it.
+    """
     return ["-S", "-c", _PRELUDE + program]
 
 

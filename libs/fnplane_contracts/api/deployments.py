@@ -66,7 +66,10 @@ class FixedSpecFields(ExtensibleModel):
     helm_validation_policy: ChartPolicy | None = None
     """The policy that the function's Helm chart is validated against."""
     preferred_order: Annotated[Integer, Field(ge=1, le=99)] = 1
-    """This specification's rank when the deployment scales up. Those with lower numbers get instances first."""
+    """This GPU specification's rank among those of its deployment.
+
+    When the deployment scales up, specifications with lower numbers get new instances first.
+    """
 
 
 class AdjustableSpecFields(InstanceSettings, ScalingSettings):
@@ -174,7 +177,10 @@ class GpuSpecReplacement(ApiModel):
     max_request_concurrency: Concurrency | None = None
     """The maximum number of calls that one instance handles at once. By default, it is unchanged."""
     backend: ShortString | None = None
-    """The cluster group (a named set of clusters) to run in. It must be the same as when the version was deployed."""
+    """The cluster group (a named set of clusters) to run in.
+
+    This request cannot change the group, so the value must be the one that the deployment already has.
+    """
     clusters: list[ShortString] | None = None
     """The names of the clusters. They must be the same as when the version was deployed."""
 
@@ -231,10 +237,10 @@ class GpuSpecResponse(ApiModel):
 
 
 def with_shared_autoscaling(specs: list[GpuSpec]) -> list[GpuSpec]:
-    """Return the specifications with one autoscaling configuration copied into all of them.
+    """Return a deployment's GPU specifications, all with the same autoscaling configuration.
 
-    A version is scaled as a whole, so a configuration given in one specification applies to all. Raise `Invalid` if two
-    specifications give different ones.
+    A deployment is scaled as a whole, so a configuration that is given in one specification is copied into the others.
+    Raise `Invalid` if two specifications give different configurations.
     """
     configurations = [
         _resolve_autoscaling(spec.autoscaling_configuration_policy, spec.autoscaling_configuration)

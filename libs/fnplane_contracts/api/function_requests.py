@@ -108,8 +108,9 @@ class NewFunction(FunctionDefinition):
     def to_definition(self) -> FunctionDefinition:
         """Return the function definition to store, with defaults filled in.
 
-        The description and the health check get defaults. So do the container arguments of a function that has only
-        models and no image or chart: they default to starting the Triton inference server.
+        The description defaults to the function's name, and a missing health check gets a default too. If the function
+        lists models but has no image and no Helm chart, its container arguments default to a command that starts the
+        Triton inference server.
         """
         default_health = FunctionHealth(
             protocol=HealthProtocol.GRPC if self.inference_url == "/grpc" else HealthProtocol.HTTP,
@@ -167,9 +168,9 @@ class FunctionUpdate(ApiModel):
     model_updates: list[ModelUpdate] | None = None
     """Changes to the settings of an LLM function's models. They apply to every version."""
     llm_invocation_config: LlmInvocationConfig | None = None
-    """The priorities that decide which account's queued calls are served first.
+    """The priorities that decide which account's queued calls to an LLM function are served first.
 
-    They apply to every version of an LLM function. An empty object removes them.
+    The new priorities apply to every version of the function. Send an empty object to remove the priorities.
     """
 
     @model_validator(mode="after")
@@ -182,7 +183,8 @@ class FunctionUpdate(ApiModel):
     def changes(self) -> dict[str, object]:
         """Return the new tags, annotations and rate limit that this request sets, by field name.
 
-        Each value replaces the old one entirely. LLM settings are left out, because they apply to all versions.
+        The caller applies them to one version, where each value replaces the old one entirely. The request's LLM
+        settings are not returned, because those must be applied to every version of the function.
         """
         labels: dict[str, object] = {"tags": self.tags, "annotations": self.annotations}
         labels = {name: value or None for name, value in labels.items() if value is not None}

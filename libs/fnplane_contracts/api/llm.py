@@ -1,6 +1,7 @@
 """The settings that all versions of an LLM function share.
 
-Calls are balanced over the instances of all versions as one pool, so the versions need the same routing settings.
+A call to an LLM function may be sent to an instance of any of its versions. All versions must therefore agree on the
+settings that decide how calls are routed.
 """
 
 from contextlib import suppress

@@ -49,11 +49,12 @@ class WriteIntentLog(Generic[IntentT]):
 
     @asynccontextmanager
     async def recording(self, intent: IntentT, *other_refusals: type[DomainError]) -> AsyncIterator[None]:
-        """Store `intent`, a record that the `with` block is changing both the database and `ess` (the secret store).
+        """Keep the database and `ess` (the secret store) consistent across a `with` block that changes both.
 
-        If the block succeeds, make `ess` match the database and delete the record. Do the same if the block refuses the
-        change by raising `NotFound`, `Invalid` or one of `other_refusals`. After any other error the outcome is
-        unknown, so the record is left for the periodic `sweep` to handle.
+        First store `intent`, a record that the change is in progress. If the block succeeds, make `ess` match the
+        database and delete the record. Do the same if the block refuses the change by raising `NotFound`, `Invalid` or
+        one of `other_refusals`. After any other error, it is unknown which of the block's writes took effect. The
+        record is then kept, and the periodic `sweep` does the repair later.
         """
         await self._table.insert(intent)
         refusals: tuple[type[DomainError], ...] = (NotFound, Invalid, *other_refusals)
@@ -66,9 +67,11 @@ class WriteIntentLog(Generic[IntentT]):
             await self._resolve(intent)
 
     async def sweep(self, on_recent: Callable[[IntentT], Awaitable[None]] | None = None) -> None:
-        """Repair `ess` (the secret store) after each change that was recorded over 5 minutes ago and never finished.
+        """Make `ess` (the secret store) match the database after each change that was interrupted.
 
-        A more recent record may belong to a request that is still running, so it is only passed to `on_recent`.
+        A change that is in progress has a record, called an intent. An intent that is over 5 minutes old is taken to be
+        from an interrupted change. A newer one may belong to a request that is still running, so it is not repaired,
+        and is only passed to the optional callback `on_recent`.
         """
         for bucket in BUCKETS:
             for intent in await self._table.list(bucket):

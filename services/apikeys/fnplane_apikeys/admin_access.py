@@ -40,16 +40,19 @@ class AdminAccess:
     behind_gateway: bool
     """Whether requests arrive through a gateway. It is false under `fnplane up`, where callers connect directly.
 
-    If it is false, only root and the Unix user who runs fnplane can become an admin without a credential.
+    In open admin mode, a local caller becomes an admin without a credential. With a direct connection the caller's Unix
+    user can be checked, so that mode then admits only root and the user who runs fnplane.
     """
 
     def allows_open_admin(self, request: Request) -> bool:
         """Return whether to treat this request as an admin's although it has no credential.
 
         Return False if the `open_admin` setting is off, or if the request has an Authorization header. Raise
-        `Forbidden` if the sender is not a trusted local caller. A local connection alone does not prove that, because a
-        web page can send requests to localhost, and a proxy makes every caller look local. The request's headers reveal
-        both cases.
+        `Forbidden` if the sender is not a trusted local caller.
+
+        A connection from this machine is not enough to be trusted. A foreign web page can make a browser send requests
+        to localhost, and a proxy makes every remote caller look local. The `Host`, `Origin` and forwarding headers are
+        checked to detect these cases.
         """
         headers = request.headers
         if not self.open_admin or "authorization" in headers:

@@ -49,10 +49,10 @@ def _scale_down(fleet: list[WorkloadView], history: LoadHistory, now: float) -> 
 
 
 def _attainable_count(workload: WorkloadView) -> int:
-    """Return how many running instances a workload can be expected to reach.
+    """Return the most running instances that a workload (a group of identical instances) can be expected to reach.
 
-    This is normally the workload's maximum. If some of its instances cannot start, it is the number of wanted instances
-    that are running or can still start.
+    This is normally the workload's `max_instances`. But if some of its instances cannot start, asking for more would
+    not help. The result is then the desired count minus the instances that cannot start.
     """
     return viable_count(workload) if workload.blocked else workload.spec.max_instances
 
@@ -60,11 +60,12 @@ def _attainable_count(workload: WorkloadView) -> int:
 def _distribute(calls: int, fleet: list[WorkloadView], at_most: Callable[[WorkloadView], int]) -> dict[UUID, int]:
     """Return how many instances each workload needs so that together they can serve `calls` concurrent calls.
 
-    The calls go first to the minimum instances of every workload. The remaining calls fill the workloads in their
-    preferred order.
+    A workload is a group of identical instances, and `fleet` lists those of one function version. Every workload's
+    minimum number of instances takes calls first. The remaining calls go to the workloads in their `preferred_order`.
 
-    `at_most(workload)` is how many of a workload's instances can be relied on to serve calls. The workload's returned
-    count may be higher, but calls that the reliable instances cannot serve also go to the next workload.
+    `at_most(workload)` says how many of a workload's instances can be relied on, for example because others cannot
+    start. The result may ask for more instances than that, but the extra ones are assumed to serve nothing. Their calls
+    are also assigned to the next workload.
     """
 
     def slots(workload: WorkloadView, count: int) -> int:

@@ -39,10 +39,10 @@ def is_cold(fleet: list[WorkloadView]) -> bool:
 
 
 def is_warming_up(fleet: list[WorkloadView]) -> bool:
-    """Return whether instances are starting and none has become ready yet.
+    """Return whether a function version's first instances are starting, and none has become ready yet.
 
-    The autoscaler must not count this period as idle time. Callers may give up while a model is still loading, and the
-    function would then be scaled down before it had served a call.
+    The autoscaler must not count this period as idle time. A model can take so long to load that all callers give up.
+    If the time without calls counted, the instances would be stopped before they had served any call.
     """
     return not is_cold(fleet) and not any(
         workload.count(InstanceState.RUNNING, InstanceState.UNHEALTHY) for workload in fleet
@@ -50,9 +50,10 @@ def is_warming_up(fleet: list[WorkloadView]) -> bool:
 
 
 def scale_down_idle(fleet: list[WorkloadView], idle_seconds: float) -> list[ScaleChange]:
-    """Return the changes that scale idle workloads down to their minimum number of instances.
+    """Return the changes that scale an idle function version down to its minimum number of instances.
 
-    A workload is scaled down once the function has had no call for that workload's `scaleToZeroAfter`.
+    `fleet` lists the version's workloads (groups of identical instances), and `idle_seconds` is the time since its last
+    call. Each workload is scaled down once that time reaches the workload's own `scaleToZeroAfter`.
     """
     return [
         ScaleChange(workload, workload.spec.min_instances, f"no call for {limit:.0f} s")

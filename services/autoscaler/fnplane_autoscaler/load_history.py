@@ -40,7 +40,11 @@ class LoadHistory:
         self.sample_seconds = sample_seconds
         self._peaks: deque[tuple[float, int]] = deque()
         self._checkpoints: list[tuple[float, float]] = []
-        """Pairs of a time and the total call-seconds up to that time. One call that lasts one second adds 1."""
+        """Pairs of a time and the total call-seconds up to that time, from which mean load is computed.
+
+        Call-seconds are the sum of the time that all calls have spent queued or running. Two calls of 3 seconds each
+        add 6.
+        """
         self.reset_windows(now)
 
     @property
@@ -72,8 +76,9 @@ class LoadHistory:
     def reset_windows(self, now: float) -> None:
         """Forget the load that has been observed so far, so that it cannot justify scaling down.
 
-        The idle time, the observation period for scaling down and the samples of mean load all start again. Call this
-        while there is no load data, or while no instance is ready. Such a period must not count as low load.
+        Three measurements start again from `now`: the time since the last call, the time for which load has been
+        observed, and the mean load. Call this while there is no load data, or while no instance is ready, because such
+        a period must not count as low load.
         """
         self._observed_since = self._last_busy_at = now
         self._checkpoints = [(now, 0.0)]

@@ -4,8 +4,9 @@
 gives both the new count and the count that it replaces, so if two replicas make the same decision, the second write
 changes nothing.
 
-The step policy multiplies a count by a factor. It does so only if `icms` reports that the count has not changed for
-`scaling_step_seconds`, so that two replicas cannot both multiply it in the same interval.
+That is not enough for a version with custom autoscaling rules, which multiply the count by a factor: a second replica
+could read the new count and multiply it again. Such a rule is therefore applied only if `icms` reports that the count
+has not changed for `scaling_step_seconds`.
 """
 
 import time
@@ -41,10 +42,11 @@ class _VersionState:
 
     @property
     def policy(self) -> Autoscaling | None:
-        """The version's custom autoscaling policy, or None if it has none.
+        """The version's custom autoscaling rules, or None if it has none.
 
-        Each workload has a copy of the policy, and an update reaches the workloads one at a time. The copy is therefore
-        taken from the most recently updated workload.
+        Each of the version's workloads (groups of identical instances) has a copy of the rules. An update reaches the
+        workloads one at a time, so their copies can differ for a moment. This property returns the copy in the most
+        recently updated workload.
         """
         return max(self.fleet, key=lambda workload: workload.spec.generation).spec.autoscaling if self.fleet else None
 
@@ -127,9 +129,10 @@ class Scaler:
 
     @staticmethod
     def _observe(state: _VersionState, reading: LoadReading | None) -> float:
-        """Add a load reading to the version's history, and return the time at which it was added.
+        """Add a load reading to a function version's history, and return the time at which it was added.
 
-        The version's idle time restarts if the reading is None, or if its first instances are still starting.
+        `reading` is None if the load is unknown. In that case, and while the version's first instances are still
+        starting, the time must not count as idle. The measurement of idle time then starts again.
         """
         now = time.monotonic()
         state.history.observe(reading or LoadReading(), now)
@@ -163,11 +166,11 @@ class Scaler:
 
 
 def _growth_may_be_double_counted(calls: int, certain_calls: int, fleet: list[WorkloadView]) -> bool:
-    """Return whether the default policy would add instances because of a call count that may be too high.
+    """Return whether the default policy would add instances only on the strength of a call count that may be too high.
 
-    `calls` may be a sum of reports that the `invocation` replicas sent up to a second apart. A client that makes one
-    call after another through different replicas can appear in several reports. `certain_calls` is the number of calls
-    that are known to have been concurrent.
+    `calls` is the sum of the calls that the `invocation` replicas reported, and their reports can be up to a second
+    apart. If a client makes one call after another through different replicas, the sum can count those calls as
+    concurrent. `certain_calls` is the number of calls that are known to have been concurrent.
     """
     if is_cold(fleet) or any(workload.spec.autoscaling for workload in fleet):
         return False

@@ -68,8 +68,9 @@ def decide(
 def utilisation(fleet: list[WorkloadView], mean_calls: float) -> float:
     """Return `mean_calls` as a percentage of the calls that the ready instances can run at once.
 
-    The current instances are used even if `mean_calls` is an old measurement. Load that has already caused a scale-up
-    then looks lower, and does not cause a second one.
+    `mean_calls` is a mean number of concurrent calls, and may have been measured some time ago. It is deliberately
+    compared with the instances that are ready now. If that load has already caused a scale-up, the percentage is then
+    lower, and the same load does not cause a second scale-up.
     """
     slots = sum(ready_count(workload) * workload.spec.slots_per_instance for workload in fleet)
     # Rounding keeps a float error from crossing an exact threshold.
@@ -77,9 +78,10 @@ def utilisation(fleet: list[WorkloadView], mean_calls: float) -> float:
 
 
 def seconds_until_step(fleet: list[WorkloadView], step_seconds: float) -> float:
-    """Return the seconds until the next scaling step is allowed, or 0 if it is allowed now.
+    """Return the seconds until a scaling rule may next change a function version's instance count, or 0 if it may now.
 
-    A step is allowed `step_seconds` after any autoscaler replica last changed one of the fleet's instance counts.
+    Such a change is called a step. A step is allowed once `step_seconds` have passed since any autoscaler replica last
+    changed one of the version's instance counts.
     """
     return max(
         [0.0, *(step_seconds - workload.steady_seconds for workload in fleet if workload.steady_seconds is not None)]
@@ -108,9 +110,10 @@ def _effective_rules(policy: Autoscaling) -> tuple[ScalingRule, ScalingRule]:
 
 
 def _stickiness_window(rule: ScalingRule, sample_seconds: float) -> _StickinessWindow:
-    """Return how many recent utilisation samples a rule looks at, and how many must be past its threshold.
+    """Return how many recent utilisation samples a scaling rule looks at, and how many must be past its threshold.
 
-    The rule's `stickiness` gives both as durations. They are rounded down to whole minutes before being converted.
+    The rule's `stickiness` gives these as two durations, such as 5 of the last 10 minutes. Each duration is rounded
+    down to whole minutes, and is then converted to a number of samples of `sample_seconds` each.
     """
     if rule.stickiness is None or rule.stickiness.threshold < _MINUTE:
         return _StickinessWindow()
@@ -129,7 +132,8 @@ def _multiply_exactly(count: int, factor: float) -> Fraction:
 def _grow(fleet: list[WorkloadView], total: int, reason: str) -> list[ScaleChange]:
     """Return the changes that add instances until `total` are running or can be expected to start.
 
-    The most preferred workloads get the new instances first.
+    `fleet` lists a function version's workloads (groups of identical instances). The workloads with the lowest
+    `preferred_order` get the new instances first.
     """
     missing = total - sum(map(viable_count, fleet))
     changes = []
@@ -142,9 +146,10 @@ def _grow(fleet: list[WorkloadView], total: int, reason: str) -> list[ScaleChang
 
 
 def _shrink(fleet: list[WorkloadView], total: int, reason: str) -> list[ScaleChange]:
-    """Return the changes that reduce the fleet to `total` ready instances.
+    """Return the changes that reduce a function version to `total` ready instances.
 
-    Instances that are not ready are removed first, and then those of the least preferred workloads.
+    `fleet` lists the version's workloads (groups of identical instances). Instances that are not ready are removed
+    first. Ready ones are then removed from the workloads with the highest `preferred_order` first.
     """
     surplus = sum(map(ready_count, fleet)) - total
     changes = []

@@ -79,24 +79,31 @@ class EnvelopeCipher:
         return plaintext
 
     async def check(self) -> None:
-        """Raise Misconfigured unless the master keys in the vault can decrypt every data key in the database."""
+        """Check that the stored secrets can be decrypted, and raise Misconfigured otherwise.
+
+        Secrets are encrypted with data keys, which the database holds encrypted with master keys. The check passes if
+        the master keys in the vault can decrypt every data key.
+        """
         await self.check_keys(await self._list_data_keys())
 
     async def check_keys(self, data_keys: list[DataKey]) -> None:
         """Raise Misconfigured unless the master keys in the vault can decrypt the given data keys.
 
-        This does not access the database.
+        Data keys are the keys that encrypt secrets. The caller supplies them, so this check needs no database.
         """
         master_keys = await self._master_keys.existing()
         for data_key in data_keys:
             self._unwrap(data_key, master_keys)
 
     async def rotate(self, if_older_than: timedelta | None = None) -> KeyringKey:
-        """Add a master key and a data key, and return the newest master key.
+        """Rotate the encryption keys, and return the newest master key.
 
-        The existing data keys are re-encrypted with that master key. If `if_older_than` is given, a master key is added
-        only if the newest one is at least that old. This is safe to repeat, and to run during reads and writes. If a
-        crash interrupts a rotation, the next call finishes it.
+        Data keys encrypt the secrets, and a master key encrypts the data keys. This method adds one key of each kind,
+        and re-encrypts the existing data keys with the new master key. If `if_older_than` is given, a master key is
+        added only if the newest one is at least that old.
+
+        The method is safe to repeat, and to run while secrets are read and written. If a crash interrupts a rotation,
+        the next call finishes it.
         """
         await self.check()  # Never write to a vault that belongs to another store.
         await self._master_keys.rotate(if_older_than=if_older_than, lead=timedelta(0), keep_replaced=None)
@@ -139,7 +146,11 @@ def _new_key() -> Jwk:
 
 
 def _wrap(data_key: DataKey, jwk: Jwk, master: KeyringKey) -> DataKey:
-    """Return the data key's record with its key material (`jwk`) stored in it, encrypted with the master key."""
+    """Encrypt a data key (a key that encrypts secrets) with `master`, and return the record to store for it.
+
+    `jwk` is the data key's plaintext. The result is a copy of `data_key` that holds the ciphertext and the master key's
+    id.
+    """
     return data_key.changed(
         master_id=master.id, wrapped=_encrypt(master.jwk, data_key.address, json.dumps(jwk).encode())
     )

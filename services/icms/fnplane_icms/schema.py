@@ -33,11 +33,11 @@ def _with_accounts(accounts: dict[UUID, str], cluster_id: UUID, ledger: Ledger |
 
 
 async def _backfill_approved_accounts(keyspace: Keyspace) -> None:
-    """Mark the accounts that share the default account's clusters as approved by an admin.
+    """Migrate existing clusters: mark every account that a default-account cluster is offered to as approved.
 
-    An approved account can use a cluster without accepting the owner's offer. Earlier schema versions did not record
-    whether an admin made an offer. Admins use the default account, so its offers are assumed to be an admin's. Any
-    other offer must be accepted before it can be used.
+    An account must accept the offer of a cluster before using it, unless an admin has approved the account. Earlier
+    schema versions did not record whether an admin made an offer. Admins work in the default account, so that account's
+    offers are assumed to be an admin's. Offers of other accounts' clusters are left unapproved, and must be accepted.
     """
     clusters = keyspace.table(Cluster)
     async for stored in clusters.scan():

@@ -37,9 +37,10 @@ class NVCFBackend(Object):
     api_version = "nvcf.nvidia.io/v1"
 
     spec: dict[str, Any] = Field(default_factory=dict)
-    """The specification, as raw JSON.
+    """The `NVCFBackend`'s specification, as raw JSON.
 
-    The Kubernetes API server does not validate it. The operator does, and reports any error in the object's status.
+    The Kubernetes API server accepts any content here. The operator validates the specification, and reports any error
+    in the object's status.
     """
     status: dict[str, Any] = Field(default_factory=dict)
 
@@ -102,10 +103,11 @@ class AccountConfig(StrictOptions):
 
 
 class ClusterConfig(StrictOptions):
-    """The cluster's identity.
+    """The part of an `NVCFBackend` that says which registered cluster this is.
 
-    Only the id and the attributes affect behaviour. The other fields repeat the registration, for readers and for
-    metric labels.
+    Only the cluster's id and its attributes (labels such as `HostIsolation`) affect what the agent does. The other
+    fields are copies of values that were given when the cluster was registered. They inform people who read the object,
+    and label metrics.
     """
 
     cluster_id: UUID = Field(alias="clusterID")
@@ -175,9 +177,10 @@ class FeatureGate(StrictOptions):
     """The feature gates to turn on or, with a leading `-`, off."""
 
     def is_on(self, gate: str, *, by_default: bool = False) -> bool:
-        """Return whether the optional feature named `gate` is on.
+        """Return whether the agent's optional feature named `gate` is on.
 
-        If `values` lists the name with a leading `-`, the feature is off, even if the plain name is listed too.
+        `values` lists a feature's name to turn it on, or the name after a `-` to turn it off. If both are listed, the
+        feature is off. If neither is, the result is `by_default`.
         """
         return f"-{gate}" not in self.values and (by_default or gate in self.values)
 

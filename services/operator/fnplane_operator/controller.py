@@ -68,8 +68,8 @@ class BackendController:
     async def _reconcile(self, name: str) -> float | None:
         """Install, update or uninstall the cluster's agent to match the `NVCFBackend` with this name.
 
-        A cluster has only one agent. The operator therefore puts its finalizer on one `NVCFBackend`, and reports an
-        error in the status of any other.
+        A cluster has only one agent, so only one `NVCFBackend` can be in effect. The operator marks that object by
+        adding its finalizer. For any other `NVCFBackend`, it only reports an error in the status.
 
         Return the seconds after which to call this again, or None if the regular periodic check is soon enough.
         """
@@ -94,9 +94,10 @@ class BackendController:
     async def _install(self, backend: NVCFBackend) -> AgentHealth:
         """Apply the agent's manifests, update the `NVCFBackend`'s status, and return the agent's health.
 
-        An invalid specification leaves the agent unchanged, and is reported in the status. While the `NVCFBackend` is
-        being deleted, the agent is told to drain the cluster. The last valid specification is used for that, so that an
-        invalid one cannot prevent the drain.
+        An invalid specification leaves the agent unchanged, and is reported in the status.
+
+        This method also runs while the `NVCFBackend` is being deleted. It then configures the agent to drain the
+        cluster. For that it uses the last valid specification, so that an invalid one cannot prevent the drain.
         """
         spec, rejection = None, None
         try:
@@ -114,11 +115,12 @@ class BackendController:
         return health
 
     async def _uninstall(self, backend: NVCFBackend) -> AgentHealth:
-        """Take the next step of uninstalling the agent, and return the agent's health.
+        """Advance the uninstallation of the agent, and return the agent's health.
 
-        The agent first drains the cluster, so that the control plane moves the instances elsewhere. This step ends when
-        no instances are left, the agent is unhealthy, or the drain times out. Then any remaining instances and the
-        agent are deleted, and the `NVCFBackend`'s finalizer is removed.
+        This method is called repeatedly until the agent is gone. First the agent drains the cluster, so that the
+        control plane moves the instances elsewhere. The drain ends when no instances are left, when the agent is
+        unhealthy, or after a timeout. Then any remaining instances and the agent are deleted, and the `NVCFBackend`'s
+        finalizer is removed.
         """
         assert backend.metadata.deletion_timestamp
         kubernetes, workload_namespace = self._kubernetes, {"namespace": WORKLOAD_NAMESPACE}

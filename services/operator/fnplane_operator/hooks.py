@@ -14,8 +14,8 @@ from fnplane_operator.backend import NVCFBackend, effective_spec
 def check(file: Path) -> None:
     """Exit with an error if the file holds an invalid `NVCFBackend` specification.
 
-    Helm runs this hook in the new image before an upgrade. A broken image therefore fails the upgrade before the
-    running agent is stopped.
+    Helm runs this hook before an upgrade, in the new release's container image. The hook therefore also tests that
+    image. If the image cannot run, the upgrade fails while the old agent is still running.
     """
     try:
         effective_spec(json.loads(file.read_bytes()))
@@ -26,8 +26,8 @@ def check(file: Path) -> None:
 async def drain() -> None:
     """Delete every `NVCFBackend`, and wait until the operator has cleaned up and the objects are gone.
 
-    Without this hook, `helm uninstall` would delete the operator together with these objects. Nothing would then remove
-    their finalizers.
+    Without this hook, `helm uninstall` would delete the operator at the same time as these objects. Only the operator
+    removes their finalizers, so the objects would never finish being deleted.
     """
     async with connect("fnplane-operator") as kubernetes:
         while backends := (await kubernetes.find(NVCFBackend, namespace=OPERATOR_NAMESPACE))[0]:

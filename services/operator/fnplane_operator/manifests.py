@@ -23,7 +23,10 @@ _METADATA = {"name": AGENT, "namespace": AGENT_NAMESPACE, "labels": MANAGED | AG
 
 
 def agent_manifests(spec: BackendSpec, maintenance: Maintenance, forced_at: str) -> list[Manifest]:
-    """Return the agent's ConfigMap, Service and Deployment. A new `forced_at` value restarts the agent."""
+    """Return the manifests of the agent's ConfigMap, Service and Deployment.
+
+    `forced_at` is copied into an annotation of the agent's pod, so a new value forces the agent to restart.
+    """
     # A new bundle needs no restart: the kubelet updates the file, and the agent rereads it.
     bundle = spec.agent_config.ca_bundle or ""
     deployment = {

@@ -120,10 +120,10 @@ class _Repacker:
 
 
 def _has_external_refs(schema: bytes, label: str) -> bool:
-    """Return whether a chart's `values.schema.json` may refer to another document.
+    """Return whether a chart's `values.schema.json` may refer to another document, such as a URL in `$ref`.
 
-    Only the first 5 MiB are parsed. Raise InvalidChart if they are not valid JSON. If they are valid and more data
-    follows, return True, because the rest has not been checked.
+    Only the first 5 MiB of the file are parsed. Raise InvalidChart if that part is not valid JSON. If it is valid but
+    the file is longer, return True, because the unparsed rest could hold such a reference.
     """
     has_external = False
 

@@ -113,8 +113,8 @@ async def _read_stderr(stream: asyncio.StreamReader) -> str:
 def _as_yaml(values: Any) -> bytes:
     """Serialise chart values as JSON that `helm`'s YAML parser reads with the same meaning.
 
-    JSON quotes every string, so YAML cannot mistake a string for another type. Most non-ASCII characters are not
-    escaped, because YAML does not support the surrogate pairs that JSON's escapes can contain. Only the few characters
-    that YAML would otherwise alter are escaped.
+    JSON is used because it quotes every string, so the parser cannot mistake a string for another type. Most non-ASCII
+    characters are written as they are. JSON would escape some of them as surrogate pairs, which YAML does not support.
+    Only the few characters that YAML would alter if they were unescaped are escaped.
     """
     return _UNSAFE_IN_YAML.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(values, ensure_ascii=False)).encode()

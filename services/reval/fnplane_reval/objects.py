@@ -39,9 +39,11 @@ _FIXES = {
 
 @dataclass(frozen=True)
 class DecodedObject:
-    """A Kubernetes object that a chart rendered, both as raw JSON and as typed models of the validated parts.
+    """A Kubernetes object that a Helm chart rendered, held in two forms.
 
-    The changes that are made before deployment apply only to `raw`. The typed models keep what the chart rendered.
+    `raw` is the object's JSON. The other fields are typed models of the parts that the validation rules read. fnplane
+    may rewrite an object before deploying it, for example to remove a pod's node selector. Such changes apply only to
+    `raw`, and the typed models keep what the chart rendered.
     """
 
     raw: RenderedObject
@@ -86,7 +88,10 @@ class DecodedObject:
 
 
 def stateful_set_labels(selector: Labels) -> Labels:
-    """Return the entries of a label selector whose keys Kubernetes itself sets on a StatefulSet's pods."""
+    """Return only those entries of a label selector that select one specific pod of a StatefulSet.
+
+    These are the labels for the pod's name and index, which Kubernetes sets by itself.
+    """
     return {key: value for key, value in selector.items() if key in _STATEFUL_SET_LABELS}
 
 

@@ -80,9 +80,11 @@ class _TokenResponse(AliasOnlyModel):
 
 
 class OciRepository:
-    """One repository in an OCI registry. Requests try each of the given `Authorization` header values in turn.
+    """A client for one repository in an OCI registry.
 
-    If access is denied, the error message tells the user to check their registry credential of `credential_kind`.
+    It is given a list of `Authorization` header values, and tries each in turn. If access is denied, the error message
+    tells the user to check their registry credential. `credential_kind` says which kind of credential that message
+    names.
     """
 
     def __init__(

@@ -1,8 +1,8 @@
 """Renders a chart's archive into Kubernetes objects.
 
 YAML parsers disagree about values such as `1e5`, `y` and `1:30`, so the rendered YAML is not parsed in Python. Instead
-`helm`, which uses the same parser as Kubernetes, is run a second time to convert the YAML to JSON. The same JSON
-objects are then validated and deployed.
+`helm`, which uses the same parser as Kubernetes, is run a second time to convert the YAML to JSON. That JSON is both
+validated and deployed, so Kubernetes gets exactly the values that were checked.
 """
 
 import asyncio

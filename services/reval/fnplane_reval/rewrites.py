@@ -17,8 +17,9 @@ _CONTROLLER_LABEL = "autogen-label-controller"
 def confine_pod(workload: DecodedObject) -> None:
     """Remove a pod template's node placement, service account and priority, and set two safe defaults.
 
-    `automountServiceAccountToken` defaults to false. So does `allowPrivilegeEscalation` in each container that has a
-    security context, where Kubernetes permits that. A value that the chart sets for either is kept.
+    The first default is `automountServiceAccountToken: false`. The second is `allowPrivilegeEscalation: false`. That
+    one is set in each container that has a security context, unless Kubernetes would reject the value there. If the
+    chart sets either field itself, the chart's value is kept.
     """
     spec = workload.raw_pod["spec"]
     for field in _PLATFORM_FIELDS:
@@ -33,10 +34,10 @@ def confine_pod(workload: DecodedObject) -> None:
 
 
 def sanitize_metadata(objects: list[DecodedObject], labels: frozenset[str], annotations: frozenset[str]) -> None:
-    """Remove the objects' owner references, and all labels and annotations except those in the arguments.
+    """Remove the objects' owner references, and every label and annotation that is not listed in the arguments.
 
-    Removing labels would break the selectors of controllers and Services. Their pods therefore get generated labels,
-    and the selectors are rewritten to use those.
+    Controllers (such as Deployments) and Services select their pods by label, so removing labels would break them. The
+    pods therefore get new, generated labels, and the selectors are rewritten to use those.
     """
     for obj in objects:
         for holder in (obj.raw, obj.raw_pod) if obj.pod else (obj.raw,):

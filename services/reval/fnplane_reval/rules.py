@@ -11,9 +11,10 @@ from fnplane_reval.kube_models import Capabilities, Container, PodSpec, Security
 from fnplane_reval.objects import DecodedObject
 
 Violation = tuple[int | None, str]
-"""A broken validation rule, as a pair of its number and an error message.
+"""A broken chart validation rule, as a pair of the rule's number and an error message.
 
-Only optional rules are given by number. For a rule that is always enforced, the first item is None.
+The number is used to drop the error if that rule is optional and switched off. For a rule that is always enforced, the
+number is None.
 """
 
 _ALLOWED_TYPES = {
@@ -48,10 +49,11 @@ def object_errors(objects: list[DecodedObject], extra_rules: frozenset[int]) -> 
 
 
 def entry_service_errors(objects: list[DecodedObject], name: str, port: int, *, waived: bool) -> Iterator[str]:
-    """Yield errors unless the chart has the Service `name`, and its `port` leads to a declared container port.
+    """Yield errors unless the chart has the Service `name`, and that Service's `port` leads to a container's port.
 
-    This is the Service that receives the function's calls. With `waived`, a missing Service or pod is accepted, because
-    one of the chart's custom resources may create it later.
+    This is the Service that receives the function's calls. Set `waived` if the chart is allowed to have custom
+    resources, which may create the Service or its pods after installation. A missing Service or pod is then not an
+    error.
     """
     services = {item.header.metadata.name: item.service for item in objects if item.service}
     if (service := services.get(name)) is None:
@@ -131,9 +133,10 @@ def _privilege_violations(context: SecurityContext) -> Iterator[Violation]:
 
 
 def _identity_violations(context: SecurityContext, pod: SecurityContext) -> Iterator[Violation]:
-    """Yield the violations of the user, seccomp, AppArmor and SELinux rules.
+    """Yield a container's violations of the rules on its Unix user, and on its seccomp, AppArmor and SELinux settings.
 
-    A container inherits from its pod each field that it does not set.
+    `context` is the container's security context, and `pod` is its pod's. A field that the container does not set is
+    taken from the pod.
     """
     effective = pod.changed(**{field: value for field, value in context if value is not None})
     if not effective.run_as_non_root:

@@ -84,10 +84,10 @@ class ChartValidator:
     async def _render_and_check(
         self, request: ChartValidationRequest, policies: list[ValidationPolicy]
     ) -> tuple[list[DecodedObject], list[list[str]]]:
-        """Fetch and render a chart, and return its Kubernetes objects and the errors under each validation policy.
+        """Fetch and render a chart, and return its Kubernetes objects and a list of errors for each validation policy.
 
-        A policy may change the objects before deployment. The unchanged objects are checked, because those changes
-        never affect whether a rule passes.
+        A policy can also rewrite the objects before they are deployed, but this method checks and returns them as
+        rendered. That is enough, because no rewrite affects whether a rule passes.
         """
         helm = find_helm()
         async with self._admit_request() as fetcher:

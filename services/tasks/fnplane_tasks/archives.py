@@ -1,4 +1,7 @@
-"""Keeps each uploaded task result as a zip archive in the blob store, for as long as the task exists."""
+"""Stores the output files that tasks upload, as zip archives in the blob store.
+
+Each archive belongs to one of a task's results, and is kept for as long as the task exists.
+"""
 
 from collections.abc import AsyncIterable, AsyncIterator, Set
 from uuid import UUID
@@ -44,9 +47,11 @@ class ResultArchives:
         return await blob_store.size(name), blob_store.read(name)
 
     async def remove_orphans(self, task_id: UUID, recorded_ids: Set[UUID]) -> None:
-        """Delete a task's uploaded archives that belong to no result, which are those not in `recorded_ids`.
+        """Delete a task's uploaded archives of output files, except those whose ids are in `recorded_ids`.
 
-        Such an archive remains if, for example, the worker is killed between uploading it and reporting it.
+        A worker first uploads an archive and then reports it, which records the archive as one of the task's results.
+        If the worker is killed between the two steps, for example, the archive is never recorded and nobody can
+        download it.
         """
         if self._location:
             task_folder = BlobStore(self._location, f"{_FOLDER}/{task_id}")

@@ -85,9 +85,9 @@ class TaskDefinition(Program):
     resources: list[TaskArtifact] | None = None
     """The resources to download before the task starts."""
     max_runtime_duration: TaskDuration | None = None
-    """How long the task may run, in ISO 8601, counted from its first progress report or else its launch.
+    """How long the task may run, as an ISO 8601 duration. Unlimited if absent.
 
-    Unlimited if absent.
+    The time counts from the task's launch, and starts again at its first progress report.
     """
     max_queued_duration: TaskDuration = timedelta(hours=72)
     """How long the task may wait to be launched, in ISO 8601, including the time to pull its image."""
@@ -96,7 +96,10 @@ class TaskDefinition(Program):
     result_handling_strategy: ResultHandlingStrategy = ResultHandlingStrategy.NONE
     """Whether the task's files are stored (`UPLOAD`) or discarded (`NONE`). A new task defaults to `UPLOAD`."""
     results_location: Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*){1,2}$", max_length=256)] | None = None
-    """A label for the results. It does not affect where they are stored, which is always the control plane."""
+    """A label for the task's output files.
+
+    Despite its name, it does not choose where the files go. They are always stored by the control plane.
+    """
 
     @property
     def uploads(self) -> bool:

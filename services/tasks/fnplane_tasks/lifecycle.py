@@ -13,10 +13,10 @@ from fnplane_tasks.store import StatusChange, Task, TaskStatus
 
 MAX_RESULTS = 10_000
 MAX_RESULTS_WITH_FINAL_FILES = 2 * MAX_RESULTS
-"""The most results that a task can ever have.
+"""The hard limit on a task's results, which are its recorded progress steps and their output files.
 
-A task fails when it exceeds MAX_RESULTS. This limit is higher, so that the failed task's remaining files can still be
-stored as results.
+A task fails when it exceeds the lower limit MAX_RESULTS. The room between the two limits lets the failed task's
+remaining files still be stored as results.
 """
 
 _FILES_LOST = "Its instance ended before all of its files had been stored."
@@ -38,9 +38,10 @@ def mark_launched(task: Task, now: datetime) -> Task:
 
 
 def apply_report(task: Task, report: TaskReport, now: datetime) -> Task:
-    """Return the task updated with a worker's report.
+    """Return the task updated with a report from its worker.
 
-    If the returned task's `results` count is higher than before, the caller must store `report.progress` as a result.
+    A report of new progress or output files adds a result to the task. This function only increases the count in
+    `results`. If that count has increased, the caller must store `report.progress` as the new result.
     """
     if not task.status.is_final:
         task = mark_launched(task, now).changed(heard_at=now, has_exited=task.has_exited or report.has_exited)
@@ -56,10 +57,10 @@ def apply_report(task: Task, report: TaskReport, now: datetime) -> Task:
 
 
 def percent_complete(task: Task, progress: TaskProgress) -> int:
-    """Return the completion percentage to record with a task's result.
+    """Return the completion percentage to record for a task's progress report.
 
-    This is normally the percentage in `progress`. The upload of the files that are left when a task ends has no
-    percentage, so it gets the last one that the task reported.
+    This is normally the percentage in `progress`. When a task ends, its worker uploads any remaining output files in a
+    report that has no percentage of its own. That report gets the last percentage that the task reported.
     """
     return _latest_progress(task).percent if progress.is_rest else progress.percent
 
@@ -69,10 +70,11 @@ def _latest_progress(task: Task) -> TaskProgress:
 
 
 def _apply_progress(task: Task, progress: TaskProgress, now: datetime) -> Task:
-    """Return the task updated with a progress report. If the report is a new result, `results` increases by one.
+    """Return the task updated with a progress report.
 
-    The task fails if the reported percentage is lower than before, or if it has too many results. Once the task has
-    ended, a report is a result only if it comes with uploaded files.
+    A report that has new progress or uploaded files becomes one of the task's results, and increases the count in
+    `results` by one. After the task has ended, only a report with uploaded files does. The task fails if the reported
+    percentage is lower than before, or if the task has too many results.
     """
     latest, percent = _latest_progress(task), percent_complete(task, progress)
     has_files = progress.archive is not None and task.definition.uploads
@@ -106,9 +108,9 @@ def apply_workload(task: Task, workload: WorkloadView, now: datetime) -> Task:
 
 
 def mark_instance_gone(task: Task) -> Task:
-    """Return an ended task updated for its instance being gone, after which no more files can be uploaded.
+    """Return an ended task, updated to record that its instance is gone and can upload no more output files.
 
-    If some files had not been stored yet, the task's `storage_error` says so.
+    If some files had not been stored yet, they are lost, and the task's `storage_error` says so.
     """
     error = f"{_FILES_LOST} {task.storage_error or ''}".strip() if task.has_unstored_files else task.storage_error
     return task.changed(awaits_files=False, has_unstored_files=False, storage_error=error)
@@ -117,8 +119,8 @@ def mark_instance_gone(task: Task) -> Task:
 def time_limit(task: Task) -> timedelta | None:
     """Return how long a task may stay in its current status, or None if there is no limit.
 
-    Each status is timed from zero. The maximum runtime therefore applies once while the task is LAUNCHED, and starts
-    again when the task's first progress report makes it RUNNING.
+    The time is measured from the start of each status. A task is LAUNCHED until its first progress report, and RUNNING
+    afterwards. The task's maximum runtime applies to each of these two statuses separately.
     """
     if task.status is TaskStatus.QUEUED:
         return task.definition.max_queued_duration
@@ -126,7 +128,10 @@ def time_limit(task: Task) -> timedelta | None:
 
 
 def mark_timed_out(task: Task, limit: timedelta, now: datetime) -> Task:
-    """Return the task with the final status for having been queued, or having run, for longer than `limit`."""
+    """Return the task marked as ended because it exceeded the time limit `limit`.
+
+    The final status says whether the task was queued for too long, or ran for too long.
+    """
     if task.status is TaskStatus.QUEUED:
         error = f"It was not launched within its maxQueuedDuration of {format_duration(limit)}. {task.waiting or ''}"
         return with_status(task, TaskStatus.EXCEEDED_MAX_QUEUED_DURATION, now, error.strip())

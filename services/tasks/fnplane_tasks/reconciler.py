@@ -112,10 +112,11 @@ class TaskReconciler:
         return None
 
     async def _expire(self, task: Task, entry: TaskIndexEntry) -> None:
-        """Delete an expired task, unless it has stored files and no retention period requires their deletion.
+        """Handle an ended task whose expiry time has come: delete it, or keep it for the sake of its output files.
 
-        A task that is kept stops counting against its account's quota. Its secrets are deleted, and so are any uploads
-        that never became results.
+        A task with stored files is kept, unless a retention period is configured and has passed. A kept task stops
+        counting against its account's quota. Its secrets are deleted, and so are any uploaded archives that were never
+        recorded as its results.
         """
         retained = entry.changed(rests_until=NEVER, kept_since=task.changes[-1].at)
         archive_ids = {result.id for result in await self.store.results_of(task) if result.has_archive}

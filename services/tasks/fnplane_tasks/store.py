@@ -46,9 +46,10 @@ class StatusTimer(ExtensibleModel):
     """The saved measurement of how long a task has had its current status. The `timers` module maintains it."""
 
     changes: int | None = None
-    """The length of the task's list of status changes when this timer started, or None if it has not started.
+    """Identifies the status that this timer measures, by the number of status changes that the task had then.
 
-    If the list has grown since, the timer belongs to an earlier status.
+    If the task has had more changes since, the timer belongs to an earlier status and does not apply. It is None if the
+    timer has not started.
     """
     seconds: float = 0
     """The seconds that had elapsed when the timer was saved."""
@@ -78,7 +79,11 @@ class Task(Record):
     latest: TaskProgress | None = None
     """The latest progress report, without its metadata."""
     results: int = 0
-    """How many results the task has. A stored result is shown to users only if its `number` is below this count."""
+    """How many results (recorded progress steps, with any output files) the task has.
+
+    Each result is a separate row with a `number`, counted from 0. Users see a row only if its `number` is below this
+    count, so a result becomes visible when this count is increased.
+    """
     secret_names: list[str] = Field(default_factory=list)
     secrets_revision: int = 0
     timer: StatusTimer | None = None
@@ -108,10 +113,10 @@ def secrets_path(task_id: UUID) -> str:
 
 
 class TaskResult(Record):
-    """One result of a task.
+    """One result of a task: a recorded progress step, with any output files that were uploaded for it.
 
-    The row is written once, and then the count in `Task.results` is increased. Users see the result only after that
-    second write.
+    Adding a result takes two writes. This row is written first, and then the count in `Task.results` is increased.
+    Users see the result only after the second write.
     """
 
     table_name = "task_result"
@@ -153,9 +158,10 @@ class TaskIndexEntry(Record):
     This is None until the task has ended and its instance is gone.
     """
     kept_since: datetime | None = None
-    """When the task ended. This is set only on a task that has expired but is kept because it has stored files.
+    """When the task ended. This is set only on a task that has expired, but is kept because it has stored files.
 
-    The `rests_until` of such a task is `NEVER`.
+    Such a task has no further expiry time (`rests_until` is `NEVER`). If a retention period is configured, it is
+    counted from this time.
     """
     erasing: bool = False
     """Whether a user has deleted the task, so that its remaining data must be removed."""
@@ -183,7 +189,11 @@ class TaskStore:
         return await self.tasks.update((account, id), lambda task: change(_require_task(task, id)))
 
     async def results_of(self, task: Task) -> list[TaskResult]:
-        """Return a task's results, leaving out any stored row that the count in `task.results` does not include yet."""
+        """Return the results of a task that users may see.
+
+        A result's row is written before the count in `task.results` is increased. A row beyond that count is still
+        being added, or was left by a failed attempt, so it is left out.
+        """
         return [result for result in await self.results.list(task.id) if result.number < task.results]
 
     async def get_index_entry(self, task_id: UUID) -> TaskIndexEntry | None:

@@ -35,9 +35,10 @@ class StatusTimers:
         self._running: dict[UUID, _RunningTimer] = {}
 
     def check(self, task: Task, limit: timedelta, now: datetime) -> tuple[Task, float]:
-        """Return the task and the seconds that it has left until `limit`.
+        """Return the task, and the seconds that it may still stay in its current status before it exceeds `limit`.
 
-        If it is time to save the task's timer, the returned task has an updated `timer` for the caller to store.
+        The elapsed time is saved with the task now and then, so that it survives a restart. When a save is due, the
+        returned task has an updated `timer` field, and the caller must store the task.
         """
         monotonic_now, changes, seconds = time.monotonic(), len(task.changes), limit.total_seconds()
         saved = task.timer if task.timer and task.timer.changes == changes else None
@@ -61,10 +62,11 @@ class StatusTimers:
         return task, max(started + seconds, running.not_before) - monotonic_now
 
     def interrupt(self, task_id: UUID) -> None:
-        """Forget a task's in-memory timer, because a service that the task depends on is unavailable.
+        """Forget a task's in-memory timer, because an outage of another service hides the task's real state.
 
-        The next check resumes from the saved timer and allows a short grace period. In that period, the cluster's agent
-        can report that the task started or exited in time.
+        The next check resumes from the timer that was saved with the task, and does not time the task out for another
+        10 seconds. The task may have started or exited within its limit during the outage, and the delay lets the
+        cluster's agent report that.
         """
         self._running.pop(task_id, None)
 

@@ -28,9 +28,10 @@ class EncryptedState(BaseModel):
 
 
 class DownloadTicket(EncryptedState):
-    """A short-lived value in a download link that shows that the console's own page created the link.
+    """A short-lived, encrypted value in a download link, which proves that the console's own page created the link.
 
-    Other requests show this with a secret header, but a browser cannot add a header when it follows a link.
+    The page's other requests prove their origin with a secret header. A download cannot, because a browser adds no
+    custom header when it follows a link.
     """
 
     lifetime = timedelta(minutes=1)
@@ -56,9 +57,10 @@ class SessionCookie(CookieState):
     A renewed cookie has the same id, so signing out invalidates every copy of the cookie, old or new.
     """
     proof: str = Field(repr=False)
-    """A secret that every request must send in a header, so that a stolen cookie is useless by itself.
+    """A secret that every request must send in a header, in addition to the session cookie.
 
-    Only the page that signed in is given the secret.
+    Only the page that signed in is given the secret. The cookie holds an encrypted copy to compare with, so a stolen
+    cookie is useless by itself.
     """
     token: str = Field(repr=False)
     refresh_token: str | None = Field(None, repr=False)
@@ -73,7 +75,11 @@ class OidcLoginState(CookieState):
     state: str
     verifier: str = Field(repr=False)
     nonce: str | None = None
-    """The value that the ID token must repeat. It is absent if a replica of release 0.1.0 started the sign-in."""
+    """A random value that is sent to the identity provider, and that the provider's ID token must contain.
+
+    It ties the token to this sign-in. It is absent if the sign-in was started by a console replica of release 0.1.0,
+    which sent none.
+    """
     back_to: str
     proof: str = Field(repr=False)
 

@@ -48,7 +48,10 @@ class OidcTokens(BaseModel):
 
     @property
     def name(self) -> str | None:
-        """The user's name from the ID token, for display only. The `sub` claim is not used, as it is often a number."""
+        """The user's name from the ID token, for display only.
+
+        The `sub` claim is never used as the name, because it is often just a number.
+        """
         claims = self.claims
         name = claims.get("name") or claims.get("preferred_username") or claims.get("email")
         return str(name)[:128] if name else None

@@ -22,10 +22,10 @@ _API_PATH = re.compile(
 )
 _INVOCATION_PATH = re.compile(rb"/ui/(call/|api/v2/nvcf/p?exec/|api/v1/(chat|completions|responses|embeddings))")
 DOWNLOAD_PATH = r"^/ui/api/v1/nvct/(accounts/[A-Za-z0-9_.-]+/)?tasks/[0-9a-f-]{36}/results/[0-9a-f-]{36}/content$"
-"""Matches the URL path that downloads a task result.
+"""Matches the URL path that downloads the output files of a task.
 
-A browser fetches this path by following a link, so the request lacks the session's secret header. The response is
-always an attachment.
+This path needs special handling. Other requests carry the session's secret in a header, but a browser cannot add that
+header when it follows a download link. The response is always sent as an attachment.
 """
 _DELEGATION_PATH = "/ui/api/v2/nvcf/tokens"
 """The URL path that issues short-lived tokens for calling functions.
@@ -43,10 +43,10 @@ _RESPONSE_HEADER_PREFIXES = (
     b"retry-after",
     b"nvcf-",
 )
-"""The prefixes of the header names that are forwarded in each direction.
+"""The prefixes of the names of the response headers that are forwarded to the browser.
 
-All other headers are dropped, so a function never sees the console's cookies, and cannot set one or redirect the
-browser.
+`_REQUEST_HEADER_PREFIXES` does the same for requests. All other headers are dropped. A function therefore never sees
+the console's cookies, and cannot set a cookie or redirect the browser.
 """
 _SANDBOX_HEADER = (b"content-security-policy", b"sandbox; default-src 'none'")
 

@@ -238,7 +238,8 @@ async def _start_session(
 async def _end_session(request: Request, control_plane: ControlPlaneApi) -> None:
     """End the browser's session, if it has one.
 
-    A new sign-in also calls this, because nobody could end the old session once its cookie is replaced.
+    Signing out calls this, and so does a new sign-in. A sign-in replaces the cookie that identifies the old session, so
+    the user would have no way to end that session later.
     """
     if session := proven_session(request):
         await control_plane.end_session(session.id)

@@ -1,6 +1,7 @@
 """Tests the authorization of every route of every service.
 
-A new route fails these tests until `SeededAccount` can build a request for it, or it is listed as public.
+When a route is added, these tests fail until one of two things is done. Either the helper `SeededAccount` learns to
+build a request for the route, or the route is listed here as public.
 """
 
 import json
@@ -31,9 +32,9 @@ from tests.support.waiting import DEADLINE
 PUBLIC = {"/info", "/health", "/ready", "/.well-known/jwks.json"}
 PUBLIC_WITH_A_BODY = {"/v1/nvca/tokens/introspect", "/v1/si/oidc/tokens/introspect", "/v1/si/oidc/token/introspect"}
 UNAUDITED = re.compile(r"/p?exec/|/assets|/tokens/functions|/tasks/bulk|/oauth/session")
-"""The routes that write no audit log entry, even for a request other than GET.
+"""Matches the routes that write no audit log entry, although their method is not GET.
 
-They are the routes for function calls, assets, delegated tokens, one bulk read and console sessions.
+They are the routes for function calls, assets, delegated tokens, console sessions, and reading tasks in bulk.
 """
 TENANT_SCOPES = {scope for scope in Scope if ":" not in scope}.difference(
     {Scope.ACCOUNT_SETUP, Scope.RUN_PROCESS}, *SERVICE_SCOPES.values()
@@ -75,9 +76,10 @@ class RouteWalker:
         } | self.seeded.team.details()
 
     def check_insufficient_credentials(self, route):
-        """Assert that a route refuses a missing credential, an invalid one, and one without the route's scopes.
+        """Assert that a route refuses three requests: with no credential, with an invalid one, and with too few scopes.
 
-        The third credential is a token of the account that owns the resource. It has every scope except the route's.
+        The third request uses a token of the account that owns the resource. The token has every scope except those
+        that the route accepts.
         """
         weak = self.token("lab", ALL_SCOPES - route.scopes if route.scopes else ())
         statuses = [self.seeded.send(route, credential).status_code for credential in (None, "nonsense", weak)]

@@ -274,10 +274,11 @@ def test_the_instances_of_all_versions_are_one_pool(plane):
     (lone,) = second.pids()
 
     def sessions_are_sticky():
-        """Return whether each session's calls all reach one instance, and the sessions use more than one instance.
+        """Return whether each chat session's calls all reach one instance, while not all sessions share the same one.
 
-        The result can be false for a while. An `invocation` replica may not have the function's new routing method yet,
-        or a slow response may make a replica try other instances.
+        A session is a series of calls with the same `prompt_cache_key`. The test polls this check, because it can be
+        false for a while. An `invocation` replica may not have the function's new routing method yet, or a slow
+        response may make a replica try other instances.
         """
         pid_sets = [{pid(chat(function, prompt_cache_key=f"s{n}", user=turn)) for turn in "abc"} for n in range(12)]
         return [len(preferred) for preferred in pid_sets] == [1] * 12 and len(set.union(*pid_sets)) > 1
@@ -303,10 +304,10 @@ def test_the_instances_of_all_versions_are_one_pool(plane):
     until(lambda: len({serving_pid("first", question) for question in range(8)}) == 1)
 
     def topics_are_sticky():
-        """Return whether prompts that share a prefix all reach one instance, and the prefixes use several instances.
+        """Return whether prompts with the same prefix reach one instance, and not all prefixes share that one.
 
-        The result can be false for a while, if one `invocation` replica has not yet learned that another's call has
-        ended and so avoids that instance.
+        The test polls this check, because it can be false for a while. An `invocation` replica may not know yet that a
+        call through another replica has ended. It then considers that call's instance busy, and picks another.
         """
         topics = [uuid4().hex[:8] for _ in range(12)]
         pid_sets = [{serving_pid(topic, question) for question in range(4)} for topic in topics]

@@ -33,7 +33,10 @@ class VanityHosts:
         self.plane, self.file, self.daemons = plane, file, daemons
 
     def write(self, text, expected_log):
-        """Replace the file that configures the vanity hosts, and wait until every server logs `expected_log` again."""
+        """Replace the file that configures the vanity hosts, and wait until every server has reloaded it.
+
+        A server counts as having reloaded the file when it logs the text `expected_log` one more time.
+        """
         before = [daemon.output.count(expected_log) for daemon in self.daemons]
         write_atomically(self.file, text)
         until(lambda: all(it.output.count(expected_log) > n for it, n in zip(self.daemons, before, strict=True)))

@@ -85,7 +85,10 @@ class RogueWorker:
         self.bus.subscribe(subjects.to_worker(self.address._replace(boot="*"), "*"), self.frames.append)
 
     def compete(self):
-        """Start trying to attract calls: tell every `invocation` replica that asks that this worker can take 1,000."""
+        """Make this fake worker compete for the function's calls.
+
+        From now on, it tells each `invocation` replica that asks for capacity that it can run 1,000 calls at once.
+        """
         self.frames.clear()
         self.bus.subscribe(subjects.probe(self.address.version, "*"), self._respond_to_probe)
 

@@ -310,9 +310,9 @@ def test_a_viewer_signs_in_at_a_provider_through_any_replica_and_stays_signed_in
 
 
 def let_the_token_expire(tab, provider):
-    """Renew the session's token with a lifetime of 2 s, and wait until it has expired.
+    """Make the token of the console's session expire: renew it with a lifetime of 2 s, and wait that long.
 
-    The tab waits on a page that makes no requests, so that nothing renews the token in the meantime.
+    Meanwhile the browser tab shows a page that makes no requests, so that the console does not renew the token again.
     """
     tab.visit("API keys")
     tab.expect_text("needs the scope manage_keys")

@@ -149,7 +149,8 @@ def test_the_drain_deadline_ends_both_the_call_and_the_function(plane):
 def deploy_with_daemon(plane):
     """Deploy a test function that starts a background daemon before it serves. The daemon has a child process.
 
-    The daemon double-forks into a new session with an empty environment.
+    The daemon is made hard to trace back to the function: it double-forks into a new Unix session, with an empty
+    environment.
     """
     command = f"(env -i setsid sh -c 'sleep 600 & exec sleep 600' &); exec {shlex.join([sys.executable, str(PROBE)])}"
     function = plane.probe(containerArgs=shlex.join(["sh", "-c", command])).deploy()

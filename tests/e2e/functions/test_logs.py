@@ -23,7 +23,7 @@ from tests.support.waiting import until
 
 
 def chatty_function(plane):
-    """Register a probe function that prints one line on stdout and one on stderr before it starts serving."""
+    """Register a test function that prints one line on stdout and one on stderr before it starts serving."""
     command = f"echo hello; echo trouble >&2; exec {shlex.join([sys.executable, '-S', str(PROBE)])}"
     return plane.probe(containerArgs=shlex.join(["sh", "-c", command]))
 

@@ -35,7 +35,10 @@ def up(tmp_path_factory, certificates):
 
 @pytest.fixture
 def loopback_plane(up):
-    """A control plane that may download from loopback. After each test, checks that unused downloads are evicted."""
+    """A control plane that is allowed to download models from servers on loopback.
+
+    After each test, the fixture checks that the unused downloads are evicted from the cache.
+    """
     yield up.plane
     up.plane.clear()
     until(lambda: not list(up.data_dir.glob("models/entries/*")))

@@ -1,6 +1,7 @@
 """Tests of autoscaling under load.
 
-Setting `scaleToZeroAfter` to a few seconds also shortens the scale-down stabilization window to that time.
+The tests set `scaleToZeroAfter` to a few seconds. That also shortens the time for which load must stay low before any
+instance is removed, so the tests need not wait for minutes.
 """
 
 import shlex
@@ -23,9 +24,9 @@ L40S = {"gpu": "L40S", "instanceType": "NCP.GPU.L40S_1x"}
 FROM_ZERO = {"minInstances": 0, "scaleToZeroAfter": "PT1S"}
 GATED_BOOT = {"BOOT_GATE": "1"}
 POLICIES = [{}, {"autoscalingConfiguration": STEPS}]
-"""The default scaling policy and a custom one.
+"""The deployment fields for each of the two scaling policies: the default policy, and one with custom rules.
 
-A test that spends most of its time waiting checks both policies concurrently.
+A test that spends most of its time waiting runs with both policies at once, to save time.
 """
 
 either_policy = pytest.mark.parametrize("policy", POLICIES, ids=["default", "custom"])

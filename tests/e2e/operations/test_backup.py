@@ -34,7 +34,10 @@ SECRET = "the-model-registry-password"
 PULL_LOGIN = encode_credentials(f"puller:{SECRET}")
 VERSION_COUNT = 12_000
 FIRST_FORMAT = Path(__file__).parents[2] / "releases" / "format-1.backup"
-"""A backup written by the first release, with one function and its secret. Never regenerate this file."""
+"""A backup file that the first release wrote, with one function and its secret.
+
+It proves that old backups can still be restored, so never regenerate it.
+"""
 
 
 def contents(data_dir):
@@ -48,7 +51,10 @@ def contents(data_dir):
 
 @pytest.fixture(scope="module")
 def origin(tmp_path_factory):
-    """The data of a control plane that was killed while a function was running, and a backup taken afterwards."""
+    """The source for restore tests: a control plane's data directory, and a backup of that directory.
+
+    The control plane was killed while a function was running, and the backup was taken afterwards.
+    """
     directory = tmp_path_factory.mktemp("origin")
     with Up(directory) as up:
         key = up.plane.key("invoke_function")["value"]

@@ -74,7 +74,11 @@ def populate(plane):
 
 @contextmanager
 def steady_writes(plane, seeded):
-    """Keep creating, changing and deleting resources that are stored in more than one place, while the block runs."""
+    """Keep creating, changing and deleting resources while the block runs.
+
+    The resources are functions with secrets, an asset and a registry credential. Each is stored in more than one place,
+    so a backup that is taken meanwhile could capture half of a change.
+    """
     made, stop = [], threading.Event()
 
     def function(number):

@@ -18,9 +18,10 @@ OWNER, OTHER_USER = 41001, 41002
 
 
 def as_user(uid):
-    """Return a command prefix that runs a program as the user `uid`.
+    """Return a command prefix that runs a program as the Unix user `uid`.
 
-    The program keeps its access to all files, because the checkout may be in root's home directory.
+    The program still bypasses file permissions, as root does. Otherwise it could not read the source checkout, which
+    may be in root's home directory.
     """
     keep = "+dac_override"
     return ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups", "--inh-caps", keep, "--ambient-caps", keep]
@@ -84,10 +85,11 @@ def test_a_connection_has_a_user_only_while_its_client_has_it_open():
 
 
 def test_no_other_process_can_impersonate_up_on_localhost(tmp_path):
-    """Check that `fnplane up` also holds its port on `::1`, and that a server which takes the port gets nothing.
+    """Check that another process cannot receive the requests that are meant for `fnplane up` on `localhost`.
 
-    `localhost` resolves to `::1` first. If another user could listen there, that user would receive the credentials
-    that were meant for `fnplane up`.
+    `localhost` resolves to `::1` first, so a process that listened there would receive the clients' credentials.
+    `fnplane up` must therefore hold its port on `::1` too. Also, once `fnplane up` has stopped, the command must not
+    connect to another server that has taken the port.
     """
     with Up(tmp_path) as up:
         port = int(up.settings["port"])

@@ -14,8 +14,9 @@ from tests.support.waiting import until
 class AgentHost(ExitStack):
     """A simulated machine: a network namespace that runs a container engine and, after `join`, an agent.
 
-    `subnet` is the first three octets of an IPv4 network. This machine has the address ending in .2, and the control
-    plane's host has the one ending in .1. This machine can reach every address of that host, and nothing else.
+    The machine is linked to the control plane's host by a private network. `subnet` gives the first three octets of
+    that network's addresses. This machine's address ends in .2, and that of the control plane's host ends in .1. This
+    machine can reach any address of the control plane's host, and no other host.
     """
 
     def __init__(self, plane_host, directory, name="box", subnet="10.78.0", engine=DockerEngine, registries=()):

@@ -38,8 +38,8 @@ def check_assets(function):
 def check_exports(rig, sink, restart_agent, gpu):
     """Check that functions and tasks export logs, metrics and traces, with secrets masked, only to allowed hosts.
 
-    `sink` is the fake OTLP collector. The agent must allow connections to the port of `sink`, but not to the port one
-    higher.
+    `sink` is the fake OTLP collector. The caller must configure the agent to allow connections to the port of `sink`.
+    The next higher port must not be allowed, because the check uses it as a forbidden destination.
     """
     telemetry = add_telemetry(rig.plane, sink.url)
     denied_telemetry = add_telemetry(rig.plane, f"{sink.url.rpartition(':')[0]}:{sink.server_port + 1}")
@@ -114,10 +114,11 @@ def start_log_flood(rig, image, gpu):
 
 
 def check_log_flood(rig, task, *, keeps_the_end=True):
-    """Check that the log of a task from `start_log_flood` is in order, and has a notice wherever lines were dropped.
+    """Check the log of a task that printed lines faster than they could be stored, as `start_log_flood`'s task does.
 
-    Pass `keeps_the_end=False` for containerd, which may lose the end of the log. When a container exits, containerd
-    drops any output that it has not read yet, even in the middle of a line.
+    The lines must be in order, with a notice wherever some were dropped. The last line must be present too, unless
+    `keeps_the_end` is False. Pass False for containerd: when a container exits, containerd drops any output that it has
+    not read yet, even in the middle of a line.
     """
     task.until("COMPLETED")
     if keeps_the_end:

@@ -145,9 +145,9 @@ class DockerEngine(ExitStack):
         return [table for table in tables.split("table inet ") if table.startswith("fnplane_")]
 
     def as_localhost(self):
-        """Return a context manager that moves this thread into the engine's network namespace.
+        """Return a context manager that moves this thread into the container engine's network namespace.
 
-        There, published ports can be reached on loopback.
+        Inside the `with` block, the ports that containers publish can be reached on 127.0.0.1.
         """
         return self.host.entered()
 

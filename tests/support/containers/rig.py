@@ -19,11 +19,15 @@ TELEMETRY_PORT = 4318
 DENIED_ADDRESS = "10.79.0.1"
 """An address of the control plane's host that containers may not reach."""
 OPEN_PORT = 7001
-"""A port that containers may reach even on hosts that are otherwise blocked: `DENIED_ADDRESS` and the agent's."""
+"""A port that the agent's firewall lets containers reach on two hosts that it otherwise blocks.
+
+Those hosts are `DENIED_ADDRESS` and the agent's own host.
+"""
 FAKE_GPU_COUNT = psutil.virtual_memory().total >> 29
 """The number of fake GPUs that the agent offers: one for each 512 MiB of the machine's memory.
 
-An instance's memory limit follows its share of the GPUs, so a test can quickly exhaust that of a one-GPU instance.
+The agent divides the machine's memory among instances in proportion to their GPUs. An instance with one GPU therefore
+gets at most about 512 MiB, a limit that a test can exceed quickly.
 """
 
 

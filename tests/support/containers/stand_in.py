@@ -1,7 +1,7 @@
 """Builds the container images of the test function and the test task.
 
-The function's image is a small substitute for the stock vLLM and Triton images. It needs the same things from the
-container runtime as they do.
+The function's image is a small substitute for the official vLLM and Triton images. It makes the same demands on the
+container runtime as those images do, so that the tests show whether they would run.
 """
 
 from pathlib import Path
@@ -38,9 +38,10 @@ def stand_in_image(**changes):
 
 
 def job_image():
-    """Return an image that runs `examples/batch` as a non-root user.
+    """Return a container image that runs the task `examples/batch` as a non-root user.
 
-    The entry point is Python, so any container arguments replace the example's script as Python's arguments.
+    The image's entry point is Python, and its default argument is the example's script. A test can run another program
+    by giving container arguments, which replace that default.
     """
     job = layer(lambda files: files.copy(Path(__file__).parents[3] / "examples/batch/job.py", "/app/job.py"))
     return ContainerImage(

@@ -53,7 +53,10 @@ def render(values, *options, **choice):
 
 
 def plan_of(rendered):
-    """Return the JSON instructions (the plan) that the rendered chart passes to its `fnplane-prepare` job."""
+    """Return the plan of the rendered chart: the JSON instructions for its setup job, `fnplane-prepare`.
+
+    The plan tells that job which credentials and certificates to prepare.
+    """
     (variable,) = of_kind(rendered, "Job")["fnplane-prepare"]["spec"]["template"]["spec"]["containers"][0]["env"]
     return json.loads(variable["value"])
 

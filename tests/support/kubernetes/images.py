@@ -37,8 +37,10 @@ def libraries_layer():
 
 @cache
 def fnplane(source=ROOT):
-    """Return an image like the Dockerfile's, with the wheel of `source`, the pinned libraries, and the same entry point
-    and user.
+    """Return a container image of fnplane that resembles the one that the Dockerfile builds.
+
+    It has fnplane, installed from the checkout `source`, and the pinned libraries. Its entry point and user are the
+    same as in the Dockerfile.
     """
     libraries = libraries_layer()
     wheel = layer(lambda files: _pip_install(files, "/app", "--no-deps", source))

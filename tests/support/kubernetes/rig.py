@@ -107,7 +107,10 @@ class KubernetesRig(ExitStack):
 
     @property
     def allowed_hosts(self):
-        """The install options that allow the test's registry and telemetry endpoint, which have private addresses."""
+        """The command-line options for installing an agent that may reach the test's registry and telemetry endpoint.
+
+        Both have private addresses, which the agent blocks by default.
+        """
         return "--allowed-hosts", f"{self.registry.host},{PLANE_ADDRESS}:{TELEMETRY_PORT}"
 
     def view(self, name=CLUSTER_NAME):

@@ -31,7 +31,8 @@ def jobs_of(collector):
 def prometheus(cluster, manifests, collector, rules=None):
     """Run Prometheus, and yield a function that returns the labels of each series that a query matches.
 
-    `manifests` are the chart's rendered objects, from which the service account and its role are applied.
+    `manifests` are the rendered objects of the observability chart. The service account and its role are created from
+    them, so that Prometheus has the same permissions as the chart's collector.
     """
     access = [each for each in manifests if each["kind"] in ("ServiceAccount", "ClusterRole", "ClusterRoleBinding")]
     access = [{"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "monitoring"}}, *access]

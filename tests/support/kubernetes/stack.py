@@ -142,8 +142,9 @@ class HelmStack(ExitStack):
         return next(pod["status"]["podIP"] for pod in pods if "deletionTimestamp" not in pod["metadata"])
 
     def certificate_of(self, server):
-        """Return the PEM certificate that the bundled `cassandra` or `openbao` presents, verified as the services
-        verify it.
+        """Connect to the chart's `cassandra` or `openbao` server over TLS, and return its certificate as PEM.
+
+        The certificate is verified with the same authority and host name that fnplane's services use.
         """
         host, port = _TLS_SERVERS[server]
         with (

@@ -1,6 +1,7 @@
-"""A gRPC function whose methods each give a test one behavior, such as holding a stream or failing.
+"""A gRPC function for tests. Each of its methods has one behavior, such as holding a stream open or failing.
 
-Its messages are raw bytes. It records events in the same journal file as the HTTP probe function.
+Its messages are raw bytes. Like the HTTP test function in `probe.py`, it logs events to a file named `journal` in its
+working directory.
 """
 
 import json

@@ -1,6 +1,6 @@
 """A WebSocket function that first sends a description of the handshake that it received, then echoes messages.
 
-It records events in the same journal file as the HTTP probe function.
+Like the HTTP test function in `probe.py`, it logs events to a file named `journal` in its working directory.
 """
 
 import json

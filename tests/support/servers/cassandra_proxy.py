@@ -27,10 +27,10 @@ class CassandraProxy:
         self._links: set[asyncio.Task] = set()
         self._fault: _Fault | None = None
         self._passing = asyncio.Event()
-        """An event that requests wait for before they are forwarded.
+        """An event that is set while the proxy forwards requests. While it is clear, requests wait.
 
-        It is cleared while a response is being dropped, and until the test's callback for that drop has finished. The
-        client's retry therefore reaches Cassandra only after both.
+        A test can have the proxy drop a response, and then run a callback. The event is clear until both have happened,
+        so that the client's retry reaches Cassandra only after the callback.
         """
         self._passing.set()
         self.faults = 0

@@ -10,7 +10,10 @@ CHAT_EXAMPLE = Path(__file__).parents[3] / "examples" / "chat"
 
 
 def chat_example() -> Path:
-    """Return a cached directory with the server and the converted model that the example's README produces."""
+    """Return a cached directory with the llama.cpp server and the model file that the chat example needs.
+
+    On first use, both are prepared with the steps in the example's README.
+    """
 
     def install(home: Path) -> None:
         conda_create(home / ".llama", f"llama.cpp={LLAMA_VERSION}=cpu*")

@@ -75,7 +75,10 @@ def instance_counts(plane, directory):
 
 
 def claimed_slots(plane):
-    """Return how much CPU capacity is allocated to instances on all clusters. Each instance takes one unit."""
+    """Return how many instances hold capacity on all clusters together.
+
+    The test's clusters offer a GPU type named `CPU`, and each instance is allocated one unit of it.
+    """
     return sum(cluster["gpuUsage"]["CPU"]["allocated"] for cluster in ok(plane.http.get(CLUSTERS_PATH)))
 
 

@@ -17,10 +17,10 @@ from tests.system.drill.history import Call, Run
 INSTANCES, CONCURRENCY_LIMIT = 4, 2
 _BURST_SECONDS = 0.5
 _BURST = (0.8, *[0.08] * 9)
-"""The duration in seconds of each call in a burst.
+"""The duration in seconds of each call in a burst, which is a group of calls that are sent together.
 
-A burst has more calls than the instances can run at once, so some calls queue. Most calls are short, so that half of
-the instances can still keep up with the bursts.
+A burst has more calls than the instances can run at once, so some calls queue. Most calls are short, so that the load
+can still be served when a fault takes out half of the instances.
 """
 _MAX_OPEN_CALLS = 80
 
@@ -57,7 +57,8 @@ class Callers:
     def call(self, seconds):
         """Start a call that keeps the function busy for `seconds`, and return the call's id.
 
-        One call in three gets its response headers before the work instead of after it.
+        For every third call, the function sends its response headers before it does the work. A fault can then also hit
+        a response that has already begun.
         """
         id = f"call-{(number := next(self._numbers))}"
         self._room.acquire()

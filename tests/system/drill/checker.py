@@ -70,9 +70,9 @@ def only_victim_calls_fail(history):
 def could_affect_call(fault: Fault, call: Call, run: Run | None) -> bool:
     """Return whether the call may have passed through a process that the fault hit, while the fault was in effect.
 
-    `run` is the function's own record of the call, or None if the call never reached the function. Without that record,
-    only the call's gateway is known. The call is then assumed to have passed through any other process that carries
-    calls.
+    `run` is the function's own record of the call, which names the processes that delivered it. It is None if the call
+    never reached the function. In that case only the call's gateway is known, so a fault in any other kind of process
+    that carries calls is assumed to have affected the call.
     """
     if fault.role not in CALL_PATH or (fault.action is Action.STOP and fault.role != "nats"):
         return False
@@ -134,7 +134,7 @@ def instances_survive(history):
 
 @promise
 def no_orphans(history):
-    """Each wanted instance has one record, one process and one unit of capacity, and nothing is left over"""
+    """Each desired instance has one record, one process and one unit of capacity, and there are no extra ones"""
     for function, count in history.headcounts.items():
         if count.wanted != len(count.listed) or sorted(count.listed) != sorted(count.processes):
             yield f"{function} wants {count.wanted}, lists {sorted(count.listed)} and runs {sorted(count.processes)}"

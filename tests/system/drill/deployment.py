@@ -72,7 +72,7 @@ class DrillDeployment(DistributedStack):
         return self.firewall.cutting([it.name for it in parts], {it.name: it.endpoints for it in self.all_parts})
 
     def clients_of(self, parts):
-        """Return the names of the `invocation` replicas and agents that are connected to a process in `parts`."""
+        """Return the names of the `invocation` replicas and agents that are connected to any of the given processes."""
         endpoints = {endpoint for part in parts for endpoint in part.endpoints}
         bus_clients = self.parts["invocation"] + self.parts["agent"]
         return frozenset(

@@ -45,9 +45,10 @@ class Drill:
 
     @contextmanager
     def under_load(self):
-        """Keep calls and management writes going for the duration of the block.
+        """Keep sending function calls and management requests for the duration of the `with` block.
 
-        If the control plane does not recover from a fault, the block ends and the error is added to the history.
+        If the control plane does not recover from a fault, the block ends early. The error is not raised, but is added
+        to the run's history, the record that is checked afterwards.
         """
         self.function.deploy(minInstances=INSTANCES, maxInstances=INSTANCES, maxRequestConcurrency=CONCURRENCY_LIMIT)
         done, writers = threading.Event(), self.writers
@@ -74,7 +75,10 @@ class Drill:
             )
 
     def runs(self):
-        """Return the function's own record of every call that it has started so far, and store those in the history."""
+        """Read the test function's own log of the calls that it has started so far, and return the entries.
+
+        The entries are also stored in `self.history`, the record that is checked after the run.
+        """
         self.history.runs = self._journals.runs()
         return self.history.runs
 
@@ -82,7 +86,7 @@ class Drill:
         return [it for it in audit.instances_in(self.directory, self.site.plane) if it.function == "steady"]
 
     def audit(self, timeout=_RECOVERY_SECONDS):
-        """Read the final state of the control plane into the test's history, and return the history.
+        """Read the control plane's final state into the record of the run (the history), and return that record.
 
         The control plane first gets up to `timeout` seconds to finish recovering from the faults.
         """

@@ -35,8 +35,8 @@ class Firewall:
     def cutting(self, names, endpoints):
         """Cut the named processes off from the others for the duration of the block.
 
-        `endpoints` maps each process's name to the addresses on which it listens. Other ports stay open, so an agent
-        still reaches its functions.
+        `endpoints` maps each process's name to the addresses on which it listens. Only traffic to and from those
+        addresses is dropped. An agent that is cut off can therefore still reach its own function instances.
         """
         outbound_matches = [f"-m connmark --mark {self._groups[name]}" for name in names]
         self._apply(

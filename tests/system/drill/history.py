@@ -110,7 +110,10 @@ class Fault:
     removed: frozenset[tuple[str, str]] = frozenset()
     """The instances that existed before the fault and not after it, each with its cluster."""
     management: int | None = None
-    """If the fault took a whole service down, the HTTP status of a management request that needed the service."""
+    """The HTTP status of a management request that was sent while the fault had a whole service down.
+
+    The request is one that needs that service. This is None if the fault left every service running.
+    """
     replaced: float | None = None
     """If the fault cut a cluster off, the time by which replacement instances were running on the other cluster."""
 

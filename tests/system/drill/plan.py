@@ -18,7 +18,10 @@ class Step(NamedTuple):
     seconds: float = 0.5
     """How long the fault lasts once it has taken effect."""
     restarting: str | None = None
-    """The role, such as `invocation` or `agent`, of another process to restart while the fault is in effect."""
+    """Names a kind of process, such as `invocation` or `agent`, of which one is restarted while the fault is in effect.
+
+    If it is None, nothing is restarted.
+    """
 
     def __str__(self):
         return f"{self.action}:{self.role}"

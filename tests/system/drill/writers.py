@@ -57,9 +57,10 @@ class Writers:
                 return
 
     def churn_keys(self, done):
-        """Until `done` is set, create API keys and use each at every `invocation` replica, so that it is cached.
+        """Keep creating and revoking API keys until the event `done` is set.
 
-        Three out of four keys are revoked right after the next key is created.
+        Each new key is used once at every `invocation` replica, so that all replicas cache it. Three out of four keys
+        are then revoked, each right after the next key has been created.
         """
         previous = None
         for number in itertools.count():

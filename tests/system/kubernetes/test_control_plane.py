@@ -254,7 +254,11 @@ def test_openbao_is_unsealed_again_after_a_restart(stack):
 
 
 def test_credentials_of_existing_servers_and_a_supplied_certificate_are_checked_and_distributed(stack):
-    """Run only the chart's setup job, `fnplane-prepare`, with all of its objects in a separate Kubernetes namespace."""
+    """Check how the chart's setup job, `fnplane-prepare`, handles credentials and a certificate that the user supplies.
+
+    Only that job is run, and the chart is not installed. The job reads and writes its objects in a separate Kubernetes
+    namespace, so that it does not disturb the shared control plane.
+    """
 
     def create_secret(name, files):
         stack.cluster.create(manifest("Secret", name, "elsewhere", stringData=files))

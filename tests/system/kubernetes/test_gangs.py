@@ -1,6 +1,7 @@
-"""Tests of charts that span nodes.
+"""Tests of Helm charts whose instances span several nodes.
 
-The API server and the scheduler are real. The nodes and the add-ons' resource definitions are fakes.
+The Kubernetes API server and scheduler are real. The nodes are fakes, and so are the custom resource definitions that
+add-ons such as NVIDIA's driver would install.
 """
 
 import pytest

@@ -23,9 +23,10 @@ _GROUPING = re.compile(r"\bby \(([^)]*)\)")
 
 @pytest.fixture
 def up(rig, tmp_path):
-    """An `fnplane up` that Prometheus can scrape, and that runs functions as local processes.
+    """A second control plane, an `fnplane up`, that provides the services' metrics for Prometheus to scrape.
 
-    It is needed because the control plane that manages the Kubernetes cluster is on another simulated host.
+    It runs functions as local processes. The control plane that manages the test's Kubernetes cluster cannot be
+    scraped, because it is on another simulated host.
     """
     with rig.host.entered(), Up(tmp_path) as up:
         yield up

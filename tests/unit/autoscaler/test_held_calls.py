@@ -1,4 +1,7 @@
-"""Tests of which workers the autoscaler believes when they report running calls whose callers poll for the result."""
+"""Tests that the autoscaler ignores the call count of a worker whose instance no longer exists.
+
+Workers report such a count for the running calls whose callers poll for the result.
+"""
 
 from types import SimpleNamespace
 

@@ -10,7 +10,7 @@ from tests.support.waiting import eventually
 
 
 class Source:
-    """A cache with a manual clock, together with the fake data source that it fetches from.
+    """A fake data source, and a cache that fetches from it. The test sets the cache's clock through `self.now`.
 
     A fetch returns `self.value`, or raises it if it is an exception. Fetches hang while the event `self.open` is clear.
     """

@@ -59,7 +59,11 @@ def test_a_bad_allowance_is_refused(entry):
 
 @pytest.fixture
 def dns_records(monkeypatch):
-    """A fake resolver's records. Each host name maps to a queue of address lists, one for each lookup."""
+    """A dictionary that decides what DNS lookups return during the test.
+
+    It maps each host name to a list of responses, and each response is a list of IP addresses. Every lookup takes the
+    next response, so a name can resolve differently each time.
+    """
     records, real_getaddrinfo = {}, socket.getaddrinfo
 
     def look_up(host, *args, **options):

@@ -12,7 +12,11 @@ SKIPPED_DIRS = {"__pycache__", "node_modules", "shared", "0.1.0"}
 FENCED_CODE = re.compile(r"^ *```.*?^ *```", re.MULTILINE | re.DOTALL)
 LINK_TARGET = re.compile(r"\]\(<?([^)\s>]+)|^\[[^\]]+\]: +(\S+)|\b(?:src|href)=\"([^\"]+)", re.MULTILINE)
 NAMED_PAGE = re.compile(r'(?:"([^"\\\n]+)\\?" in )?(?<![\w/.-])(docs/[\w/-]+\.md)(#[\w-]+)?')
-"""Matches the path of a documentation page, with any anchor that follows it or quoted heading that precedes it."""
+"""Matches a mention of a documentation page by its path, such as `docs/<page>.md`.
+
+The match includes the section, if the mention names one. That is either a `#anchor` after the path, or a quoted heading
+and the word "in" before it.
+"""
 
 
 def repository_files(root: Path) -> Iterator[Path]:

@@ -1,4 +1,7 @@
-"""Tests of the GPU quota in `icms`, of quota that a crash leaves in use, and of how the audit log is partitioned."""
+"""Tests of the GPU quota in `icms`, and of two related storage rules.
+
+Quota that a crashed request reserved must expire. The audit log must be paged correctly across its partitions.
+"""
 
 import asyncio
 from datetime import timedelta

@@ -1,6 +1,7 @@
 """Tests that the worker writes a call's input files (assets) safely.
 
-They are written next to a directory that the function's container can change at any moment.
+The function's container can change the worker's directories at any moment, for example by planting a symbolic link. The
+worker must not write or remove anything through such a link, and must leave no assets behind.
 """
 
 import asyncio

@@ -39,10 +39,10 @@ class AccountCleaner:
     bus: Bus
     clock: Clock
     _synced_serials: dict[str, int] = field(default_factory=dict)
-    """For each account id, the serial number of the last account state that was sent to `apikeys`.
+    """The version number (serial) of the last account state that was sent to `apikeys`, by account id.
 
-    This is kept only in memory, so a restart sends every state again. That also brings `apikeys` up to date if its
-    database was restored from a backup.
+    A state with the same number is not sent again. This map is kept only in memory, so after a restart every state is
+    sent once more. That repairs the `apikeys` service's copy if its database was restored from a backup.
     """
     _warned: set[str] = field(default_factory=set)
 
@@ -125,7 +125,7 @@ class AccountCleaner:
         CLIENTS_CHANGED.send(self.bus, "all")
 
     async def _update_record(self, account: Account, **fields: object) -> None:
-        """Update the deleted account's record.
+        """Set `fields` in the record of a deleted account, to note the progress of its cleanup.
 
         Do nothing if another `api` process has already finished the cleanup, or if a new account has taken the id.
         """

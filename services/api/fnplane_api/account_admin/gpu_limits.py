@@ -23,9 +23,10 @@ class GpuLimitSync:
             await self._accounts.records.replace(account.changed(gpu_limit_told=limit.serial))
 
     async def sweep(self) -> None:
-        """Send `icms` every GPU limit that it is not known to have.
+        """Send the `icms` service each account's GPU limit, unless the delivery of that limit is already recorded.
 
-        A crash, an outage or a concurrent write to the account can leave a limit undelivered.
+        This is the periodic retry. A crash, an outage or a concurrent write to the account can leave a limit
+        undelivered.
         """
         for account in await self._accounts.records.list(PARTITION):
             await self.sync(account)

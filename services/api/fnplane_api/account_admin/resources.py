@@ -30,7 +30,10 @@ class AccountResources:
         return len(await self.store.versions.keys(account))
 
     async def require_deletable(self, account: str) -> None:
-        """Raise `Invalid` if the account has a resource that is not deleted automatically with the account."""
+        """Raise `Invalid` if the account has a resource that blocks its deletion, such as a function or cluster.
+
+        Such resources are not deleted automatically with the account, so someone must delete them first.
+        """
         if await self.count_functions(account) or await self.store.shared_with(account):
             raise Invalid(f"Account {account} still owns a function, or one is shared with it.")
         if await self.tasks.count(account):

@@ -32,8 +32,9 @@ class AccountService:
     async def create(self, id: str, request: NewAccount) -> Account:
         """Create an account, and undo the creation if any step fails.
 
-        API keys and external tokens can use an account id before the account is created. The new account keeps any
-        resources that they made under the id. It inherits nothing from a deleted account with the same id.
+        An account id can be in use before the account is created, because an API key or an external identity provider's
+        token can name any id. Resources that were made in that way become the new account's. The resources of a deleted
+        account with the same id do not.
         """
         if (before := await self.accounts.record(id)).is_closed:
             try:
@@ -73,7 +74,7 @@ class AccountService:
     async def delete(self, id: str) -> None:
         """Delete an account, or finish an interrupted deletion.
 
-        The account's record stays in the store, marked as deleted and with every limit set to 0.
+        The account's record is not removed. It is marked as deleted, and each of its limits is set to 0.
         """
         if id == DEFAULT_ACCOUNT:
             raise Invalid("The default account cannot be deleted.")
@@ -173,8 +174,9 @@ class AccountService:
     async def _undo_creation(self, before: Account) -> None:
         """Undo a failed account creation by marking the account's record as deleted.
 
-        The record is not removed, because it holds `gpu_limit_serial`. If that counter restarted from 0, `icms` would
-        ignore later GPU limits as outdated.
+        The record is not removed, because it holds `gpu_limit_serial`, the counter that numbers the GPU limits sent to
+        the `icms` service. A new record would restart that counter from 0, and `icms` would then ignore later limits as
+        outdated.
         """
         await self.accounts.change(
             before.id,

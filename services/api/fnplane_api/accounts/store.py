@@ -41,35 +41,38 @@ class Account(Record):
     updated_at: datetime
     deleted: bool = False
     gpu_limit_serial: int = 0
-    """A counter that increases with each change of the GPU limit, so that `icms` can ignore outdated updates.
+    """A counter that orders the messages about this account, so that their receivers can ignore outdated ones.
 
-    It also increases when the account is deleted, and with every change after that. `apikeys` can therefore use the
-    same counter to ignore outdated messages about the account's state.
+    It increases with each change of the account's GPU limit, which is sent to the `icms` service. It also increases
+    when the account is deleted, and with every later change to this record. The `apikeys` service is told about those
+    changes, with the same counter.
     """
     gpu_limit_told: int = 0
     """The last `gpu_limit_serial` that `icms` is known to have received."""
     deletions: list[datetime] = Field(default_factory=list)
     """When each account that has had this id was deleted, oldest first."""
     cleanup: CleanupState = CleanupState.NONE
-    """The progress of the cleanup after the account's deletion.
+    """How far the removal of a deleted account's credentials and resources has got.
 
-    Once this is `PENDING` or `DONE`, the time of that deletion has been added to `deletions`.
+    The cleanup's first step adds the time of the deletion to the list `deletions`. If this field is `PENDING` or
+    `DONE`, that step has therefore been taken.
     """
 
     @property
     def is_closed(self) -> bool:
         """Whether an admin has deleted the account.
 
-        The `deleted` flag alone does not show this, because undoing a failed creation also sets the flag. Only an
-        admin's deletion sets the limits to 0, so this property checks the function limit as well.
+        The `deleted` flag alone does not show this, because the flag is also set when a failed creation is undone. An
+        admin's deletion additionally sets the account's limits to 0. This property therefore requires both the flag and
+        a limit of 0 on the number of functions.
         """
         return self.deleted and self.limits.get("max_functions_allowed") == 0
 
     @property
     def generation(self) -> int:
-        """The number of earlier accounts that had this id.
+        """The number of earlier accounts that had this id. An id can be reused after its account is deleted.
 
-        If the account is deleted and the id has not been reused, the deleted account itself is not counted.
+        Deleting an account does not change this number. It increases only when a new account takes the id.
         """
         return len(self.deletions) - (self.is_closed and self.cleanup is not CleanupState.NONE)
 
@@ -112,8 +115,8 @@ class AccountStore:
     async def is_managed(self, id: str) -> bool:
         """Return whether an admin can act for the account.
 
-        This remains true for a deleted account until its cleanup is done, so that the admin can delete any resource
-        that blocks the cleanup.
+        This is true for an existing account and for the default account. It also stays true for a deleted account until
+        all of its resources are removed, so that the admin can still delete any that remain.
         """
         if (account := await self.records.get(PARTITION, id)) is None:
             return id == DEFAULT_ACCOUNT

@@ -53,8 +53,8 @@ async def _asset_scope(caller: Annotated[Principal, requires(Scope.INVOKE_FUNCTI
     """Return a filter for the assets that the caller may use.
 
     Most callers may use all of their account's assets. An API key that is restricted to some functions may use only the
-    assets that it created. The filter identifies such a key by its hash instead of its owner, because the same owner
-    may also have unrestricted keys.
+    assets that were created with that key. The filter matches on the key's hash. Matching on the key's owner would also
+    expose the assets of that owner's unrestricted keys.
     """
     return AssetScope(
         caller.account, None if caller.covers() else digest_of(parse_bearer(request.headers["authorization"]))

@@ -7,10 +7,10 @@ from fnplane_core.store import Record
 
 
 class Asset(Record):
-    """An asset's metadata.
+    """The metadata of an asset, which is an input file that a caller uploads before a call.
 
-    The asset's content is a separate file in the blob store, with its own copy of the expiry time. The file is
-    therefore deleted on time even if a crash leaves it without this record.
+    The content is a separate file in the blob store. That file carries its own expiry time, so it is deleted on time
+    even if a crash means that this record does not refer to it.
     """
 
     table_name = "asset"

@@ -1,6 +1,7 @@
 """Exports each deployment's status, instance count and concurrency as Prometheus gauges with NVCF's names.
 
-The values are those that the deployment reconciler saw on its latest pass.
+The values are not read at scrape time. The background loop that manages deployments records them each time that it
+checks a deployment.
 """
 
 from collections.abc import Callable, Iterable
@@ -36,8 +37,8 @@ class StateGauges(Collector):
         self._latest: dict[str, UUID] = {}
         """The id of each version's latest deployment, by version id.
 
-        After a redeploy, `forget` may be called for the old deployment when the new one is already recorded. This map
-        lets `forget` detect that case, so that it does not reset the version's instance count to 0.
+        When a deployment is removed, `forget` reports that its version has 0 instances. But the version may have been
+        deployed again by then. `forget` uses this map to detect that case, and then leaves the instance count alone.
         """
         self._states: dict[UUID, _DeploymentState] = {}
 

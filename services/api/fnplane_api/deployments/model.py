@@ -18,9 +18,10 @@ def initial_status(specs: list[GpuSpec]) -> FunctionStatus:
 
 
 def next_status(status: FunctionStatus, workloads: list[WorkloadView]) -> FunctionStatus:
-    """Return the next status of a version that is deployed and not in ERROR.
+    """Return the status that a deployed version should have now, judging by the state of its instances.
 
-    `workloads` must have one workload for each of the deployment's GPU specifications.
+    `status` is the version's current status, and must not be ERROR. `workloads` describes the instances, and must have
+    one entry for each of the deployment's GPU specifications.
     """
     if all(workload.count(InstanceState.RUNNING) >= workload.spec.min_instances for workload in workloads):
         return FunctionStatus.ACTIVE
@@ -51,8 +52,8 @@ def health_of(workloads: list[WorkloadView]) -> list[HealthInfo]:
 def failure_of(workloads: list[WorkloadView]) -> str | None:
     """Return why the deployment cannot run, if all of its GPU specifications have failed to start an instance.
 
-    Return None if any specification can still start one. That includes a specification that has not been tried yet,
-    because the autoscaler will try it when a call is waiting.
+    Return None if any specification may still start an instance. A specification that has never been asked for an
+    instance counts as able to start one, because the autoscaler will try it when a call is waiting.
     """
     if workloads and all(workload.stalled and workload.all_failed for workload in workloads) and workloads[0].failure:
         return workloads[0].failure.cause

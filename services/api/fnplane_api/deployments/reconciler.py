@@ -92,12 +92,14 @@ class DeploymentReconciler:
         return await self._update_status(version, version.deployment, fleet)
 
     async def _fingerprints(self) -> dict[UUID, object]:
-        """Return a fingerprint of each deployment's state.
+        """Return a fingerprint of each deployment's state, by deployment id.
 
-        A periodic check reconciles those whose fingerprint changed.
+        A periodic check compares the fingerprints with the previous ones, and reconciles each deployment that has
+        changed.
 
-        The result also lists removed deployments for which this process still exports gauges. If another `api` process
-        removed a deployment, this process thereby notices and drops the gauges.
+        Another `api` process may remove a deployment for which this process still exports Prometheus gauges. Such a
+        deployment is listed with the fingerprint None. That counts as a change, so this process reconciles the
+        deployment and drops its gauges.
         """
         deployments, icms_fingerprints = await self._store.deployment_fingerprints(), {}
         if deployments:
@@ -112,8 +114,9 @@ class DeploymentReconciler:
     async def _put_workloads(self, version: FunctionVersion, deployment: Deployment) -> list[WorkloadView] | None:
         """Make sure that `icms` has an up-to-date workload for each of the deployment's GPU specifications.
 
-        If all were already up to date, return them. Otherwise send the missing or outdated ones and return None. `icms`
-        then announces the change, which triggers another reconcile pass.
+        A workload is the description from which the `icms` service runs one specification's instances. If all workloads
+        were already up to date, return their status. Otherwise send the missing or outdated ones, and return None.
+        `icms` then announces the change on the bus, which makes this reconciler check the deployment again.
         """
         fleet = {
             view.id: view for view in await self._icms.fleet(version.id) if view.spec.deployment_id == deployment.id
@@ -170,10 +173,10 @@ class DeploymentReconciler:
             await self._icms.remove_workload(entry.version_id, workload_id)
 
     async def _write(self, version: FunctionVersion) -> float:
-        """Write the version's record, and return a delay of 0 so that the next reconcile pass runs at once.
+        """Store the version's record, and return 0 as the seconds to wait before the deployment is checked again.
 
-        The write is skipped if someone else changed the record first. That is harmless, because the next pass reads the
-        record again.
+        The write is skipped if someone else changed the record first. That is harmless, because the next check reads
+        the record again and repeats any change that is still needed.
         """
         if await self._store.versions.replace(version):
             ROUTES_CHANGED.send(self._bus, version.function_id)

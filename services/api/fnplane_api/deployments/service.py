@@ -1,6 +1,7 @@
 """Deploys, changes and undeploys versions.
 
-Each operation only writes the desired state. `DeploymentReconciler` then applies it to `icms`.
+Each operation only stores the desired state. A background loop, `DeploymentReconciler`, then has the `icms` service
+start or stop instances to match.
 """
 
 from collections.abc import Callable, Mapping

@@ -23,9 +23,10 @@ class FunctionQuota:
 
     @asynccontextmanager
     async def admitting(self, version: FunctionVersion) -> AsyncIterator[None]:
-        """Reserve quota for a version, which the caller must store inside the `with` block.
+        """Check that the account's function quota has room for a new version, and reserve that room.
 
-        Nothing has to be released later: deleting the version frees its quota.
+        The caller must store the version inside the `with` block. From then on, the stored version itself counts
+        against the quota until it is deleted, so there is nothing to release later.
         """
         account, use = version.account, QuotaUse(since=version.created_at)
         limit = (await self._accounts.limits(account)).max_functions_allowed

@@ -38,10 +38,10 @@ class RegistryCredential(ExtensibleModel):
     system: bool = False
     """Whether the credential was created with its account. If so, it is deleted only with the account."""
     value_id: UUID
-    """Identifies the credential's secret value in `ess`, the secret store.
+    """The id under which the credential's password or token is kept in `ess`, the secret store.
 
-    A new value is first stored under a new id, and this record is then updated to refer to that id. The value and the
-    rest of the record therefore change in one atomic write.
+    To change the password, the new one is first stored under a new id. One write of this record then switches to that
+    id and changes any other fields, so that the whole update is atomic.
     """
     value_size: int
     created_at: datetime
@@ -91,8 +91,8 @@ def published_paths(account: str, registry: str) -> dict[ArtifactType, str]:
 def with_credential(credentials: list[RegistryCredential], credential: RegistryCredential) -> list[RegistryCredential]:
     """Return the list with `credential` added. An existing entry with the same id is replaced.
 
-    Raise `Conflict` if another credential for that registry has the same name. Raise `Invalid` if the registry's
-    credentials together would exceed the size limit of the one secret in which agents receive them.
+    Raise `Conflict` if another credential for the same registry has the same name. Agents receive a registry's
+    credentials together in one secret, so also raise `Invalid` if that secret would exceed the size limit.
     """
     if any(
         other.id != credential.id and (other.registry, other.name) == (credential.registry, credential.name)

@@ -53,10 +53,10 @@ class RegistrySecrets:
         return self._intents.recording(intent, Conflict)
 
     async def publish(self, account: str, registry: str) -> None:
-        """Rewrite the secrets from which agents read a registry's credentials.
+        """Bring the secrets from which agents read a registry's credentials up to date.
 
-        An earlier release did not write these secrets for Helm credentials, so this is called before a chart is
-        deployed.
+        These secrets are normally written whenever a credential changes. An earlier release did not write them for Helm
+        credentials, so they may be missing. This method is therefore called before a Helm chart is deployed.
         """
         async with self.syncing(account, registry):
             pass
@@ -77,10 +77,10 @@ class RegistrySecrets:
             await self._publish_kind(account, registry, kind, path)
 
     async def _publish_kind(self, account: str, registry: str, kind: ArtifactType, path: str) -> None:
-        """Rewrite the secret from which agents read all credentials for one registry and artifact type.
+        """Update the secret from which agents read all of an account's credentials for one registry and artifact type.
 
-        After each write, read the secret and the credentials again, and repeat until they match. If a concurrent change
-        made this write outdated, the next round corrects it.
+        The secret must match the credentials in the database, which another request may be changing at the same time.
+        This method therefore compares the two again after each write, and repeats the write until they match.
         """
         for _ in range(_MAX_ATTEMPTS):
             stored = await self._read(path)

@@ -34,7 +34,7 @@ class RegistryIntent(WriteIntent):
     account: str
     registry: str
     value_ids: list[UUID]
-    """The ids of the secret values that the change touches.
+    """The ids of the old and new passwords (secret values) that this change to a registry credential involves.
 
-    Afterwards, each value that no credential refers to is deleted from `ess`, the secret store.
+    When the change ends, each of them is deleted from `ess`, the secret store, unless a credential still refers to it.
     """

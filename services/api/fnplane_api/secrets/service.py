@@ -34,9 +34,9 @@ class FunctionSecrets:
 
     @asynccontextmanager
     async def creating(self, version: FunctionVersion, data: SecretData) -> AsyncIterator[None]:
-        """Write a new version's secrets to `ess`, the secret store, before the `with` block runs.
+        """Write a new function version's secrets to `ess`, the secret store, before the `with` block runs.
 
-        The block must store the version itself. If it does not, the secrets are deleted again.
+        The caller must store the version's record inside the block. If it does not, the secrets are deleted again.
         """
         if not data:
             yield

@@ -63,10 +63,11 @@ async def _version_target(version: VersionToShare) -> SharingTarget:
 
 
 def _add_change_routes(path: str, target_dependency: Any) -> None:
-    """Declare the routes under `path` that replace, add to, remove from and clear a list of authorized accounts.
+    """Declare the four routes under `path` that change the list of accounts that something is shared with.
 
-    A function has one such list, and each of its versions has another. This is called once for each of the two kinds. A
-    response contains only the list that changed.
+    The routes replace the list, add to it, remove from it and clear it. A whole function has such a list, and so does
+    each of its versions. This helper is therefore called twice: once with a function's path, and once with a version's.
+    A response contains only the list that changed.
     """
 
     @routes.post(path)

@@ -18,9 +18,9 @@ class Party(ApiModel):
     nca_id: AccountId | Literal["*"]
     """The id of the authorized account, or `*` for every account."""
     client_id: Annotated[Text, Field(max_length=256)] | None = None
-    """Optionally, one of that account's clients (subjects of an external identity provider's tokens).
+    """Optionally, the id of an OAuth client of the account that the function is being shared with.
 
-    The client must belong to the account. It is not stored, because access is granted to the whole account.
+    The id is checked to belong to that account, but is not stored. Access is always granted to the whole account.
     """
 
 

@@ -19,13 +19,17 @@ _INDEX_GRACE = timedelta(minutes=10)
 
 @dataclass(frozen=True)
 class SharingTarget:
-    """Selects which list of authorized accounts to change.
+    """Says whether a change in sharing applies to one version or to the whole function.
 
-    This is the list of one version or, if `version_id` is None, the list that applies to the whole function.
+    Each version has a list of the accounts that it is shared with, and the whole function has another. `version_id`
+    selects a version's list, and None selects the function's.
     """
 
     version: FunctionVersion
-    """The version whose list is changed. When the whole function's list is changed, this is any of its versions."""
+    """The version whose sharing is being changed.
+
+    If the change applies to the whole function, this can be any of its versions, and only identifies the function.
+    """
     version_id: UUID | None
 
 
@@ -79,10 +83,11 @@ class SharingService:
         return await self._change(target, lambda _: [])
 
     async def sweep(self) -> None:
-        """Delete sharing data that is no longer needed.
+        """Delete the leftover records of function sharing.
 
-        This is the account lists of deleted versions, and the index entries for accounts that have lost access to a
-        function. Neither kind of leftover grants access, so deleting them only frees space.
+        There are two kinds of leftover. One is the list of accounts that a deleted version was shared with. The other
+        is an index entry for an account that a function is no longer shared with. Neither grants access, so deleting
+        them only frees space.
         """
         store = self._store
         async for sharing in store.sharings.scan():

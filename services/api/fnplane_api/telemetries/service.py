@@ -117,10 +117,11 @@ class TelemetryService:
         return any(hold.ids for hold in self._without_expired_holds(await self._row(account)).holds.values())
 
     async def hold(self, account: str, holder: UUID, wanted: Telemetries, until: datetime | None = None) -> None:
-        """Protect the telemetry endpoints in `wanted` from deletion until `holder` releases them or `until` passes.
+        """Protect the telemetry endpoints in `wanted` from deletion, because a task or a new function uses them.
 
-        First check that each endpoint exists, and accepts the kind of data (logs, metrics or traces) that it is wanted
-        for.
+        `holder` is an id for that use. The protection lasts until it is released under the same id, or until the time
+        `until` if one is given. First check that each endpoint exists, and accepts the kind of data (logs, metrics or
+        traces) that is to be sent to it.
         """
 
         def hold(row: AccountTelemetries) -> AccountTelemetries:
@@ -187,9 +188,10 @@ def _find(row: AccountTelemetries, id: UUID, subject: str = "This") -> Telemetry
 
 
 def _with_new_secrets(version: FunctionVersion) -> FunctionVersion:
-    """Return the version with its secrets revision and its deployment's generation each increased by one.
+    """Return a copy of the version that, once stored, makes its running instances fetch their secrets again.
 
-    The new numbers make running instances fetch their secrets again.
+    Two counters are increased by one. The deployment's `generation` causes the version to be sent to its clusters
+    again. `secrets_revision` then shows the agents that the secrets have changed.
     """
     deployment = version.deployment
     return version.changed(

@@ -12,10 +12,10 @@ from fnplane_core.store import Record
 
 
 class TelemetryHold(ExtensibleModel):
-    """Protects telemetry endpoints from deletion while they are in use.
+    """A mark (a hold) that protects telemetry endpoints from deletion while a task or a function uses them.
 
-    A task's hold lasts until the task ends. A function's hold lasts only while the function is being registered,
-    because the stored function blocks the deletion from then on.
+    A task's hold lasts until the task ends. A function's hold lasts only while the function is being registered. After
+    that no hold is needed, because an endpoint that a stored function refers to cannot be deleted anyway.
     """
 
     ids: list[UUID]
@@ -35,9 +35,10 @@ class AccountTelemetries(Record):
     account: str
     telemetries: list[Telemetry] = Field(default_factory=list)
     holds: dict[str, TelemetryHold] = Field(default_factory=dict)
-    """The holds that protect telemetry endpoints from deletion.
+    """The marks (holds) that protect telemetry endpoints from deletion while they are in use.
 
-    A task's hold is keyed by the task's id. The hold of a function that is being registered is keyed by a random id.
+    Each hold belongs either to a task, or to a function that is being registered. The key is the task's id, or a random
+    id for a function.
     """
 
 

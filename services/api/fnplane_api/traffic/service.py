@@ -72,9 +72,9 @@ def _require_known(weights: Weights, versions: list[FunctionVersion]) -> None:
 
 
 def _require_served(weights: Weights, versions: list[FunctionVersion]) -> None:
-    """Raise `Invalid` if the new weights would make every call fail.
+    """Raise `Invalid` if a new traffic split would send all calls to versions that cannot take calls.
 
-    That is the case if some version can take calls now, but the weights send all traffic to versions that cannot.
+    If none of the function's versions can take calls at present, any split is accepted, because it makes nothing worse.
     """
     weighted = [version for version in versions if weights.get(version.id)]
     serving = [version for version in versions if version.status.takes_calls]

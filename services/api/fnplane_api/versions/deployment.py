@@ -16,7 +16,8 @@ class Deployment(ExtensibleModel):
     generation: int = 1
     """A counter that increases with each change that must reach `icms`, the service that runs the instances.
 
-    The reconciler sends the deployment again if the copy in `icms` has a lower number.
+    A background loop compares this number with the one in `icms`'s copy of the deployment. If that copy has a lower
+    number, the loop sends the deployment to `icms` again.
     """
     specs: list[GpuSpec]
     created_at: datetime
@@ -42,9 +43,9 @@ class Deployment(ExtensibleModel):
     def min_instances_of(self, spec: GpuSpec) -> int:
         """Return the minimum instance count to apply to one GPU specification.
 
-        This is normally the specification's `min_instances`. But a deployment with `warm_until` set must keep one
-        instance running. If all of its minimums are 0, the specification with the lowest `preferred_order` therefore
-        gets 1.
+        This is normally the specification's `min_instances`. The exception is a deployment that was undeployed with
+        `keepWarm`, which must keep one instance running until `warm_until`. If all of its specifications have a minimum
+        of 0, the one with the lowest `preferred_order` gets a minimum of 1.
         """
         needs_warm_instance = self.warm_until and not any(other.min_instances for other in self.specs)
         return (

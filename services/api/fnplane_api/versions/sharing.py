@@ -25,9 +25,10 @@ class Sharing(Record):
     version_parties: dict[UUID, list[str]] = Field(default_factory=dict)
 
     def own_parties(self, version_id: UUID | None) -> list[str]:
-        """Return the accounts that this one version is shared with, leaving out those that have the whole function.
+        """Return one list of the accounts that have been given access: either a version's, or the whole function's.
 
-        If `version_id` is None, return the accounts that the whole function is shared with instead.
+        With a `version_id`, return the accounts that were given that version specifically. The function's list is not
+        merged in. If `version_id` is None, return the accounts that were given the whole function.
         """
         return self.version_parties.get(version_id, []) if version_id else self.parties
 
@@ -48,9 +49,11 @@ class Sharing(Record):
 class SharingIndex(Record):
     """An index entry for finding the functions that are shared with an account (`party`).
 
-    The entry is only a hint, and the `Sharing` record decides access. The entry is written before the function is
-    shared. A periodic job deletes it only once it is old and the function is not shared with the account. Neither a
-    crash nor a race can therefore leave a shared function out of the index.
+    The entry does not grant access. It only points to the function's `Sharing` record, which decides.
+
+    A shared function must never be missing from the index, even after a crash or a race. The entry is therefore written
+    before the function is shared. A periodic job deletes it only if it is old and the function is not shared with the
+    account.
     """
 
     table_name = "sharing_lead"

@@ -59,12 +59,14 @@ class FunctionOwner(Record):
 
 
 class DeploymentIndex(Record):
-    """An index entry for one deployment. The deployment reconciler works through these entries.
+    """An entry in the index of all deployments, which the background loop that manages deployments scans.
 
-    The entry is written before the deployment itself. When the reconciler finds the deployment, it marks the entry as
-    `confirmed`, and only then asks `icms` to run instances. After an undeploy, the entry is deleted once `icms` has
-    been told to stop them. A crash can leave an entry whose deployment was never written. Such an entry stays
-    unconfirmed, and is deleted after a grace period.
+    The entry is written before the deployment itself. Once the loop has found the deployment, it marks the entry as
+    `confirmed`, and only then asks the `icms` service to run instances. After an undeploy, the entry is deleted once
+    `icms` has been told to stop the instances.
+
+    A crash can leave an entry whose deployment was never written. Such an entry is never confirmed, and is deleted
+    after a grace period.
     """
 
     table_name = "rollout"
@@ -154,9 +156,10 @@ class VersionStore:
         return await self.deployment_index.get(bucket_of(deployment_id), deployment_id)
 
     async def deployment_fingerprints(self) -> dict[UUID, tuple[UUID, str]]:
-        """Return each deployment's version id and fingerprint, by deployment id.
+        """Return a pair of the version id and a fingerprint for each deployment, by deployment id.
 
-        The fingerprint changes whenever the version's record or the deployment's index entry does.
+        The fingerprint is a value for detecting changes. It changes whenever the version's record or the deployment's
+        index entry is written.
         """
         entries = await self._all_deployments.list((bucket,) for bucket in BUCKETS)
         revisions = dict(await self._version_revisions.list({(account,) for _, account, _, _ in entries}))

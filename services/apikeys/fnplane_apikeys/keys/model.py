@@ -61,15 +61,19 @@ def is_well_formed(key: str) -> bool:
 
 
 def _checksum(random_part: str) -> str:
-    """Return the checksum of a key's random part, which distinguishes a mistyped key from a revoked one."""
+    """Return the checksum of an API key's random part.
+
+    The checksum is included in the key. A mistyped key can therefore be recognized as malformed, instead of being
+    mistaken for a revoked key.
+    """
     return base64.urlsafe_b64encode(hashlib.sha3_256(random_part.encode()).digest()).decode()[:21]
 
 
 def policies_of(authorizations: Authorizations) -> list[KeyPolicy]:
-    """Return the well-formed policies in a key's `authorizations`, the JSON object that lists its permissions.
+    """Return the well-formed policies in an API key's `authorizations`, the JSON object that lists its permissions.
 
-    As in NVCF, that object is stored as the user sent it. A malformed policy or resource is skipped here, so it grants
-    nothing.
+    A policy grants some scopes on some resources of one service. As in NVCF, the object is stored as the user sent it,
+    so it may be malformed. A malformed policy or resource is skipped here, and grants nothing.
     """
     policies = []
     for raw_policy in _dicts_in(authorizations.get("policies")):

@@ -24,8 +24,8 @@ from fnplane_core.identity.keys import digest_of, mask_key, reference_of
 class OwnerScope:
     """Selects the API keys that a request is about.
 
-    These are the keys of one owner that the service `issuer` issued. If `issuer` is None, they are all of the owner's
-    keys.
+    All of the selected keys belong to one owner. `issuer` narrows the selection to the keys that one service issued. If
+    `issuer` is None, all of the owner's keys are selected.
     """
 
     caller: Principal
@@ -237,10 +237,11 @@ class KeyService:
 
     @contextmanager
     def _announcing_change(self, key: ApiKey) -> Iterator[None]:
-        """After the `with` block writes a key, tell the other services to drop their cached copy of that key.
+        """After the `with` block writes an API key, tell the other services to drop their cached copy of that key.
 
-        The notice is sent even if the write raises an error, because the write may still have been applied. If it
-        deleted the key, a retry of the request would not find the key, and so would never send the notice.
+        The notice is sent even if the write raises an error, because the write may still have been applied. Leaving the
+        notice to a retry of the request would not work: if the failed write did delete the key, the retry finds no key
+        and sends nothing.
         """
         try:
             yield

@@ -18,10 +18,10 @@ class ApiKey(Record):
     owner_id: str
     issuer: str
     place: int = 0
-    """The number of the slot that this key occupies. The number is part of the record's primary key.
+    """This API key's number among the keys that its owner has from the same issuing service.
 
-    An owner has a fixed number of slots for each issuing service, and a slot holds one key. Concurrent requests
-    therefore cannot exceed the limit on keys.
+    The number is part of the row's primary key, and only a fixed range of numbers is allowed. Two keys cannot take the
+    same number, so even concurrent requests cannot exceed the limit on an owner's keys.
     """
     id: UUID
     digest: str
@@ -73,11 +73,12 @@ class KeyOwner(Record):
 
 
 class KeyAccount(Record):
-    """The state of an account id, as the `api` service last reported it.
+    """Records whether an account is deleted, as the `api` service last reported, to decide which API keys still work.
 
-    A record exists only if an account with this id has ever been deleted. `generation` counts the earlier accounts that
-    had the id. A key works only while the account is not deleted and the key has the same `generation`. One write of
-    this record therefore revokes all of an account's keys.
+    A record exists only if an account with this id has ever been deleted. An id can be reused, and `generation` counts
+    the earlier accounts that had it. Each key stores the `generation` of its own account. The key works only while that
+    number equals this record's, and the account is not deleted. One write of this record therefore revokes all of an
+    account's keys.
     """
 
     table_name = "key_account"
@@ -93,17 +94,18 @@ class KeyAccount(Record):
     """Whether the records of the API keys that were revoked by the account's deletion have been removed."""
 
     def is_current(self, record: ApiKey | KeyOwner) -> bool:
-        """Return whether a key or a key owner belongs to the account that has this id now.
+        """Return whether `record`, an API key or a key's owner, belongs to the live account that has this id now.
 
-        Return False if that account is deleted, or if the record belongs to a different account that has had the id.
+        An account id can be reused after a deletion. Return False if the account with this id is deleted, or if
+        `record` belongs to another of the accounts that have had the id.
         """
         return not self.deleted and record.generation == self.generation
 
     def has_revoked(self, record: ApiKey | KeyOwner) -> bool:
-        """Return whether a key or a key owner belongs to a deleted account with this id.
+        """Return whether `record`, an API key or a key's owner, belongs to a deleted account with this id.
 
-        This copy of the account's state may be outdated. A record from a newer account with the id therefore gives
-        False, so that the caller does not remove the newer account's keys.
+        An account id can be reused, and this object may not know of the newest account yet. If `record` belongs to a
+        newer account than this object describes, return False, so that the caller does not remove that account's keys.
         """
         return record.account == self.id and record.generation <= self.generation and not self.is_current(record)
 

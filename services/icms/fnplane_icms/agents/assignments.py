@@ -23,7 +23,8 @@ _QUEUE_TIMEOUT_SECONDS = 5
 class AssignmentLister:
     """Builds a cluster's assignments: the list of instances that its agent should run.
 
-    The cluster's ledger says which instances hold its GPUs, and each instance's own record gives its state.
+    The list combines two sources. The cluster's ledger, a record of which instances hold the cluster's GPUs, says which
+    instances to include. Each instance's own record gives its state.
     """
 
     def __init__(self, clusters: ClusterStore, fleet: FleetStore, controller: InstanceController) -> None:
@@ -33,9 +34,10 @@ class AssignmentLister:
         self._semaphore = asyncio.Semaphore(_MAX_CONCURRENT_LONG_LISTS)
 
     async def assignments(self, cluster: Cluster, known_serial: int | None = None) -> Assignments:
-        """Return the instances that the cluster should run, with a serial number that identifies this list.
+        """Return the instances that the cluster should run, with a serial number that changes when the list does.
 
-        For a cluster with many instances, a complete list is marked `steady`. The agent may then cache it, and send its
+        The agent of a cluster with many instances may cache the list. The result permits that by setting `steady`,
+        unless an instance is still being placed and is missing from the list. The agent then sends the cached list's
         serial as `known_serial`. If that serial is still current, the result has `unchanged` set and lists no
         instances.
         """

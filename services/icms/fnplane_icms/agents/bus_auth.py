@@ -88,8 +88,8 @@ class BusAuthenticator:
     async def _authorize_worker(self, token: str) -> BusPermissions:
         """Verify the signed token with which a worker logs in to NATS, and return the worker's permissions.
 
-        The token expires, but the login is given no expiry. NATS closes a connection when its login expires, which
-        would abort the calls that the worker is serving.
+        The token must be unexpired at login, but the permissions that are granted never expire. If they did, NATS would
+        close the worker's connection at that moment, and abort the calls that the worker is serving.
         """
         try:
             worker = WorkerAssertion.model_validate((await self._notary.verify(token)).get("assertion"))

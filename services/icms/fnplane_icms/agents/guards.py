@@ -60,8 +60,8 @@ class InstanceGuard(AgentGuard):
 class AgentOrManagerGuard(Guard):
     """Accepts a request from the cluster's agent, or from a caller with the cluster management scope.
 
-    This guard is for the agent routes that NVCF defines. As in NVCF, a token that has a valid signature but names the
-    wrong cluster or issuer gets status 409.
+    This guard is used on the agent routes that NVCF's API also has, so it follows NVCF in one detail. A token that has
+    a valid signature but names the wrong cluster or issuer gets status 409 instead of 401.
     """
 
     async def admit(self, request: Request) -> Cluster | Principal:

@@ -1,7 +1,7 @@
 """Verifies the tokens of agents and workers, and determines which cluster a token belongs to.
 
-Tokens are verified against the keys that were registered for the cluster. Keys are never fetched from the issuer, and
-many clusters may share one issuer.
+A token is verified against the public keys that were registered for its cluster. Keys are never fetched from the issuer
+that a token names. The issuer does not identify the cluster either, because many clusters may use the same issuer name.
 """
 
 from uuid import UUID
@@ -51,9 +51,9 @@ def verify_agent(token: str, cluster: Cluster | None) -> Cluster:
 def verify_worker(token: str, cluster: Cluster | None, instance_id: str) -> Cluster:
     """Verify that a token belongs to the worker of this instance, and return the cluster.
 
-    The token is a Kubernetes service account token, and its pod must normally be named after the instance. A task that
-    is a Helm chart has a worker in each of its pods, so a token from the instance's own Kubernetes namespace is
-    accepted too.
+    The token is a Kubernetes service account token, which names the pod that it was issued to. Normally that pod must
+    be named after the instance. A task that runs a Helm chart is an exception, because each of the chart's pods has a
+    worker. A token from any pod in that instance's own Kubernetes namespace is therefore accepted too.
     """
     chart_subject = f"system:serviceaccount:{chart_namespace(instance_id)}:default"
     cluster, claims = _verify(token, cluster, WORKER_AUDIENCE_PREFIX, WORKER_SUBJECT, chart_subject)

@@ -36,9 +36,12 @@ class LivenessMonitor:
     async def record_heartbeat(self, cluster: Cluster) -> Cluster:
         """Record a request from the cluster's agent as a heartbeat, and return the updated cluster.
 
-        Requests are ignored until the agent has first reported its capacity. To limit writes, the heartbeat is stored
-        only in three cases: the stored one is getting old, the cluster was lost or was waiting for an agent with new
-        keys, or the wall clock has jumped.
+        Requests are ignored until the agent has first reported its capacity. To limit database writes, a heartbeat is
+        then stored only if one of these holds:
+
+        - The stored heartbeat is getting old.
+        - The cluster was marked as lost, or no agent has connected since its keys were revoked.
+        - The wall clock has jumped since the stored heartbeat.
         """
         if cluster.seen_at is None:
             return cluster
@@ -57,9 +60,10 @@ class LivenessMonitor:
         return renewed
 
     def poll_delay_seconds(self, cluster: Cluster) -> float:
-        """Return how long the agent should wait between polls, or 0 for its default interval.
+        """Return how many seconds the agent should wait between polls for its instances, or 0 for its default interval.
 
-        The delay grows with the number of connected agents. Changes still reach an agent at once, through the bus.
+        The delay grows with the number of connected agents, to limit the total rate of polls. A long delay does not
+        hold up changes, because a notification on the bus makes the agent poll at once.
         """
         delay = min(
             self._connected / _TARGET_POLLS_PER_SECOND, _MAX_POLL_DELAY_SECONDS, self._timeout.total_seconds() / 4

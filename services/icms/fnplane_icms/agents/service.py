@@ -125,18 +125,20 @@ class AgentService:
             instance = await self._instance_on_cluster(cluster, instance_id, claim)
 
     async def end_abandoned_instances(self, cluster: Cluster) -> None:
-        """If the cluster has no connected agent, mark all of its instances as ended.
+        """Mark all of a cluster's instances as ended, if the cluster has no connected agent.
 
-        Normally the agent reports the end of an instance, so nothing is done while an agent is connected.
+        Normally the agent reports that an instance has ended, but without an agent that report never comes. If an agent
+        is connected, this method does nothing.
         """
         if cluster.awaits_agent or not cluster.is_connected:
             for instance_id in (await self._clusters.ledger(cluster.id)).claims:
                 await self.record_report(cluster, instance_id, InstanceReport(state=InstanceState.ENDED))
 
     async def launch_of(self, cluster: Cluster, instance_id: str) -> Launch:
-        """Return the description of what an instance runs, for a request from this cluster.
+        """Return the description of what an instance runs, for a request from this cluster's agent or worker.
 
-        Raise `NotFound` if the instance is not on this cluster, or was placed after the caller's key was revoked.
+        Raise `NotFound` if the instance is not on this cluster. Also raise it if the key that authenticated the request
+        has since been revoked, and the instance was placed after that revocation.
         """
         claim = (await self._clusters.ledger(cluster.id)).claims.get(instance_id)
         # A claim with a newer key generation was made after this caller's key was revoked. A claim without a matching

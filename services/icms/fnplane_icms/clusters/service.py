@@ -64,9 +64,10 @@ class ClusterService:
     async def update(self, cluster: Cluster, request: ClusterUpdate, *, by_admin: bool) -> None:
         """Replace a cluster's settings, including the list of other accounts that it is offered to.
 
-        An account that an admin approves can use the cluster without accepting the offer. An admin's update approves
-        only the accounts that it adds to the list. Clients send back the whole list that they read, so an account that
-        was already listed is not a choice of the admin's.
+        An account must normally accept the offer before it can use the cluster. If an admin makes this request, the
+        accounts that it adds to the list are approved, and need not accept. Accounts that were already in the list are
+        not approved by this request. Clients send back the whole list that they read, so resending an account does not
+        show that the admin chose it.
         """
         accounts, fields = request.authorized_nca_ids, _record_fields(cluster.account, request)
         added = [it for it in accounts if it not in cluster.authorized_accounts] if by_admin else []

@@ -12,8 +12,9 @@ from fnplane_icms.inventory.store import Cluster, ClusterStore, includes_account
 def with_offers(cluster: Cluster, accounts: list[str], approving: list[str]) -> Cluster:
     """Return a copy of the cluster that is offered to exactly `accounts`.
 
-    The accounts in `approving` also get an admin's approval, which lets them use the cluster without accepting the
-    offer. If an account is no longer offered the cluster, its approval and its response to the offer are forgotten.
+    An account must normally accept the offer before it can use the cluster. The accounts in `approving` are recorded as
+    approved by an admin, and need not accept. For an account that is not in `accounts`, the copy drops any earlier
+    approval, acceptance or withdrawal.
     """
     approved = cluster.approved_accounts
     still_approved = {account_id for account_id in approved if includes_account(accounts, account_id)} | {

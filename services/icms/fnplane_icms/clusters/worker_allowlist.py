@@ -1,8 +1,8 @@
 """The allowlist of instances whose workers may receive calls. Every `invocation` replica keeps a copy.
 
-The list exists because a worker's NATS login cannot be revoked. The login lasts as long as the connection, and closing
-another client's connection would need NATS's system account. So `invocation` sends calls only to a worker that is both
-logged in and on this list.
+The list is needed to cut off a worker that is no longer trusted. The worker's NATS login cannot be revoked, because it
+lasts as long as the connection, and fnplane lacks the NATS system account that could close the connection. So
+`invocation` sends calls only to a worker that is both logged in and on this list.
 """
 
 import asyncio
@@ -24,7 +24,10 @@ _RESEND_SECONDS = 0.5
 
 
 class WorkerAllowlist:
-    """Serves the allowlist to `invocation` replicas, and makes them fetch it again after a revocation."""
+    """Serves the list of instances that may receive calls to the `invocation` replicas.
+
+    After instances have lost that right, it also makes every replica fetch the list again.
+    """
 
     def __init__(self, store: ClusterStore, bus: Bus, load_aggregator: LoadAggregator) -> None:
         self._store = store
@@ -49,9 +52,11 @@ class WorkerAllowlist:
         return by_cluster
 
     async def propagate(self) -> None:
-        """Wait until every `invocation` replica has fetched the allowlist again. Call it after revoking workers.
+        """Wait until every `invocation` replica has refetched the list of instances that may receive calls.
 
-        The wait ends after 5 seconds. A replica that has not confirmed by then fetches the list on its own timer.
+        Call this after removing instances from that list. It notifies the replicas, and waits for each to confirm. The
+        wait ends after 5 seconds. A replica that has not confirmed by then still gets the new list at its next periodic
+        refresh.
         """
         unconfirmed, confirmed = set(self._load_aggregator.dispatchers), asyncio.Event()
 

@@ -32,7 +32,10 @@ class Capacity:
         return self._compute_backup_owed()
 
     def held_for_others(self, account: str, cluster: Cluster) -> int:
-        """Return how many of a cluster's GPUs are set aside for other accounts whose reserved cluster is unhealthy."""
+        """Return how many of a cluster's GPUs are set aside for accounts other than `account`.
+
+        GPUs are set aside for an account when it has reserved GPUs on another cluster, and that cluster is unhealthy.
+        """
         return sum(count for (id, holder), count in self._backup_held.items() if id == cluster.id and holder != account)
 
     def free(self, account: str, cluster: Cluster, gpu: Gpu) -> int:
@@ -45,9 +48,10 @@ class Capacity:
 
     @cached_property
     def _backup_held(self) -> dict[tuple[UUID, str], int]:
-        """How many GPUs are set aside to replace reserved GPUs on unhealthy clusters, by cluster id and account.
+        """How many GPUs are set aside as substitutes for reserved GPUs on unhealthy clusters.
 
-        Clusters and accounts are taken in a fixed order, so that every `icms` replica sets aside the same GPUs.
+        Each key is a pair: the id of the healthy cluster that has the substitutes, and the account that they are for.
+        Clusters and accounts are processed in a fixed order, so that every `icms` replica computes the same result.
         """
         held, owed = {}, self.backup_owed.copy()
         by_owner: dict[str, Counter[str]] = {}
@@ -65,10 +69,11 @@ class Capacity:
         return held
 
     def _compute_backup_owed(self, owner: str | None = None) -> Counter[str]:
-        """Return how many more GPUs each account is owed in place of its reserved GPUs on unhealthy clusters.
+        """Return how many more GPUs each account needs as substitutes for its reserved GPUs on unhealthy clusters.
 
-        With `owner`, count only the reservations that may take replacement GPUs from `owner`'s clusters. Those are the
-        reservations on `owner`'s own clusters, and the reservations that an admin made.
+        Substitutes that the account's instances already use are subtracted. If `owner` is given, count only the needs
+        that the clusters of the account `owner` may have to meet. Those come from reservations on `owner`'s own
+        clusters, and from reservations that an admin made on any cluster.
         """
         owed: Counter[str] = Counter()
         if not any(cluster.is_unhealthy for cluster in self.clusters):

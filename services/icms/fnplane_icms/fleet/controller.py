@@ -38,7 +38,8 @@ _DISPLACEMENT_EVENTS = {
 class InstanceController:
     """Creates, moves and stops instances until each workload has its desired number of them.
 
-    It also frees GPUs that are still claimed for an instance that no longer exists.
+    A workload is a group of identical instances, for one GPU specification of a deployment or for one task. The
+    controller also frees GPUs that are still allocated to an instance that no longer exists.
     """
 
     def __init__(
@@ -57,7 +58,11 @@ class InstanceController:
         self.fingerprints = Fingerprints(store, clusters)
         self.loop = Reconciler("Placing instances", self.reconcile, self.fingerprints.compute, every=SWEEP_SECONDS)
         self.claim_resync: ResyncTracker[tuple[UUID, str]] = ResyncTracker(_UNCHANGED_CLAIMS_PER_SWEEP)
-        """Chooses which GPU claims each run of `sweep_claims` checks. The keys are (cluster id, instance id)."""
+        """Chooses which GPU claims the periodic cleanup, `sweep_claims`, checks in each run.
+
+        A claim is the record that an instance holds GPUs on a cluster. Each claim is identified by (cluster id,
+        instance id).
+        """
         self.notifier = ChangeNotifier(store, bus, clock)
         self.meter = GpuMeter(store, clusters, self.heartbeats, clock)
         self._placer = Placer(store, clusters, gpu_quotas, self.notifier, self.heartbeats, clock)
@@ -67,7 +72,10 @@ class InstanceController:
         self._clock = clock
         self._is_shutting_down = is_shutting_down
         self._unrecorded_since: dict[tuple[UUID, str, datetime], float] = {}
-        """For each GPU claim whose instance has no record yet, the monotonic time at which this replica first saw it.
+        """When this replica first saw each GPU claim whose instance has no record, on the monotonic clock.
+
+        A claim allocates a cluster's GPUs to an instance, and is written just before the instance's record. If the
+        record is still missing after a grace period, the claim is released.
         """
 
     async def reconcile(self, version_id: UUID) -> float | None:
@@ -117,9 +125,10 @@ class InstanceController:
             self.notifier.notify_agent(cluster_id)
 
     async def sweep_claims(self) -> None:
-        """Free the GPUs that are claimed for instances that have ended, were never stored, or run elsewhere.
+        """Free the GPUs that are still allocated (claimed) on a cluster for an instance that does not run there.
 
-        Such a claim remains if a replica crashes, or if two replicas place the same instance on different clusters.
+        The instance may have ended, may never have been stored, or may run on another cluster. Such an allocation is
+        left behind if an `icms` replica crashes, or if two replicas place the same instance on different clusters.
         """
         clusters = {cluster.id: cluster for cluster in await self._clusters.all()}
         ledgers = await self._clusters.ledgers(list(clusters.values()))
@@ -166,10 +175,11 @@ class InstanceController:
         return delay
 
     async def _sync_with_clusters(self, spec: WorkloadSpec, instances: list[InstanceRecord]) -> bool:
-        """Update a workload's instance records to reflect the state of their clusters.
+        """Update the records of a workload's instances to reflect the state of their clusters.
 
-        An instance is marked as ended if its cluster is deleted or it has no claim on the cluster's GPUs. It is stopped
-        if its cluster is no longer trusted to run it. It is marked to be moved if its cluster is lost or being drained.
+        An instance is marked as ended if its cluster is deleted, or if no GPUs are allocated to it there. It is stopped
+        if its cluster is no longer trusted to run it, for example after the cluster's key was revoked. It is marked to
+        be moved if its cluster is being drained, or is lost (its agent has gone silent).
 
         Return False if any record needed a change, so that the caller reads the records again.
         """
@@ -195,11 +205,12 @@ class InstanceController:
         return unchanged
 
     async def _revocation_reason(self, spec: WorkloadSpec, instance: InstanceRecord, cluster: Cluster) -> str | None:
-        """Return why an instance must be replaced because its cluster is no longer trusted to run it, or None.
+        """Return why an instance's cluster is no longer trusted to run it, or None if the cluster is still trusted.
 
-        The reason is that the instance's account has withdrawn from the cluster, or that the cluster's key was revoked.
-        Whoever had the revoked key may still be logged in to the bus as this instance, so its id must never get calls
-        again. A task does not log in to the bus, so it keeps running after a key is revoked.
+        There are two possible reasons. One is that the instance's account has withdrawn from the cluster. The other is
+        that the cluster's key was revoked. Whoever had that key may still be logged in to the bus under this instance's
+        id, so the instance must be replaced by one with a new id. The second reason does not apply to a task, because a
+        task does not log in to the bus.
         """
         if cluster.is_refused_by(spec.launch.account):
             return f"its account has withdrawn from cluster {cluster.name}"
@@ -210,10 +221,11 @@ class InstanceController:
         return None
 
     async def _is_unclaimed(self, instance: InstanceRecord, cluster: Cluster) -> bool:
-        """Return whether a pending or terminating instance has no claim on its cluster's GPUs, and is not brand new.
+        """Return whether a pending or terminating instance is over a minute old and has no GPUs allocated to it.
 
-        This happens if a controller stalls between claiming GPUs and storing the instance, and the claim is released as
-        abandoned in the meantime. Agents are told only about instances that have a claim, so none would run this one.
+        A controller first allocates the GPUs, which is called a claim, and then stores the instance. If it stalls
+        between the two steps, the periodic cleanup may release the claim as abandoned. Agents are told only about
+        instances that have a claim, so no agent would ever run this instance or report its end.
         """
         return (
             instance.state in (InstanceState.PENDING, InstanceState.TERMINATING)
@@ -233,9 +245,10 @@ class InstanceController:
         return True
 
     async def _stop_displaced(self, workload: Workload, spec: WorkloadSpec) -> float:
-        """Stop the instances on lost or draining clusters that are no longer needed.
+        """Stop the instances that must leave a lost or draining cluster, unless they are still needed to serve calls.
 
-        Return the seconds after which to check again. Call this only after trying to place their replacements.
+        Return the seconds after which to check again. Call this only after trying to place the instances' replacements,
+        because an instance may be kept until its replacement is ready.
         """
         for instance in model.displaced_to_stop(workload, await self._store.instances.list(workload.id)):
             reason = "is being drained" if instance.displaced is Displacement.DRAINED else "went silent"
@@ -244,7 +257,10 @@ class InstanceController:
         return RETRY_SECONDS
 
     async def _finalize_removed(self, workload: Workload, instances: list[InstanceRecord]) -> None:
-        """Once all instances of a removed workload have ended, delete their records and set the workload to expire."""
+        """Finish removing a workload (a group of identical instances), if all of its instances have ended.
+
+        The instances' records are deleted, and the workload's own record is given an expiry time.
+        """
         if all(instance.state is InstanceState.ENDED for instance in instances):
             for instance in instances:
                 await self._store.instances.delete(instance)

@@ -1,8 +1,9 @@
 """Computes a fingerprint (a checksum) of each function version's or task's state.
 
-The fingerprint changes when the version's workloads change, when its instances claim or release GPUs, and when their
-clusters change state. Both `icms` and `api` compare fingerprints periodically, to detect a change whose notification
-was lost. Every replica computes the same values.
+The fingerprint changes when the desired state changes, when an instance takes or releases GPUs, and when an instance's
+cluster changes state. Such changes are normally announced on the bus, but a notification can be lost. The `icms` and
+`api` services therefore also compare each fingerprint periodically with its previous value. Every replica computes the
+same values.
 """
 
 import zlib

@@ -9,7 +9,11 @@ from fnplane_core.store import Record
 
 
 class GpuHold(Record):
-    """The period for which an instance held its GPUs. One copy is written for each month that the period overlaps."""
+    """A usage record: the period for which one instance held its GPUs.
+
+    The records are stored and read by month. If the period spans several months, a copy of the record is stored in
+    each.
+    """
 
     table_name = "gpu_hold"
     partition_key = ("account", "month")
@@ -26,9 +30,9 @@ class GpuHold(Record):
     ended_at: datetime
 
     def lines(self, period: UsagePeriod) -> Iterator[UsageLine]:
-        """Yield usage lines for the part of this instance's GPU time that falls within `period`.
+        """Yield the GPU seconds that this instance used within `period`, as rows of a usage report.
 
-        There is one line for each hour if `period.by_hour` is set, and otherwise a single line.
+        There is one row for each hour if `period.by_hour` is set, and otherwise a single row.
         """
         start, end = max(self.began_at, start_of_hour(period.first)), min(self.ended_at, start_of_hour(period.end))
         while start < end:

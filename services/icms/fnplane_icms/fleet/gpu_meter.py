@@ -1,7 +1,7 @@
 """Measures how long each instance holds its GPUs.
 
-An instance's claim on a cluster's GPUs already records when it began. A usage record is therefore written only once,
-when the instance ends.
+When GPUs are allocated to an instance, the record of that allocation (the claim) stores the start time. The usage of a
+running instance is computed from its claim. A separate usage record is written only once, when the instance ends.
 """
 
 from datetime import datetime, timedelta
@@ -33,17 +33,18 @@ class GpuMeter:
         self._heartbeats = heartbeats
         self._clock = clock
         self._holders: dict[UUID, _Holder] = {}
-        """A cache of each workload's account, its function and whether it is a task, by workload id.
+        """Caches whom to charge for the GPU time of each workload (a group of identical instances), by workload id.
 
-        Usage records need these, but an instance's GPU claim does not hold them all. Each usage query evicts the
-        workloads that no longer hold any GPUs.
+        An entry has the account, the function, and whether the workload is a task. Usage records need all three, but
+        the record of an instance's GPU allocation does not have them all. Each usage query evicts the workloads that no
+        longer hold any GPUs.
         """
 
     async def record_end(self, cluster: Cluster, instance_id: str, claim: Claim) -> None:
         """Store the GPU time of an instance that has ended.
 
-        Call this before releasing the instance's GPU claim, which holds the start time. Only the first call for an
-        instance has an effect.
+        `claim` is the record that allocates GPUs to the instance, and is the only place that holds the start time. Call
+        this method before deleting that record. Only the first call for an instance has an effect.
         """
         if hold := await self._hold_until_now(cluster, instance_id, claim):
             for month in months(max(hold.began_at, hold.ended_at - USAGE_RETENTION), hold.ended_at):

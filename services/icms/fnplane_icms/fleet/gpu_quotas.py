@@ -1,8 +1,9 @@
 """Enforces the limit on how many GPUs an account may hold at once.
 
-Each cluster has a ledger that records which GPUs an account holds there. Two placements on different clusters write to
-different ledgers, so both could take the account's last allowed GPU. To prevent that, each placement in progress also
-registers in one `Quota` row for the account, where the later placement sees the earlier one.
+The GPUs that instances hold are recorded in a separate database row for each cluster. Two instances that are placed on
+different clusters at the same time write to different rows, so both could take the account's last allowed GPU. To
+prevent that, each placement first adds itself to a single `Quota` row for the account. The later placement finds the
+earlier one there, and counts its GPUs too.
 """
 
 from collections.abc import AsyncIterator, Mapping
@@ -28,10 +29,10 @@ class GpuQuota(Record):
 
 
 class ReleasedAccount(Record):
-    """Records that a deleted account has been removed from all clusters.
+    """Records that a deleted account's access and reservations have been removed from all clusters.
 
-    An account id can be reused, and `generation` distinguishes the accounts that have had it. The record holds the
-    latest generation that has been removed.
+    An account id can be reused, and the accounts that have had it are numbered from 0. `generation` is the number of
+    the latest of those accounts that has been removed.
     """
 
     table_name = "released_account"
@@ -83,10 +84,10 @@ class GpuQuotas:
 
     @asynccontextmanager
     async def admitting(self, instance_id: str, claim: Claim) -> AsyncIterator[None]:
-        """Check that an instance may claim its GPUs within its account's limit, or raise `GpuQuotaExceeded`.
+        """Check that an instance's GPUs fit within its account's limit, or raise `GpuQuotaExceeded`.
 
-        The caller must store the claim inside the `with` block. Until the block ends, other placements count these GPUs
-        as held.
+        `claim` is the record that allocates the GPUs to the instance. The caller must store it inside the `with` block.
+        Until the block ends, concurrent checks for the same account count these GPUs as already held.
         """
         quota = None if claim.gpu == NO_GPU else await self._limits.get(claim.account)
         if quota is None or quota.gpus is None:
@@ -111,10 +112,11 @@ class GpuQuotas:
             )
 
     async def _gpus_held(self, claim: Claim) -> dict[str, int]:
-        """Return how many GPUs each instance of the claim's account holds, by instance id.
+        """Return how many GPUs each instance of an account holds, by instance id, to check the account's limit.
 
-        An instance of the claim's own workload is left out if its cluster is lost or is no longer trusted to run it.
-        Its end may never be reported, so counting it could block its replacement forever.
+        `claim` describes the new instance that is being placed, and gives the account. The result omits the instances
+        that the new one may be replacing: those of the same workload on a cluster that is lost or no longer trusted.
+        Their end may never be reported, so counting them could block their replacements forever.
         """
         clusters = await self._clusters.all()
         ledgers = await self._clusters.ledgers(clusters)

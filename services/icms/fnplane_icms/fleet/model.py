@@ -1,7 +1,8 @@
 """Pure rules for a workload's instances: which to create, which to stop, and when to retry after a failure.
 
-A workload is a group of identical instances, and has numbered slots for them. Each slot holds one instance at a time. A
-slot remembers the failures of its earlier instances, which decide how long its next instance must wait.
+A workload is a group of identical instances. Each instance occupies a numbered position in its workload, called a slot,
+and a replacement takes over the slot of the instance that it replaces. The failures in a slot are counted across
+replacements, and decide how long the next replacement must wait.
 """
 
 from collections.abc import Iterator, Set
@@ -24,9 +25,10 @@ _STOP_ORDER = [InstanceState.PENDING, InstanceState.STARTING, InstanceState.UNHE
 
 
 def surplus(workload: Workload, instances: list[InstanceRecord], busy: Set[str]) -> list[InstanceRecord]:
-    """Return the instances to stop to get down to the desired count.
+    """Return the instances to stop so that the workload gets down to its desired count.
 
-    Instances that are not serving go first, then idle ones. Among equals, the youngest goes first.
+    Instances that are not ready for calls are chosen first, and then those that are not `busy` with a call. If several
+    are alike in these respects, the newest is chosen first.
     """
     counted = [instance for instance in instances if instance.counts_as_wanted]
     counted.sort(
@@ -116,9 +118,10 @@ def _next_in_slot(ended: InstanceRecord, now: datetime) -> InstanceRecord:
 
 
 def is_backing_off(instance: InstanceRecord, now: datetime) -> bool:
-    """Return whether the instance must wait until its `retry_at` time before it is placed.
+    """Return whether an instance must still wait before it is placed, because earlier attempts failed.
 
-    A `retry_at` that is further away than the longest back-off is ignored, because the clock must have been set back.
+    The wait normally lasts until `retry_at`. If that time is further away than the longest possible wait, the clock
+    must have been set back, and the instance does not wait.
     """
     remaining = (instance.retry_at - now).total_seconds() if instance.retry_at else 0
     return 0 < remaining <= _MAX_BACKOFF_SECONDS
@@ -160,10 +163,11 @@ def after_report(instance: InstanceRecord, report: InstanceReport, now: datetime
 
 
 def after_task_report(instance: InstanceRecord, report: InstanceReport, now: datetime) -> InstanceRecord:
-    """Return a task's instance updated with its agent's report.
+    """Return the record of a task's instance, updated with a report from the cluster's agent.
 
-    Unlike a function's instance, it keeps its failure or completion, and is never retried. A task that was told to stop
-    does not count as completed, whatever its exit code.
+    A function's instance is replaced when it ends, but a task runs only once. The record therefore keeps whether the
+    task failed or completed, and no retry is scheduled. A task that was told to stop does not count as completed,
+    whatever its exit code.
     """
     after = after_report(instance, report, now)
     if after == instance:
@@ -199,7 +203,7 @@ def view(workload: Workload, instances: list[InstanceRecord], now: datetime) -> 
 
 
 def _with_task_outcome(result: WorkloadView, instances: list[InstanceRecord]) -> WorkloadView:
-    """Return a task's workload status with whether the task has completed or failed.
+    """Return a copy of a task's status (a `WorkloadView`) that also says whether the task has completed or failed.
 
     A task that cannot be placed on any cluster does not count as failed. It keeps waiting.
     """
@@ -220,9 +224,9 @@ def _instance_view(instance: InstanceRecord) -> InstanceView:
 def _has_failed(instance: InstanceRecord) -> bool:
     """Return whether an instance has failed to start often enough to be reported as failed.
 
-    The count includes the earlier instances that it replaces. One failure may be the fault of one cluster, so the
-    result is true only once the other suitable clusters have been tried, or after 3 failures in a row. A failure
-    because the cluster had no room for the instance never counts.
+    The failures of the earlier instances that this one replaces count too. A single failure may be the fault of one
+    cluster. The result is therefore true only once the other suitable clusters have been tried, or after 3 failures in
+    a row. The result is false if the latest failure was only that no node had room for the instance.
     """
     if instance.failure and instance.failure.lacks_room:
         return False

@@ -31,7 +31,11 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Unplaced:
-    """Why an instance could not be placed. `hopeless` means that no registered cluster could run it even if idle."""
+    """Why an instance could not be placed on a cluster.
+
+    If `hopeless` is set, waiting for free GPUs would not help: no registered cluster could run the instance even if
+    that cluster were empty.
+    """
 
     reason: str
     hopeless: bool = False
@@ -70,11 +74,12 @@ def find_candidates(spec: WorkloadSpec, clusters: list[Cluster]) -> list[Candida
 
 
 def explain_closed_clusters(unplaced: Unplaced, spec: WorkloadSpec, clusters: list[Cluster]) -> Unplaced:
-    """Add to the reason why an instance is unplaced: name the suitable clusters that its account cannot use yet.
+    """Extend the reason why an instance was not placed, by naming suitable clusters that it may not use yet.
 
-    These clusters are offered to the account, but the account has not accepted them or has withdrawn, or they run
-    containers only for their owner. That can change, so if there are any, the result has `hopeless` unset. The instance
-    then waits instead of failing.
+    These are clusters that another account has offered to the instance's account. That account may not have accepted
+    the offer, or may have withdrawn. Or the cluster may have a firewall error, and so run only its owner's containers.
+    Any of these can change. If there is such a cluster, the result therefore has `hopeless` unset, which makes the
+    instance wait instead of failing.
     """
     wanted, account = spec.placement, spec.launch.account
     closed = [
@@ -101,11 +106,12 @@ def _closed_reason(cluster: Cluster, account: str) -> str:
 
 
 def _name_collisions(spec: WorkloadSpec, clusters: list[Cluster]) -> set[UUID]:
-    """Return the ids of the clusters to exclude because they merely share a name that the workload asks for.
+    """Return the ids of the clusters that have a name which the deployment asks for, but are not the ones meant.
 
-    Each owner chooses the names of its clusters and cluster groups, so two owners can use the same name. A requested
-    name refers to the account's own clusters, and to the clusters that an admin runs for the account. If none of those
-    has the name, it refers to another account's clusters, but only if exactly one account uses the name.
+    Each account names its own clusters and cluster groups, so an unrelated account can use the same name. A requested
+    name is therefore taken to mean the account's own clusters, and the default account's clusters that an admin has
+    approved for it. If none of those has the name, it means another account's clusters, provided that only one account
+    uses the name. All other clusters with the name are excluded.
     """
     wanted, account = spec.placement, spec.launch.account
     groups = [[cluster for cluster in clusters if cluster.name == name] for name in {*wanted.clusters, *wanted.zones}]
@@ -131,14 +137,14 @@ def rank_candidates(
 ) -> list[Candidate] | Unplaced:
     """Return the candidate clusters that have room for an instance, best first, or the reason that there are none.
 
-    Clusters are compared by these criteria, in order:
+    These preferences decide the order, and an earlier one outranks a later one. Prefer a cluster:
 
-    - An earlier attempt has already claimed GPUs for this instance on the cluster.
-    - The instances that this one replaces have not failed on the cluster.
-    - The cluster has sent a heartbeat recently.
-    - The account has unused reserved GPUs on the cluster.
-    - The cluster runs the fewest instances of the same workload.
-    - The cluster has the most free GPUs.
+    - on which an earlier attempt has already allocated GPUs for this instance;
+    - on which the instances that this one replaces have not failed;
+    - that has sent a heartbeat recently;
+    - on which the account has unused reserved GPUs;
+    - that runs fewer instances of the same workload;
+    - that has more free GPUs.
     """
     id = instance.id
     sibling_counts = Counter(sibling.cluster_id for sibling in siblings if sibling.state is not InstanceState.ENDED)
@@ -181,8 +187,9 @@ def waiting_for_reservation(
 ) -> Unplaced | None:
     """Return why the next instance must wait for an unhealthy cluster, or None if it may be placed elsewhere.
 
-    An account can reserve GPUs with backup disabled, meaning that other clusters must not substitute for them. As many
-    instances as fit in such a reservation wait for its cluster to recover. Only the rest are placed elsewhere.
+    An account can reserve a cluster's GPUs with backup disabled, which means that GPUs on other clusters must not be
+    used in their place. While that cluster is unhealthy, the instances that the reservation has room for wait for the
+    cluster to recover. Only the instances beyond that number are placed on other clusters.
     """
     waiting = {candidate.cluster.id: candidate for candidate in candidates if candidate.cluster.is_unhealthy}
     shares = {
@@ -200,10 +207,11 @@ def waiting_for_reservation(
 def _instances_without_backup(
     candidate: Candidate, capacity: Capacity, account: str, instances: list[InstanceRecord]
 ) -> int:
-    """Return how many of a workload's instances fit in the account's no-backup reservations on this cluster.
+    """Return how many of a workload's instances must run on this cluster, because of the account's reservations there.
 
-    A no-backup reservation is one for which other clusters must not substitute. The account's other workloads may use
-    the same reserved GPUs, and the oldest instances get them first.
+    Only reservations with backup disabled count. For those, GPUs on other clusters must not be used in place of the
+    reserved ones. The result is the number of the workload's instances that fit in these reserved GPUs. The account's
+    other workloads compete for the same GPUs, and the oldest instances get them first.
     """
     ledger, workload_ids = capacity.ledgers[candidate.cluster.id], {instance.workload_id for instance in instances}
     left, share = ledger.reserved(candidate.gpu.name, capacity.now, backup=False)[account], 0
@@ -231,7 +239,10 @@ def _no_capacity_reason(candidate: Candidate, capacity: Capacity, account: str) 
 
 
 def _mismatch_reason(spec: WorkloadSpec, cluster: Cluster, collisions: Set[UUID] = frozenset()) -> str | None:
-    """Return a phrase that says which placement filter the cluster fails, or None if it passes them all."""
+    """Return a phrase that says why the cluster does not suit a deployment or task, or None if it does.
+
+    The checks cover the requested cluster names, cluster group, regions, attributes and volumes.
+    """
     wanted = spec.placement
     if cluster.id in collisions:
         return f"of account {cluster.account} shares the name asked for with another account's cluster"

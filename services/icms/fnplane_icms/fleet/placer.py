@@ -1,8 +1,9 @@
-"""Creates the instances that a workload lacks, and places them on clusters.
+"""Creates the instances that a workload (a group of identical instances) lacks, and places them on clusters.
 
-A placement first claims GPUs on the cluster, and then writes the instance's record. Each write succeeds only if its row
-has not changed since it was read. If two replicas place the same instance, the loser therefore leaves at most an unused
-claim, which the controller's periodic cleanup releases.
+Placing an instance takes two writes. The first, called a claim, allocates GPUs on the cluster. The second stores the
+instance's record. Each write succeeds only if its row has not changed since it was read. If two `icms` replicas place
+the same instance, only one can therefore store the record. The other leaves at most an unused claim, which a periodic
+cleanup releases.
 """
 
 from dataclasses import replace

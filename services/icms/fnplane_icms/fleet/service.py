@@ -25,7 +25,8 @@ class WorkloadService:
     async def put(self, version_id: UUID, id: UUID, spec: WorkloadSpec) -> None:
         """Create or update a workload, which is a group of identical instances.
 
-        Nothing changes if the workload has been removed, or if `spec.generation` is not higher than the stored one.
+        Nothing changes if the workload has been removed. `spec.generation` numbers the updates, so a `spec` whose
+        number is not higher than the stored one is outdated, and is ignored too.
         """
         before = blank = _empty_workload(version_id, id)
 

@@ -71,9 +71,10 @@ class Displacement(StrEnum):
 
 
 class InstanceRecord(Record):
-    """The latest instance in one of a workload's numbered slots. A slot holds one instance at a time.
+    """The record of one instance of a workload (a group of identical instances).
 
-    When the instance is replaced, its successor overwrites this row and increases `generation` by one.
+    Each instance occupies a numbered position in its workload, called a slot, and there is one row for each slot. When
+    the instance is replaced, its replacement overwrites this row and increases `generation` by one.
     """
 
     table_name = "instance"
@@ -91,7 +92,11 @@ class InstanceRecord(Record):
     updated_at: datetime
     ready_at: datetime | None = None
     failure: Failure | None = None
-    """Why this instance failed. A new instance keeps the failure of the one that it replaces until it is ready."""
+    """Why this instance failed.
+
+    A replacement starts with the failure of the instance that it replaces. That failure is cleared once the replacement
+    is ready.
+    """
     failures: int = 0
     """How many instances in a row have failed in this position (`slot`) of the workload."""
     retry_at: datetime | None = None
@@ -99,9 +104,10 @@ class InstanceRecord(Record):
     failed_on: list[UUID] = Field(default_factory=list)
     """The clusters on which this instance and those that it replaces failed in a row, with the most recent last."""
     has_fallback: bool = False
-    """Whether there was another cluster to try when this instance was placed.
+    """Whether another cluster could have taken this instance when it was placed.
 
-    Such a cluster had free capacity, and is not in `failed_on`.
+    Such a cluster had free capacity, and the earlier attempts had not failed on it (`failed_on`). If there was one, a
+    failure of this instance does not yet mean that the deployment cannot run anywhere.
     """
     displaced: Displacement | None = None
     runtime_events: int = 0
@@ -173,7 +179,11 @@ class FleetStore:
         return await self._summaries.list((bucket,) for bucket in BUCKETS)
 
     async def add_event(self, version_id: UUID, event: WorkloadEvent, key: str | None = None) -> bool:
-        """Store an event. Return False, and store nothing, if an event on the same day already has this `key`."""
+        """Store an event in a function version's or task's history, and return whether it was stored.
+
+        The optional `key` identifies the event, so that a repeat is not stored twice. An event is a repeat if an event
+        on the same day has the same `key`.
+        """
         unique = hashlib.sha256(key.encode()).hexdigest()[:32] if key else f"{time.time_ns()}-{secrets.token_hex(3)}"
         stored = await self._events.insert(
             InstanceEvent(

@@ -1,9 +1,9 @@
 """Tracks clusters' heartbeats, and measures how far the wall clock jumps between them.
 
-A jump of the clock must not count as time for which an instance used its GPUs. An instance can outlive an `icms`
-process, so the jumps must be stored. Each heartbeat therefore adds any jump since the previous heartbeat to a total in
-the cluster's record. An instance's GPU claim records that total at its start. The amount by which the total has grown
-since then is subtracted from the instance's running time.
+An instance's GPU time is measured on the wall clock, because the instance can outlive the `icms` process that started
+it. A jump of that clock must not count as GPU time. Each heartbeat therefore adds any jump since the previous heartbeat
+to a total in the cluster's record. When an instance is given its GPUs, the total at that moment is saved with the
+instance. The amount by which the total has changed since then is subtracted from the instance's running time.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,10 @@ _HEARTBEATS_KEPT = 8  # A request may still hold a cluster record that has since
 
 
 class HeartbeatTracker:
-    """Times each cluster's heartbeats on the monotonic clock, which reveals steps (jumps) of the wall clock."""
+    """Notes the time of each cluster's heartbeats on the monotonic clock as well as on the wall clock.
+
+    Comparing the two reveals steps (jumps) of the wall clock.
+    """
 
     def __init__(self, clock: Clock, monotonic: Callable[[], float]) -> None:
         self._clock = clock

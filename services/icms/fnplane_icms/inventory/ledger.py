@@ -12,7 +12,10 @@ from fnplane_contracts.workloads import Gpu
 from fnplane_core.store import Record
 
 NO_GPU = "CPU"
-"""The GPU name that stands for no GPU. An instance with it adds no GPU time and is exempt from GPU quotas."""
+"""The GPU name of an instance that uses no GPU.
+
+Such an instance is not charged any GPU time, and does not count against its account's GPU limit.
+"""
 _MAX_SHORT_LIST = 10
 
 
@@ -31,14 +34,16 @@ class Claim(ExtensibleModel):
     backup: bool = False
     """Whether these GPUs stand in for GPUs that the account has reserved on another cluster, which was unhealthy."""
     key_generation: int = 0
-    """How many times the cluster's keys had been revoked when the claim was made.
+    """How many times the cluster's authentication keys had been revoked when the instance was given its GPUs.
 
-    After a later revocation, the instance is no longer trusted to receive calls.
+    If the cluster's count is now higher, the keys have been revoked since. The instance is then no longer trusted to
+    receive calls.
     """
     clock_steps: float = 0
-    """The cluster's running total of wall-clock jumps when the claim was made, in seconds.
+    """The total seconds by which the wall clock had jumped when the instance was given its GPUs.
 
-    It is used to exclude later jumps from the instance's GPU time.
+    The cluster's record keeps this total up to date. The difference between the current total and this value is
+    subtracted from the instance's GPU time, so that a jump of the clock is not counted as usage.
     """
 
 
@@ -55,12 +60,16 @@ class Reservation(ExtensibleModel):
     backup: bool = True
     """Whether GPUs on other clusters are set aside for the account while this cluster is unhealthy."""
     immediate: bool = False
-    """Whether it was created without a start time. If so, it counts as started even if the clock is set back."""
+    """Whether the reservation was created without a start time, and so began at once.
+
+    Such a reservation counts as started even if the clock is later set back to before its creation.
+    """
     by_admin: bool = True
     """Whether an admin created the reservation.
 
-    While the cluster is unhealthy, GPUs on other clusters may be set aside in place of the reserved ones. Unless an
-    admin created the reservation, those clusters must have the same owner as this one.
+    While the reserved cluster is unhealthy, GPUs on other clusters may be set aside as substitutes. For an admin's
+    reservation, the substitutes may be on any owner's clusters. For any other reservation, they must be on clusters
+    that have the same owner as the reserved one.
     """
 
     def has_ended(self, now: datetime) -> bool:
@@ -93,8 +102,8 @@ class Ledger(Record):
     def is_long(self) -> bool:
         """Whether the cluster has so many instances that listing them on every poll of its agent is too costly.
 
-        For such a cluster, `serial` increases with every change to the list, so that an unchanged list need not be
-        sent.
+        For such a cluster, the ledger's `serial` number increases with every change to the list of instances. The agent
+        sends the last number that it saw, and gets the list only if the number has changed.
         """
         return len(self.claims) > _MAX_SHORT_LIST
 
@@ -109,9 +118,10 @@ class Ledger(Record):
         return max(0, gpu.capacity - self.used(gpu.name))
 
     def reserved(self, gpu: str, now: datetime, *, backup: bool | None = None) -> Counter[str]:
-        """Return the number of GPUs that are reserved now, by account.
+        """Return how many GPUs of one type are reserved at the time `now`, by account.
 
-        If `backup` is not None, count only the reservations whose `backup` has that value.
+        A reservation's `backup` flag says whether other clusters may substitute for this one while it is unhealthy. If
+        the argument `backup` is True or False, count only the reservations whose flag has that value.
         """
         counts: Counter[str] = Counter()
         for reservation in self.reservations:
@@ -125,10 +135,11 @@ class Ledger(Record):
         return reserved and reserved - Counter({account: self.used(gpu, account) for account in reserved})
 
     def free(self, gpu: Gpu, account: str, now: datetime, held: int = 0) -> int:
-        """Return how many GPUs the account's next instance could use.
+        """Return how many of the cluster's GPUs of one type the account's next instance could use.
 
-        GPUs that other accounts have reserved here are not available. Neither are `held` more GPUs, which are set aside
-        for other accounts whose reserved cluster is unhealthy.
+        Idle GPUs that other accounts have reserved on this cluster are not counted. `held` is a number of further GPUs
+        to leave out. Those are set aside for other accounts as substitutes for their reserved GPUs on unhealthy
+        clusters.
         """
         unused = self.unused_reserved(gpu.name, now)
         own = unused.pop(account, 0)

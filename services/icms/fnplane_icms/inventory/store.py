@@ -41,7 +41,10 @@ class Cluster(Record):
     authorized_accounts: list[str] = Field(default_factory=list)
     """The accounts that the owner offers the cluster to, or `*` for all."""
     approved_accounts: list[str] = Field(default_factory=list)
-    """The accounts that an admin has approved, or `*` for all. They can use the cluster without accepting the offer."""
+    """The accounts that may use the cluster without accepting its owner's offer, because an admin approved them.
+
+    `*` stands for all accounts.
+    """
     consents: dict[str, bool] = Field(default_factory=dict)
     """Each account's response to the offer: True if it has accepted, and False if it has withdrawn."""
     provider: str
@@ -51,7 +54,11 @@ class Cluster(Record):
     jwks: str
     issuer: str
     key_generation: int = 0
-    """Increases each time the cluster's keys are revoked. A key rotation by the agent itself does not count."""
+    """How many times the cluster's authentication keys have been revoked.
+
+    An access token or an instance that dates from a lower count is no longer trusted. The count does not increase when
+    the agent rotates its own keys.
+    """
     awaits_agent: bool = False
     """Whether the cluster's keys were revoked, and no agent has called with the new keys yet."""
     agent_version: str
@@ -97,9 +104,10 @@ class Cluster(Record):
         )
 
     def admits(self, account: str, runtimes: Set[RuntimeKind] = frozenset(RuntimeKind)) -> bool:
-        """Return whether the account may use the cluster, and the agent would run its instances in one of `runtimes`.
+        """Return whether the account may use the cluster for an instance that needs one of `runtimes`.
 
-        An agent with a firewall error runs Docker containers only for the cluster's owner.
+        The owner always may. Another account needs access to the cluster. It is also refused if the instance would have
+        to run on Docker while the agent reports a firewall error.
         """
         only_docker = runtimes & set(self.runtimes) == {RuntimeKind.DOCKER}
         return account == self.account or (self.is_open_to(account) and not (self.firewall_trouble and only_docker))
@@ -154,9 +162,10 @@ class Cluster(Record):
 
 
 class ClusterName(Record):
-    """Reserves a cluster name within an account, before the cluster is stored.
+    """Reserves a cluster's name within an account, so that no two clusters have the same name.
 
-    If a crash leaves a name without a cluster, the next registration of that name takes it over.
+    This record is written before the cluster's own. If a crash comes between the two writes, the name is not lost: the
+    next registration with that name takes the record over.
     """
 
     table_name = "cluster_name"
@@ -243,11 +252,11 @@ class ClusterStore:
         return {cluster.id: stored.get(cluster.id) or Ledger(cluster_id=cluster.id) for cluster in clusters}
 
     async def assignments_changed(self, cluster_id: UUID) -> None:
-        """Increase the serial number of the cluster's list of instances, so that its agent fetches the list again.
+        """Record that the list of instances that a cluster should run has changed, so that its agent fetches it again.
 
-        Only a cluster with many instances needs this, because the agents of other clusters always get the whole list.
-        Call this after changing an instance's state or specification. Claiming or releasing GPUs increases the serial
-        already.
+        This increases the list's serial number. It does so only for a cluster with many instances, because only such a
+        cluster's agent caches the list. Call this method after changing an instance's state or specification. It is not
+        needed after allocating or freeing GPUs, because those writes increase the number themselves.
         """
         if (await self.ledger(cluster_id)).is_long:
             await self.change_ledger(cluster_id, lambda ledger: ledger.changed(serial=ledger.serial + 1))
@@ -281,7 +290,11 @@ class ClusterStore:
         await self.change_ledger(cluster_id, add)
 
     async def release(self, cluster_id: UUID, instance_id: str, claim: Claim) -> None:
-        """Free the GPUs that an instance has claimed, unless the stored claim is no longer equal to `claim`."""
+        """Free the GPUs that are allocated to an instance on a cluster.
+
+        `claim` is the record of that allocation, as the caller read it. Nothing is freed if the stored record has
+        changed since.
+        """
 
         def drop(ledger: Ledger) -> Ledger:
             if ledger.claims.get(instance_id) != claim:

@@ -63,8 +63,9 @@ def merge_by_time(*logs: Iterable[bytes]) -> list[bytes]:
 def logs_to_prune(logs: Iterable[L], live: Container[str]) -> list[L]:
     """Return the logs to delete. `live` holds the ids of the instances that have not ended.
 
-    The logs of live instances are kept, and so are those of the 20 ended instances that wrote most recently. An
-    instance has one log for each of its containers, and keeps only the 100 that were written most recently.
+    Two limits apply. Of the ended instances, only the 20 that wrote most recently keep their logs. Also, any instance
+    keeps at most 100 logs, those that were written most recently. That can matter because an instance has a separate
+    log for each of its containers.
     """
     ended, sources, pruned = set[str](), Counter[str](), []
     for log in sorted(logs, key=lambda log: log.written_at, reverse=True):

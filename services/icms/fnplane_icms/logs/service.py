@@ -70,9 +70,10 @@ class LogService:
         return LogReadResponse(lines=b"".join(lines).decode(), cursor=cursor, has_more=has_more)
 
     async def _new_log(self, cluster: Cluster, id: str, batch: LogBatch, log: InstanceLog | None) -> InstanceLog:
-        """Return a new, unsaved log record for an instance.
+        """Return a new, unsaved record for an instance's log.
 
-        Raise `NotFound` if the instance is not on this cluster, or if another cluster has already sent this log.
+        Raise `NotFound` if the instance is not on the cluster that sent the lines, or if the stored log came from
+        another cluster.
         """
         claim = (await self._clusters.ledger(cluster.id)).claims.get(id)
         if claim is None or claim.version_id != batch.version_id or log:
@@ -127,10 +128,10 @@ class LogService:
         return [model.notice_before(lines[0], log, model.TOO_OLD_NOTICE), *lines] if start and lines else lines
 
     async def _read_after_cursor(self, logs: list[InstanceLog], cursor: dict[UUID, int]) -> list[bytes]:
-        """Return the lines after `cursor`, and update `cursor` in place to point past them.
+        """Return the log lines after `cursor`, and update `cursor` in place to point past them.
 
-        The lines may not all fit in one response. The logs are read in random order, so that the same log is not left
-        out every time.
+        A function version has one log for each instance, and their new lines may not all fit in one response. The logs
+        are therefore read in random order, so that the same log is not left out every time.
         """
         lines_by_log, size = [], 0
         for log in random.sample(logs, len(logs)):

@@ -19,8 +19,9 @@ _RING_PAGES, _MIN_PAGE_BYTES = 16, 32 * 1024
 class InstanceLog(Record):
     """The log of one instance, or of one of its containers.
 
-    This row holds the latest lines, and refers to `LogPage` rows that hold earlier ones. A page is written before this
-    row refers to it. A crash in between leaves only an unused page, which the next page overwrites.
+    This row holds the latest lines. Earlier lines are moved into `LogPage` rows, called pages, to which this row
+    refers. A page is written first, and this row is updated afterwards. A crash between the two writes is harmless:
+    nothing refers to the new page, and the next attempt overwrites it.
     """
 
     table_name = "instance_log"
@@ -40,9 +41,10 @@ class InstanceLog(Record):
     line_count: int = 0
     page_count: int = 0
     starts: list[int] = Field(default_factory=lambda: [0])
-    """The line number at which each stored page of the log starts, oldest first.
+    """The number of the first line in each stored page (a row that holds a block of older log lines), oldest first.
 
-    The last entry is the number of the first line in `latest`, which holds the lines that are not in a page yet.
+    The list has one extra entry at its end. That is the number of the first line in `latest`, the field that holds the
+    newest lines, which are not in a page yet.
     """
     latest: bytes = b""
 
@@ -88,9 +90,9 @@ class LogStore:
             yield log.starts[index], lines
 
     async def page(self, log: InstanceLog, index: int) -> list[bytes] | None:
-        """Return the page that starts at line `log.starts[index]`.
+        """Return one page (a stored block of older lines) of a log: the page that starts at line `log.starts[index]`.
 
-        Return None if the page has expired, or has been overwritten since `log` was read.
+        Return None if the page has expired, or if newer lines have overwritten it since `log` was read.
         """
         if (back := len(log.starts) - 1 - index) == 0:
             return _unpack(log.latest)

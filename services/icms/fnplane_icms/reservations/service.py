@@ -1,7 +1,7 @@
 """Creates and deletes reservations of a cluster's GPUs.
 
-A cluster's reservations are stored in the same row as its instances' GPU claims. A new reservation therefore cannot
-race with a placement or with another reservation.
+One database row for each cluster holds both its reservations and the GPUs that its instances use. A new reservation
+therefore cannot race with the placement of an instance, or with another reservation.
 """
 
 from datetime import datetime

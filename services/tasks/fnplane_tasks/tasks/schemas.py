@@ -61,9 +61,9 @@ class NewTask(TaskDefinition):
         return self
 
     def to_definition(self, gpu: str, instance_type: str) -> TaskDefinition:
-        """Return the definition to store, with the resolved GPU and instance type.
+        """Return the task definition to store, with `gpu` and `instance_type` in place of the requested names.
 
-        The grace period is capped at the maximum runtime, and empty lists are dropped.
+        The termination grace period is capped at the task's maximum runtime, and empty lists are dropped.
         """
         gpu_spec = TaskGpuSpecification.from_request(self.gpu_specification, gpu=gpu, instance_type=instance_type)
         grace = min(self.termination_grace_period_duration, self.max_runtime_duration or timedelta.max)
@@ -147,7 +147,10 @@ class TaskView(TaskDefinition):
     health_info: TaskHealthInfo | None = None
     """Why the task is waiting or has failed."""
     results_pending: bool
-    """Whether more results may come. This stays true after the task's end until its files have been stored."""
+    """Whether the task may still add results.
+
+    This stays true after the task has ended, until its last output files have been stored.
+    """
     results_error: str | None = None
     """Why some of the task's files are not stored. While `resultsPending` is true, storing is being retried."""
     secrets: list[str] | None = None
@@ -222,7 +225,10 @@ class TaskResultView(ApiModel):
     download_url: str | None = None
     """The path of the result's zip archive, if it has files. Fetch it with the same credential."""
     part: int | None = None
-    """The part number, from 2 up, if this holds files that did not fit in the previous result of the same name."""
+    """The number of this part, if a set of output files was too large for one result and was split over several.
+
+    The parts have the same name. The first part has no number, so the numbers start at 2.
+    """
 
     @classmethod
     def of(cls, task: Task, result: TaskResult, path: str) -> Self:

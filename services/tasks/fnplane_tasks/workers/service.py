@@ -24,9 +24,10 @@ class TaskReportService:
     clock: Clock
 
     async def handle_report(self, assertion: TaskAssertion, report: TaskReport) -> TaskReportAck:
-        """Apply a worker's report to its task, store any new result, and return the task's state.
+        """Apply a worker's report to its task, and return the task's state.
 
-        The update is retried on a write conflict. A repeated report of the same archive adds no second result.
+        If the report has new progress or names an uploaded archive of files, it is stored as one of the task's results.
+        A repeated report of the same archive adds no second result. The update is retried on a write conflict.
         """
         archive = report.progress.archive if report.progress else None
         while (task := await self.store.tasks.get(assertion.account, assertion.task_id)) is not None:
