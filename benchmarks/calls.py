@@ -45,9 +45,10 @@ def run_interleaved(
 
 
 def median_ratio(runs: list[LoadResult], baseline_runs: list[LoadResult], attribute: str = "per_second") -> float:
-    """Divide each run's measurement by the baseline's from the same round, and return the median ratio.
+    """Return the median, over all rounds of a benchmark, of one target's result divided by the baseline's.
 
-    `attribute` names the measurement to compare.
+    `runs` and `baseline_runs` each hold one load test for every round. `attribute` names the measurement to compare,
+    such as requests per second.
     """
     return median(getattr(a, attribute) / getattr(b, attribute) for a, b in zip(runs, baseline_runs, strict=True))
 

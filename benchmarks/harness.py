@@ -89,7 +89,8 @@ class Harness(ExitStack):
 class BenchmarkedControlPlane:
     """A running `fnplane up` for a benchmark to call.
 
-    With `over_nats`, it runs with `--bus spawn`, and its functions run on an agent in a separate process.
+    If `over_nats` is true, calls cross a real NATS server, which `fnplane up` starts. The functions then run on an
+    agent in a separate process.
     """
 
     def __init__(self, harness: Harness, *, over_nats: bool) -> None:

@@ -1,8 +1,9 @@
 """Measures how the control plane's latency and resource use grow with ten times the functions or clusters.
 
 Run `python -m benchmarks.scale`. A small and a large installation run side by side, each as a real `fnplane up`
-process, and are measured in turns. In each, only the function that receives the benchmark's calls really runs.
-`synthetic_fleet.py` writes the other functions directly into the store, and runs fake agents for them.
+process, and are measured in turns. In each installation only one function really runs: the one that the benchmark
+calls. The other functions are simulated. `synthetic_fleet.py` writes their records directly into the store, and runs
+fake agents that report their instances as running.
 """
 
 import argparse

@@ -3,9 +3,9 @@
 Run `python -m benchmarks.soak`. Every instance is a real process. The run is divided into rounds. Resource use is
 measured between rounds, when no instance is running, so that the measurements are comparable.
 
-The same two functions are used throughout. One of them is redeployed, but only once in each round, because ended
-deployments are kept for a day and hundreds of them would slow the function's placement. See
-docs/explanation/performance.md.
+The same two functions are used throughout. One stays deployed, and the other is deployed and undeployed once in each
+round. It is not redeployed more often, because the control plane keeps each ended deployment for a day. Hundreds of
+ended deployments would slow the choice of a cluster for the function's instances. See docs/explanation/performance.md.
 """
 
 import argparse

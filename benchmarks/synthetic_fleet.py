@@ -69,7 +69,7 @@ class FleetSize:
 
 
 def sample_records(directory: Path) -> dict:
-    """Run one function on a real control plane, and return one of the stored records of each record class.
+    """Run one function on a real control plane, and return a sample of each kind of record that it stored.
 
     The benchmark copies these samples to simulate many functions.
     """
@@ -93,10 +93,10 @@ def sample_records(directory: Path) -> dict:
 
 
 async def fill_store(data_dir: Path, samples: dict, size: FleetSize) -> list[tuple[HostIdentity, AgentOffer]]:
-    """Fill a new store with copies of the sample records, and return what each cluster's fake agent needs.
+    """Fill a new store with copies of the sample records, to simulate many functions and clusters.
 
-    That is the agent's identity (the cluster's id and key) and its offer (the GPUs and runtimes that it reports in
-    heartbeats).
+    Return a pair for each cluster, with which to run a fake agent for it. The pair holds the cluster's id and key, and
+    the GPUs and runtimes that the agent should report in its heartbeats.
     """
     records, claims, clusters, agents = defaultdict(list), defaultdict(dict), [], []
     for n in range(size.clusters):

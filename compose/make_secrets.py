@@ -28,11 +28,11 @@ class ExposureSettings(Settings):
 
 
 def refuse_public_open_admin() -> None:
-    """Raise Misconfigured if open admin is on while the ports are published beyond loopback.
+    """Raise `Misconfigured` if open admin mode is on while Compose publishes its ports beyond loopback.
 
-    Open admin gives local callers an admin token without a credential. Behind the gateway, the only test for a local
-    caller is the request's `Host` header, which any client can forge. So anyone who could reach the ports could become
-    an admin.
+    In open admin mode, local callers get an admin token without a credential. Under Compose, a caller counts as local
+    if its request's `Host` header says so, and any client can forge that header. So anyone who could reach the ports
+    could become an admin.
     """
     exposure = load(ExposureSettings)
     if exposure.open_admin and not is_loopback(host_name(exposure.publish_host)):

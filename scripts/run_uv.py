@@ -177,10 +177,11 @@ def fetch_uv(overrides: Settings) -> None:
 
 
 def run_uv(arguments: list[str], inherited: Settings, options: dict[str, Any]) -> int:
-    """Run uv with the settings in `inherited`, which come from pip, and return uv's exit status.
+    """Run uv, passing it the settings in `inherited`, and return its exit status.
 
-    Index and proxy URLs are passed in environment variables rather than as arguments. They may hold a password, and any
-    user on the machine can read a process's arguments.
+    `inherited` holds the settings that uv should take over from pip's configuration. Index and proxy URLs are passed in
+    environment variables rather than as arguments. The URLs may hold a password, and any user on the machine can read a
+    process's arguments.
     """
     variables = {
         uv_name: " ".join(inherited[name].split()) for name, uv_name in _UV_VARIABLES.items() if name in inherited

@@ -38,9 +38,9 @@ from fnplane_launcher.network import ListenSettings
 
 @dataclass(frozen=True)
 class Section:
-    """A section of the settings page, which lists the fields of some settings classes.
+    """A section of the manual's settings page, which lists the fields of some settings classes.
 
-    An inherited field is left out if its base class is listed on the page too.
+    If a class inherits a field from a base class that the page also lists, the field appears only under the base class.
     """
 
     title: str

@@ -44,7 +44,11 @@ class ImageValues(StrictOptions):
 
 
 class SelfManaged(StrictOptions):
-    """How the agent reaches the control plane, with its feature switches and the cluster's attribute labels."""
+    """The Helm values under `selfManaged`, which configure the cluster's agent.
+
+    They say how the agent reaches the control plane, and which of its optional features are on. They also give the
+    cluster's attributes, which are labels that a deployment can require.
+    """
 
     identity_source: Literal["psat"] = "psat"
     icms_service_url: Url = Field("", alias="icmsServiceURL")

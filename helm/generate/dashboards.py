@@ -21,7 +21,8 @@ def total(gauge: str, selector: str, labels: str) -> str:
 def deduplicated(gauge: str, labels: str, aggregation: str = "sum") -> str:
     """Return a PromQL query that aggregates a gauge by `labels`, counting each function version only once.
 
-    Every replica of a service exports the same gauge, so the query first takes the maximum over the replicas.
+    Every replica of a service reports the same value for a version, so a plain sum would count that value once for each
+    replica. The query therefore first takes each version's maximum over the replicas.
     """
     return f"{aggregation} by ({labels}) (max by ({labels}, function_version_id) ({gauge}{{{FUNCTION}}}))"
 

@@ -30,10 +30,12 @@ class ChartValues(StrictOptions):
 
 
 class _HelmSchemaGenerator(GenerateJsonSchema):
-    """Generates a JSON schema for a Helm chart's values, leaving out nullable types and defaults.
+    """Generates a JSON schema for a Helm chart's values, without null alternatives and without defaults.
 
-    Nullable types are left out because Helm drops null values anyway, and because Helm reports an error for every
-    branch of a union when a value is invalid. Defaults are left out because Helm does not apply a schema's defaults.
+    An optional value's type is written as `X` rather than `X or null`. Helm drops null values before it validates, so
+    the null alternative is not needed. It would also add a confusing second error whenever a value is invalid.
+
+    Defaults are left out because Helm does not apply a schema's defaults.
     """
 
     def nullable_schema(self, schema: Any) -> JsonSchemaValue:

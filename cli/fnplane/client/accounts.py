@@ -9,9 +9,9 @@ from fnplane.client.models import Account, Caller, Cluster, ClusterOffer, Instan
 from fnplane.client.session import ApiSession, path_segment
 
 DEFAULT_OWNER = "svc@nvcf-api.local"
-"""The owner name under which API keys are created and listed by default.
+"""The default `owner` when creating or listing API keys. Keys are listed for one owner at a time.
 
-NVIDIA's `nvcf-cli` uses the same name, so each tool lists the keys that the other created.
+NVIDIA's `nvcf-cli` uses the same owner name, so each tool lists the keys that the other created.
 """
 FUNCTIONS_SERVICE = "nvidia-cloud-functions-ncp-service-id-aketm"
 TASKS_SERVICE = "nvidia-cloud-tasks-ncp-service-id-nvcttasks"
@@ -36,8 +36,8 @@ class AccountMethods:
     ) -> list[Usage]:
         """Return the requests, GPU time and tokens that each function version and task has used.
 
-        The period covers whole hours, and is this month by default. If `start` or `end` has no time zone, it is taken
-        as local time.
+        Usage is counted in whole hours from `start` to `end`, which by default cover the current month. A time without
+        a time zone is taken as local time.
         """
         times = {name: _iso_timestamp(time) for name, time in (("from", start), ("to", end)) if time}
         params = times | {"by": "hour" if hourly else None}
@@ -134,7 +134,7 @@ class AccountMethods:
     async def accept_cluster(self, offer: ClusterOffer) -> ClusterOffer:
         """Accept another account's offer of a cluster, so that this account's instances may run there.
 
-        The cluster's owner can then read the secrets and calls of those instances.
+        Accept only if you trust the cluster's owner, who can read those instances' secrets, requests and responses.
         """
         return ClusterOffer.of(await self._session.request_json("PUT", await self._consent_path(offer)))
 

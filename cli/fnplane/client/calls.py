@@ -92,8 +92,9 @@ class CallMethods(FunctionMethods):
     ) -> AsyncIterator[tuple[httpx.Response, str | None]]:
         """Send a call, and yield the final response and the call's request id. The response's body is unread.
 
-        After a 202 (still running) response, this polls for the result. If the result is large, the control plane
-        redirects to a download, and this follows the redirect. Neither happens if the caller gave the `path` option.
+        After a 202 (still running) response, this method polls for the result. If the control plane redirects to the
+        download of a large result, this method follows the redirect. But if `options` has a `path` on the function's
+        server, the first response is the final one, even if it is a 202 or a redirect.
         """
         seconds = options.get("timeout", _DEFAULT_TIMEOUT_SECONDS)
         deadline, timeout = time.monotonic() + seconds, httpx.Timeout(seconds + 10, connect=CONNECT_TIMEOUT_SECONDS)

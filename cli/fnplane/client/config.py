@@ -29,10 +29,13 @@ def resolve_context(
     ca_file: str | Path | None = None,
     allow_plaintext: bool = False,
 ) -> tuple[str | None, Context]:
-    """Work out which context (control plane address and credential) to use, and return `(name, context)`.
+    """Work out which control plane address and credential to use, and return them as `(name, context)`.
 
-    Arguments take precedence over environment variables, which take precedence over the contexts that `fnplane login`
-    saved. The name is None if the chosen server is neither in a saved context nor a `fnplane up` on this machine.
+    A context holds an address and a credential. Arguments take precedence over environment variables, which take
+    precedence over the contexts that `fnplane login` saved.
+
+    `name` is the context's name. It is None if the chosen server has no saved context, and is not a `fnplane up` on
+    this machine either.
     """
     if not (server or plane or data_dir):
         server, plane, data_dir = _env("SERVER"), _env("PLANE"), _env("DATA_DIR")
@@ -117,8 +120,8 @@ def _selected_context(plane: str | None, data_dir: str | Path | None) -> tuple[s
 def local_data_dir() -> Path | None:
     """Return the data directory of this user's running `fnplane up`, or None if none is running.
 
-    If several are running and one of them uses the default data directory, return that directory. If several are
-    running and none uses it, raise `Conflict`.
+    If several are running, return the default data directory if one of them uses it. Otherwise the choice is ambiguous,
+    so raise `Conflict`.
     """
     running, default = local.running_data_dirs(), local_paths.default_data_dir(os.environ).absolute()
     if len(running) > 1 and default not in running:

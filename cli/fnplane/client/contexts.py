@@ -64,7 +64,10 @@ def path() -> Path:
 
 
 def load() -> SavedContexts:
-    """Read the saved contexts. A missing file counts as empty, and an unreadable one raises `Invalid`."""
+    """Read the contexts (control plane addresses with their credentials) that `fnplane login` saved.
+
+    If the file is missing, there are no contexts. If it cannot be read, raise `Invalid`.
+    """
     try:
         return msgspec.json.decode(path().read_text(encoding="utf-8-sig"), type=SavedContexts)
     except FileNotFoundError:
@@ -75,7 +78,7 @@ def load() -> SavedContexts:
 
 @contextmanager
 def edit() -> Iterator[SavedContexts]:
-    """Yield the saved contexts for editing, and write them back if the `with` block succeeds.
+    """Yield the logins (contexts) that `fnplane login` saved, and save any edits if the `with` block succeeds.
 
     A file lock lets only one process edit at a time. Without it, two processes could try to use the same saved refresh
     token, and an identity provider may accept each refresh token only once.

@@ -1,6 +1,7 @@
 """Finds a running `fnplane up` through its files on this machine, and writes files atomically.
 
-This module works on Windows and macOS too. There it never finds a `fnplane up`, which runs only on Linux.
+The client uses this module on Windows and macOS too, so it must work there. On those systems the search finds nothing,
+because `fnplane up` runs only on Linux.
 """
 
 import os

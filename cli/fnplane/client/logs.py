@@ -12,9 +12,10 @@ from fnplane.client.session import ApiSession, require_success, split_lines
 _RETRY_SECONDS, _PAUSE_SECONDS = 120, 1
 _MAX_TAIL = 10_000
 _OVERLAP = timedelta(seconds=10)
-"""When a log stream reconnects, it asks for lines from this long before the newest line that it has.
+"""How far back a reconnecting log stream starts, measured from the newest line that it has received.
 
-One instance's lines can reach the control plane later than another's, and would otherwise be missed.
+One instance's lines can reach the control plane later than another's newer lines. Without this overlap, the stream
+would miss those late lines.
 """
 
 

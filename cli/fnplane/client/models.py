@@ -212,10 +212,10 @@ class Result(ResponseModel, frozen=True, kw_only=True):
     metadata: dict[str, Any] = {}
     download_url: str | None = None
     part: int = 1
-    """The result's part number, starting at 1.
+    """This result's position in a series of results that share a name, starting at 1.
 
-    If a result's files do not all fit in one result, the rest go in further results with the same name, numbered from
-    2.
+    A task's result can carry output files, which are downloaded as one zip file. If the files do not all fit in one zip
+    file, the rest go into further results, whose parts are numbered from 2.
     """
 
 
@@ -261,9 +261,10 @@ class ClusterOffer(ResponseModel, frozen=True, kw_only=True):
     region: str
     gpu_types: list[str]
     consent: str
-    """Whether this account has agreed to use the offered cluster.
+    """Whether this account has agreed to use the cluster that another account offers.
 
-    It is PENDING (no answer yet), APPROVED (an admin gave this account access), ACCEPTED or WITHDRAWN.
+    PENDING means that this account has not answered yet. ACCEPTED means that it has agreed, and WITHDRAWN that it has
+    stopped using the cluster. APPROVED means that an admin gave it access, so no answer is needed.
     """
 
 

@@ -144,10 +144,10 @@ def _with_tokens(context: Context, renewal: TokenRenewal, granted: Mapping[str, 
 
 
 def _check_token_response(response: httpx.Response) -> httpx.Response:
-    """Check a token endpoint's response, and normalise it before the Authlib library parses it.
+    """Check an OAuth token endpoint's response, and normalise it before the Authlib library parses it.
 
-    Authlib detects a failure only by an `error` field in the body, and ignores the HTTP status. So this raises for an
-    error status that comes without that field.
+    Authlib ignores the HTTP status, and detects a failure only by an `error` field in the body. So if a response has an
+    error status but no such field, this function raises the error itself.
     """
     if response.is_success:
         return httpx.Response(200, content=normalize_token_response(response.content), request=response.request)

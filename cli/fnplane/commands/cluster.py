@@ -159,7 +159,7 @@ def withdraw(context: typer.Context, name: ClusterName, yes: Yes = False) -> Non
 
 @app.command(cls=ApiCommand)
 def delete(context: typer.Context, name: ClusterName, yes: Yes = False) -> None:
-    """Delete a cluster's registration. A cluster with instances must be lost, or have an unused replacement key."""
+    """Delete a cluster's registration. Refused if the cluster has instances and its agent is connected."""
     client = connect(context)
     cluster = _find_cluster(client, name)
     output.confirm(f"Delete the cluster {cluster.name}?", yes)

@@ -61,9 +61,10 @@ def _declare_shared_options(
 
 @cache
 def _shared_options() -> list[Any]:
-    """Return the options, such as `--server`, that every command that calls the API has.
+    """Return the options that all the commands which call the API have in common, such as `--server`.
 
-    The result is cached, because every run of `fnplane` builds all commands, and each of them asks for these options.
+    The result is cached to speed up start-up. Every run of `fnplane` builds all the commands, and would otherwise build
+    these options again for each one.
     """
     holder = typer.Typer(add_completion=False)
     holder.command()(_declare_shared_options)

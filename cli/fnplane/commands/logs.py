@@ -24,9 +24,10 @@ app = typer.Typer()
 
 _VERSION_POLL_SECONDS = 2
 _FORMER_VERSIONS_FOLLOWED = 2
-"""How many undeployed versions `fnplane logs` keeps following.
+"""The maximum number of undeployed versions whose logs `fnplane logs` keeps following.
 
-An undeployed version may still write logs while its instances finish their calls.
+The command does not stop following a version as soon as it is undeployed, because the version's instances may still
+write logs while they finish their calls.
 """
 
 Bare = Annotated[bool, flag("--bare", "Print lines without timestamps and instance ids.")]

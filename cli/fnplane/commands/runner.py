@@ -31,9 +31,9 @@ class LinuxCommand(TyperCommand):
 
 
 def params_except(argument: str, context: typer.Context) -> dict[str, Any]:
-    """Return the command's parameters by name, except the positional one that `argument` names.
+    """Return a command's options by name, for use as overrides of the command's settings.
 
-    The remaining parameters are options that override the command's settings.
+    The command's positional argument is not a setting, so it is left out. `argument` gives its name.
     """
     return {name: value for name, value in context.params.items() if name != argument}
 

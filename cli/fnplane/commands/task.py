@@ -234,9 +234,10 @@ def download(
 
 
 def _result_parts(first: "Result", results: list["Result"]) -> list["Result"]:
-    """Return all parts of a task's result, starting with its first part, `first`.
+    """Return all parts of a task's output, given the first part, `first`, and all the task's results.
 
-    A result whose files do not all fit in one part continues in later results.
+    Each result holds one zip file of output files. Output that does not fit in one zip file continues in later results
+    with the same name, and each of these results is one part.
     """
     # Each pod of a chart uploads its own leftover files, and a later upload holds only what changed.
     if _result_name(first) == _REMAINDER_RESULT:

@@ -1,8 +1,9 @@
 """Copies the code of a function that runs as a local process, rather than in a container.
 
 Each version runs from a copy, so editing the source directory does not change existing versions. The copy's directory
-is named after a hash of the code, and the version's `containerImage` field holds that path. So `fnplane deploy` detects
-changed code in the same way as a changed image.
+is named after a hash of the code, and the version's `containerImage` field holds that path. Changed code therefore
+gives `containerImage` a new value, which makes `fnplane deploy` create a new version, just as a new container image
+would.
 """
 
 import hashlib
@@ -41,8 +42,9 @@ class CodeSnapshot:
     ) -> "CodeSnapshot":
         """List and hash a function's source directory, without writing anything.
 
-        `description_file`, the YAML file that describes the function, is left out of the hash. An edit to that file is
-        not a change of code, and is detected separately by comparing its fields.
+        `description_file` is the YAML file that describes the function. It is left out of the hash, because editing it
+        does not change the code. `fnplane deploy` detects such an edit by comparing the file's fields with the live
+        function.
         """
         digest, files, links = hashlib.sha256(os.fsencode(directory)), list[Path](), list[Path]()
         try:
@@ -62,10 +64,11 @@ class CodeSnapshot:
         return cls(directory, copies_dir / digest.hexdigest()[:16], tuple(files), tuple(links))
 
     def write_copy(self) -> None:
-        """Copy the code to its deployment directory if that does not exist yet, and add any missing symlinks.
+        """Copy a function's code to the directory from which it will run, unless that copy already exists.
 
-        The symlinks are checked even if the copy exists. The source directory may have gained something that is linked
-        rather than copied, such as a virtual environment.
+        Some things in the source directory, such as a virtual environment, are symlinked instead of copied. Missing
+        symlinks are added even to an existing copy, because the source directory may have gained such things since the
+        copy was made.
         """
         if not self.copy.exists():
             # Keep both parents private: the outer one is the data directory, where `up` may keep its store.
@@ -101,10 +104,11 @@ def _walk(root: Path, directory: Path, ignore: Sequence[str], skipped: set[Path]
 
 
 def _content_stamp(path: Path) -> tuple[bool, object]:
-    """Return `(is_copied, stamp)` for a file or directory of a function's code.
+    """Return `(is_copied, stamp)` for one file or directory in a function's source directory.
 
-    `is_copied` is False if the path is to be symlinked instead of copied, as a large file is. `stamp` is the value that
-    stands for the path's content in the hash of the code.
+    `is_copied` says whether a deploy copies the path. If it is False, as for a large file, the deploy symlinks the path
+    instead. `stamp` goes into the hash by which a deploy detects changed code. For a small file it holds a hash of the
+    content, and for a large file the size and modification time.
     """
     if path.is_dir():
         return not path.is_symlink(), str(path.resolve())

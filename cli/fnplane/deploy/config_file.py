@@ -17,9 +17,10 @@ Model = TypeVar("Model", bound=BaseModel)
 
 _YAML_TAG_PREFIX = "tag:yaml.org,2002:"
 _TYPED_PATH = ("values",)
-"""The field under which YAML numbers and booleans keep their types, instead of being read as text.
+"""The one field in a user's YAML file under which numbers and booleans keep their YAML types.
 
-That field holds a Helm chart's values, and Helm keeps their types too.
+Everywhere else they are first read as text, so that `1.10` does not become 1.1. This field holds a Helm chart's values,
+which must be read as Helm would read them.
 """
 _ERROR_MESSAGES = {
     "missing": "is required",

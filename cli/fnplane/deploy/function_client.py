@@ -142,7 +142,7 @@ class FunctionClient:
         """Deploy a version.
 
         Raise `Conflict` if the version is already deployed, which means that someone else is deploying it at the same
-        time. Unlike other failures, `Conflict` does not make the caller undo its steps, which would remove that
+        time. After a `Conflict`, the caller does not undo the steps that it has taken. An undo would remove the other
         person's deployment.
         """
         try:

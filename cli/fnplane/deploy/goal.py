@@ -79,7 +79,11 @@ def goal_for_deploy(function: FunctionState, desired: DesiredState) -> RolloutGo
 
 
 def _matches(version: VersionState, desired: DesiredState, specs: Specs) -> bool:
-    """Return whether an existing version already is what the user asked for, or can be updated to be that."""
+    """Return whether a deploy can reuse an existing version, instead of creating a new one.
+
+    It can if the version has the requested secrets, and differs from what the user asked for only in settings that can
+    be updated in place.
+    """
     return (
         not differing_fields(immutable_part(version.definition), immutable_part(desired.definition))
         and _PATCHABLE_FIELDS.issuperset(differing_spec_fields(version.specs or version.intended_specs or specs, specs))

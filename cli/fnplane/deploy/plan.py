@@ -76,9 +76,9 @@ def plan_rollout(function: FunctionState, goal: RolloutGoal, options: RolloutOpt
 
 
 def predecessor(function: FunctionState, target: VersionState) -> VersionState | None:
-    """Return the version that `target` is replacing, or None.
+    """Return the version that `target` is replacing in a deploy or rollback, or None if there is none.
 
-    If the rollout of `target` fails, the returned version takes the calls again.
+    If `target` fails to start, the returned version is the one that serves the function's calls afterwards.
     """
     if target.is_incoming and target.specs:
         return function.get(target.annotation.fallback)
@@ -124,9 +124,10 @@ def _prepare_target(builder: PlanBuilder, goal: RolloutGoal, old: VersionState |
 
 
 def _start_target(builder: PlanBuilder, goal: RolloutGoal, needed: int, preferred: int = 0) -> None:
-    """Plan the steps that deploy the incoming version and wait for its instances to be healthy.
+    """Plan the steps that deploy the version being rolled out, and wait for its instances to be healthy.
 
-    The wait is for `preferred` instances if the clusters have room for them, and for at least `needed` in any case.
+    The plan waits for `preferred` healthy instances. If the clusters have no room for that many, it accepts fewer, but
+    never fewer than `needed`.
     """
     preferred = max(needed, min(preferred, _total_maximum(goal.specs)))
     builder.ensure_deployed(goal.version, with_total_minimum(goal.specs, preferred))
@@ -136,10 +137,10 @@ def _start_target(builder: PlanBuilder, goal: RolloutGoal, needed: int, preferre
 def _start_alongside(
     builder: PlanBuilder, function: FunctionState, goal: RolloutGoal, old: VersionState | None
 ) -> None:
-    """Plan to start the incoming version while the old version keeps running.
+    """Plan to start the version that is being rolled out, while the version that it replaces keeps running.
 
-    The incoming version gets as many instances as the old one has, so that it can take over the load. In a rollback it
-    gets only its minimum number of instances, which is faster.
+    The plan starts as many instances as the old version has, so that they can take over its load. A rollback starts
+    only the minimum number of instances instead, so that it finishes sooner.
     """
     if function.stable is goal.version and not goal.version.stage:
         return
@@ -155,9 +156,10 @@ def _start_canary(
     percent: int,
     others: list[VersionState],
 ) -> None:
-    """Plan a canary: start the incoming version, and send it `percent` percent of the calls.
+    """Plan a canary: start the version that is being rolled out, and send it `percent` percent of the calls.
 
-    The version `old` keeps the rest of the calls. The versions in `others` are undeployed.
+    `old` is the version that it is meant to replace, which keeps the rest of the calls. The versions in `others` are
+    undeployed.
     """
     target, minimum = goal.version, ceil(_total_minimum(goal.specs) * percent / 100)
     weights = {old.id: 100 - percent, target.id: percent}
@@ -190,9 +192,9 @@ def _switch_traffic(
 def _replace_others(
     builder: PlanBuilder, function: FunctionState, goal: RolloutGoal, old: VersionState | None
 ) -> list[VersionState]:
-    """Plan to start the incoming version on GPUs that are freed by stopping the function's other versions.
+    """Plan to start the version being rolled out on GPUs that are freed by stopping other versions.
 
-    Return the other versions that are still deployed after these steps.
+    Only versions of the same function are stopped. Return those of them that are still deployed after these steps.
     """
     target, shares = goal.version, function.shares
     old = old if old and old.id in shares else None
@@ -212,9 +214,10 @@ def _replace_others(
 
 
 def _rolling_replace(builder: PlanBuilder, goal: RolloutGoal, old: VersionState) -> list[VersionState]:
-    """Plan to replace the old version's instances with the incoming version's, one at a time.
+    """Plan to replace the instances of the version `old`, one at a time, with those of the version in `goal`.
 
-    Return `[old]` if the old version still has instances after these steps, and otherwise an empty list.
+    Return `[old]` if `old` still has instances after these steps, so that the caller can plan to stop them. Otherwise
+    return an empty list.
     """
     target = goal.version
     if len(goal.specs) > 1 or len(old.specs) > 1 or goal.specs[0].gpu.upper() != old.specs[0].gpu.upper():
@@ -249,10 +252,11 @@ def _gpus_per_instance(specs: Specs) -> int:
 def plan_undo(
     before: FunctionState, now: FunctionState, target: VersionState, *, only_lacks_room: bool = False
 ) -> list[Step]:
-    """Return the steps that undo a failed rollout, taking the function from state `now` back to `before`.
+    """Return the steps that undo a failed deploy or rollback, taking the function from `now` back to `before`.
 
-    `target` is the version that was being rolled out, in the state that it had before the rollout. If the rollout
-    registered that version, `target` must have its real id instead of the plan's placeholder.
+    `target` is the version that failed to roll out, in the state that it had before the attempt. A new version had only
+    a placeholder id at that time. The caller must replace that placeholder with the id that the version got when it was
+    registered.
     """
     builder, old, shares = PlanBuilder(now), predecessor(before, target), before.shares
     if only_lacks_room and old and target.id in shares:  # A canary that could not grow keeps its previous size.

@@ -21,9 +21,9 @@ from fnplane_contracts.routing import FunctionStatus
 def with_total_minimum(specs: Specs, count: int) -> Specs:
     """Return a copy of a deployment's specifications whose `min_instances` values add up to `count`.
 
-    No minimum is raised above its specification's `max_instances`, so the sum may fall short. To raise the sum, this
-    starts with the specification that comes first in `preferred_order`. To lower the sum, it starts with the one that
-    comes last.
+    To raise the sum, this function first adds instances to the most preferred specification, according to
+    `preferred_order`. To lower the sum, it first takes instances from the least preferred one. No minimum is raised
+    above its specification's `max_instances`, so the sum may end up below `count`.
     """
     minimums, missing = [spec.min_instances for spec in specs], count - sum(spec.min_instances for spec in specs)
     for n in sorted(range(len(specs)), key=lambda n: specs[n].preferred_order, reverse=missing < 0):
@@ -55,9 +55,10 @@ class PlanBuilder:
         self._annotations[version.id] = annotation
 
     def finish_rollout(self, version: VersionState) -> None:
-        """Plan to record that the version's rollout is over.
+        """Plan a step that records that the version is no longer part of an unfinished deploy or rollback.
 
-        This clears two fields of the version's rollout annotation: `stage` and `fallback`.
+        The progress of a deploy or rollback is saved in an annotation on the version. The step clears two fields there:
+        `stage`, the version's role, and `fallback`, the version to return to on failure.
         """
         self.set_annotation(version, self._annotations[version.id].without_rollout())
 
@@ -74,9 +75,9 @@ class PlanBuilder:
     def mark_leaving(self, version: VersionState) -> None:
         """Plan to record, in an annotation on the version, that the version is being taken out of service.
 
-        The annotation also saves the version's deployment specifications. Call this before reducing the version's
-        instance counts or traffic. If the rollout is interrupted, a later run then knows the original counts, and knows
-        that the version must still be removed.
+        The annotation also saves the version's deployment specifications, including its instance counts. Call this
+        before planning to reduce those counts or the version's traffic. If the deploy or rollback is interrupted, the
+        next run reads the annotation. It learns the original counts, and that the version must still be removed.
         """
         self.set_annotation(
             version,
@@ -86,8 +87,9 @@ class PlanBuilder:
     def retire(self, version: VersionState, keep_warm: timedelta | None = None) -> None:
         """Plan to take a version out of service: undeploy it, and wait for its instances to stop.
 
-        If `keep_warm` is set and the version is able to take calls, it instead stays deployed for that long, and the
-        control plane undeploys it afterwards.
+        `keep_warm` is a duration for which to keep the version deployed instead, so that a rollback to it is fast. The
+        control plane undeploys the version when that time is up. `keep_warm` is ignored for a version that cannot take
+        calls.
         """
         if keep_warm and version.status.takes_calls:
             self.ensure_deployed(version, version.intended_specs)

@@ -140,10 +140,10 @@ def _run_rollout(
 
 
 def _capacity_warning(api: client.Client, goal: RolloutGoal, planned: list[Step]) -> str:
-    """Return a warning if the plan needs more instances than the clusters have room for, or else "".
+    """Return a warning if a deploy's plan needs more instances than the clusters have room for, or else "".
 
-    The room is only an estimate. It ignores quotas and the deployment's restrictions on clusters, which only the
-    control plane's scheduler applies.
+    This is a warning and not an error, because the available room is only an estimate. The estimate ignores quotas, and
+    any restrictions on which clusters the deployment may use. Only the control plane's scheduler applies those.
     """
     needed = max((step.needed for step in planned if isinstance(step, WaitHealthy)), default=0) - goal.version.instances
     wanted = {spec.instance_type for spec in goal.specs}

@@ -30,10 +30,10 @@ class RolloutRunner:
     ) -> None:
         self.version_id = goal.version.id
         self.completed_steps: list[Step] = []
-        """The steps that have run so far.
+        """The steps of the deploy or rollback that have run so far.
 
-        They can differ from the original plan, because with `--replace` a rollout that finds no free GPUs is planned
-        again.
+        They can differ from the original plan. If that plan finds no free GPUs and the user gave `--replace`, a new
+        plan is made that takes GPUs from the old version.
         """
         self._client = function_client
         self._progress = progress
@@ -43,10 +43,12 @@ class RolloutRunner:
         self._health_confirmed = False
 
     def run(self, before: FunctionState, options: RolloutOptions) -> None:
-        """Run the rollout. If it fails, restore the versions that served before, and raise `RolloutFailed`.
+        """Run the deploy or rollback. If it fails, restore the versions that served before it.
 
-        Even if `options.replace` is set, the first attempt uses only spare GPUs. The old version's GPUs are taken only
-        if that attempt finds no room.
+        A failure raises `RolloutFailed`.
+
+        `options.replace` allows stopping the old version's instances to free their GPUs. Even then, the first attempt
+        uses only spare GPUs. The old instances are stopped early only if that attempt finds no room.
         """
         try:
             try:
@@ -69,10 +71,10 @@ class RolloutRunner:
             raise
 
     def _undo(self, before: FunctionState, *, only_lacks_room: bool) -> None:
-        """Undo a failed rollout, and keep retrying if the control plane is briefly unavailable.
+        """Undo a failed deploy or rollback, retrying if the control plane is briefly unavailable.
 
-        The retries matter because the user cannot finish an interrupted undo: running the command again would try the
-        rollout again.
+        The retries matter because the user has no way to resume an interrupted undo. Running the same command again
+        would repeat the failed change, not finish undoing it.
         """
         target = replace(self._goal.version, id=self.version_id)
 

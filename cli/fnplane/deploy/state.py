@@ -120,8 +120,9 @@ class VersionState:
     def intended_specs(self) -> Specs:
         """The deployment specifications (instance types and counts) that the version is meant to run with.
 
-        Normally these are its live specifications. If the version is undeployed or is part of an unfinished rollout,
-        they are the ones that were saved in its annotation.
+        Normally these are the specifications of its current deployment. But an undeployed version has none, and an
+        unfinished deploy or rollback may have changed them temporarily. In those two cases, this returns the copy that
+        was saved earlier in an annotation on the version.
         """
         return self.specs if self.specs and not self.stage else self.annotation.specs or []
 
@@ -151,10 +152,10 @@ class FunctionState:
 
     @property
     def in_use(self) -> list[VersionState]:
-        """The versions that receive calls, or that take part in an unfinished rollout.
+        """The versions that receive calls, or that take part in an unfinished deploy or rollback.
 
-        This includes the old version that would take over if a canary failed. That version counts for as long as it is
-        deployed, even if it no longer receives calls.
+        One version that takes part is the fallback: the old version that gets the calls back if the new one fails. The
+        fallback is included for as long as it is deployed, even if it receives no calls now.
         """
         shares, fallbacks = (
             self.shares,

@@ -76,7 +76,8 @@ class Resize:
 class WaitHealthy:
     """Wait until the version accepts calls and has enough healthy instances.
 
-    Enough means `preferred` instances if the clusters have room for them, and at least `needed` in any case.
+    The step waits for `preferred` instances. If the clusters have no room for that many, it accepts fewer, but never
+    fewer than `needed`.
     """
 
     version: UUID
@@ -93,8 +94,9 @@ class WaitHealthy:
 class WaitForCapacity:
     """Wait until the version has an instance, or is no longer waiting for GPUs.
 
-    This step comes before the version's minimum instance count is raised. If the minimum were raised while no GPUs were
-    free, the version would reject calls.
+    A plan uses this step while GPUs pass from one version to another. The receiving version is first deployed with a
+    minimum of zero instances, so it accepts calls and queues them. Its minimum is raised only after this step. If the
+    minimum were raised while no GPUs were free, the version would reject calls instead.
     """
 
     version: UUID

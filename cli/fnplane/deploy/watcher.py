@@ -14,10 +14,11 @@ from fnplane_contracts.routing import FunctionStatus
 OUTAGE_ERRORS = (client.Unavailable, client.Unreachable, client.TimedOut)
 _MAX_OUTAGE_SECONDS = 120
 _NO_CAPACITY_SECONDS, _NO_CAPACITY_POLLS = 2, 6
-"""A rollout gives up once the clusters have lacked room for this many seconds and this many polls.
+"""How long the clusters must lack room for an instance before a deploy or rollback gives up.
 
-The scheduler tries again to place an instance within that time. So a capacity error that lasts this long is not just
-left over from an earlier attempt.
+The lack of room must last both this many seconds and this many polls. The control plane keeps reporting its last
+failure to place an instance until it tries again, which it does within this time. Waiting therefore avoids giving up
+because of an outdated report.
 """
 _MAX_FAILURES_PER_INSTANCE = 3
 
@@ -139,7 +140,7 @@ class RolloutWatcher:
     def _is_freeing_gpus(self) -> bool:
         """Return whether any of the function's instances are stopping, and so will soon free their GPUs.
 
-        An earlier, interrupted rollout can leave such instances.
+        Such instances can be left over from an earlier deploy or rollback that was interrupted.
         """
         holders = [self._client.describe(id) for id, it in list(self._client.versions.items()) if it.instances]
         return any(

@@ -40,7 +40,7 @@ class ListenSettings(ClientSettings):
     metrics_port: int | None = Field(None, ge=1, le=65535)
     """A second port that serves only `/metrics`, without authentication or TLS.
 
-    Callers must not be able to reach it.
+    Keep it unreachable for fnplane's users.
     """
     domain: str | None = Field(None, pattern=r"^[A-Za-z0-9.-]+$")
     """The host name by which other machines reach this one. The default is the listening address."""
@@ -53,7 +53,7 @@ class ListenSettings(ClientSettings):
     shutdown_seconds: int = Field(120, ge=0)
     """How many seconds open requests may delay a shutdown."""
     client_timeout_seconds: int = Field(60, ge=1)
-    """Disconnect a client after this many seconds of sending headers, or of a stalled request or response body."""
+    """Seconds that a client may take to send headers, or may stall a request or response body."""
 
     @model_validator(mode="after")
     def _check_tls(self) -> Self:

@@ -37,7 +37,10 @@ class BlobCopier:
     def __init__(self, store: Store, location: str, write: FrameWriter) -> None:
         self.count = 0
         self.missing = 0
-        """The number of blobs that were lost before the backup, although rows in the store still refer to them."""
+        """The number of blobs (stored files) that could not be copied, because they had already been lost.
+
+        A blob counts as lost if a database row still refers to it, but the blob store does not have it.
+        """
         self.deleted_tasks: set[UUID] = set()
         self._store = store
         self._blob_store = cache(partial(BlobStore, location))
@@ -61,10 +64,11 @@ class BlobCopier:
         return False
 
     async def copy_call_results(self) -> None:
-        """Copy the large results of calls.
+        """Copy the function call results that were too large to return directly, and so were stored as files.
 
-        They are listed from the blob store, because no row refers to them: callers hold links, and each name holds its
-        expiry.
+        Other stored files are found through the database rows that refer to them. These results have no such rows,
+        because the caller holds the download link and the file's name holds its expiry time. So they are found by
+        listing the blob store.
         """
         for name in await self._blob_store("results").names():
             if _CALL_RESULT_NAME.fullmatch(name):

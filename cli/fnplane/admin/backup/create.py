@@ -99,7 +99,11 @@ async def _write_backup(store: Store, vault: Vault, blob_location: str, write: e
 
 
 async def _require_restorable(store: Store, vault: Vault, inventory: Inventory) -> None:
-    """Raise `Misconfigured` if the store is only partly restored, or the vault cannot decrypt its data keys."""
+    """Raise `Misconfigured` if a backup of this store and vault could not be restored.
+
+    That is so if an earlier restore into the store has not finished. It is also so if the vault lacks the master keys
+    that are needed to decrypt the secrets in the store.
+    """
     if any(stored.restoring for stored in inventory.versions.values()):
         raise Misconfigured("The store is only partly restored. Run `fnplane restore` to its end.")
     data_keys = await read_records(store, "ess", DataKey)
@@ -107,7 +111,11 @@ async def _require_restorable(store: Store, vault: Vault, inventory: Inventory) 
 
 
 async def _deleted_accounts(store: Store) -> set[tuple[str, bool, int]]:
-    """Return the state of each account that has ever been deleted, to detect a deletion during the backup."""
+    """Return the state of every account that is deleted, or that reuses the id of a deleted account.
+
+    A backup compares this result from before and after it reads the store. A difference means that an account was
+    deleted or created again in the meantime.
+    """
     accounts = await read_records(store, "api", Account)
     return {
         (account.id, account.is_closed, account.generation)

@@ -137,9 +137,10 @@ def read_manifest(frames: Iterable[bytes]) -> BackupManifest:
 
 
 def read_parts(frames: Iterable[bytes]) -> Iterator[RowPage | Blob | Trailer]:
-    """Yield a backup's parts after its opening manifest: pages of rows, blobs and the closing trailer.
+    """Decode a backup's frames (pieces of data), and yield its pages of rows, its blobs and its trailer.
 
-    A backup in version 1 of the file format has only pages of rows.
+    A blob is a stored file, and the trailer is the last item in a backup. The manifest, which is the first item, is not
+    yielded. A backup in version 1 of the file format has no blobs and no trailer.
     """
     remaining, part_count = iter(frames), 0
     layouts = [table.layout() for table in read_manifest(remaining).tables]

@@ -2,10 +2,11 @@
 
 There are two kinds of repair. First, tasks that had not ended are marked as failed, so that they do not run again.
 
-Second, a backup that is not a snapshot reads its tables at different times. It can therefore hold a row without its
-index entry, or an index entry without its row. The services recover from the mismatches that a crash can leave, but a
-backup can hold others. The repairs turn those into states that the services' reconcilers can handle. They rely on the
-order in which the `rows` module reads the tables.
+Second, related tables are made to agree. If the store cannot provide a snapshot, a backup reads one table after another
+while the services keep writing. It can therefore hold a row without its index entry, or an index entry without its row.
+The services correct only the mismatches that a crash can cause. This module corrects the others, or changes the rows so
+that the services will correct them. Which mismatches are possible depends on the order in which the `rows` module reads
+the tables, so the repairs rely on that order.
 
 Every repair is safe to repeat.
 """
@@ -38,11 +39,11 @@ from fnplane_tasks.store import Task, TaskIndexEntry, TaskResult, TaskStatus
 
 
 class RestoredTables:
-    """Reads and writes one service's restored tables, which may have an older release's columns.
+    """Reads and writes one service's tables during a restore. They may have an older release's columns.
 
-    Every row has a revision, which is a tag that changes on each write. This class starts the revisions that it writes
-    with `revision_prefix`. If the restore is run again, it recognises those rows as its own work, and does not reject
-    the store for holding other data.
+    Every row has a revision, which is a tag that changes on each write. Each revision that this class writes starts
+    with `revision_prefix`. A restore refuses a store that holds data from anywhere but the backup. If an interrupted
+    restore is run again, the prefix shows that the first run wrote these rows, so the store is accepted.
     """
 
     def __init__(self, store: Store, service: str, revision_prefix: str) -> None:
@@ -119,9 +120,9 @@ class RestoreRepairer:
         await self._repair_orphaned_task_data()
 
     async def _repair_api_keys(self) -> None:
-        """Delete each API key that has no digest row (the index entry by which a key's hash is looked up).
+        """Delete each restored API key that lacks the index entry by which the key is looked up from its hash.
 
-        Such a key was being revoked while the backup was taken.
+        Revoking a key deletes both rows. So a key without that entry was being revoked while the backup was taken.
         """
         digests = {row.digest async for row in self._apikeys.scan(KeyDigest)}
         async for key in self._apikeys.scan(ApiKey):
@@ -129,10 +130,11 @@ class RestoreRepairer:
                 await self._apikeys.delete(key)
 
     async def _repair_gpu_limits(self) -> None:
-        """Make sure that the `icms` service will accept each account's restored GPU limit from `api`.
+        """Make sure that the `icms` service will accept each account's restored GPU limit from the `api` service.
 
-        `icms` keeps a copy of the limit, and ignores as stale any update whose serial number is lower than its copy's.
-        If the backup has a higher serial in `icms` than in `api`, this raises the serial in `api` above it.
+        `api` owns the limit, and sends it to `icms` with a serial number that grows with each change. `icms` ignores a
+        limit whose serial number is lower than the one that it already has. A backup can hold a higher number in `icms`
+        than in `api`. In that case, this method raises the number in `api` above the one in `icms`.
         """
         serials = {row.account: row.serial async for row in self._icms.scan(GpuQuota)}
         async for account in self._api.scan(Account):
@@ -140,9 +142,10 @@ class RestoreRepairer:
                 await self._api.save(account.changed(gpu_limit_serial=serial + 1))
 
     async def _repair_registries(self) -> None:
-        """Make the `api` service write all registry credentials again to the secrets that agents read.
+        """Make the `api` service refresh its copies of all registry credentials when it next starts.
 
-        The backup may have been taken while a credential was being changed, and then those secrets would not match it.
+        `api` copies each account's registry credentials into secrets, which agents read to pull images. If the backup
+        was taken while a credential was being changed, those copies may not match the credential.
         """
         since = self._taken_at - STALE_AFTER
         async for row in self._api.scan(RegistryCredentials):
@@ -223,10 +226,11 @@ class RestoreRepairer:
                 await self._icms.save(instance.changed(state=InstanceState.ENDED, updated_at=utc_now()))
 
     async def _repair_orphaned_task_data(self) -> None:
-        """Clean up the data of restored tasks that are missing from the index of all tasks.
+        """Arrange the erasure of restored data that belongs to a task which is missing from the index of tasks.
 
-        The `tasks` service finds data to erase only through that index. So each such task gets an index entry that
-        marks it for erasure, and results that belong to no known task are deleted here.
+        The `tasks` service finds data to erase only through that index. So each missing task gets an index entry that
+        marks it for erasure. Such an entry needs the task's account. If no restored row names that account, this method
+        deletes the task's results itself.
         """
         accounts = {task.id: task.account async for task in self._tasks.scan(Task)}
         async for ledger in self._tasks.scan(QuotaLedger):

@@ -162,10 +162,12 @@ async def _find_restored_rows(
 
 
 async def _write_schema_version(store: Store, service: str, manifest: BackupManifest, *, restoring: bool) -> None:
-    """Record the backup's schema version for a service in the store, and whether a restore is in progress.
+    """Write a service's schema version from the backup into the store, with the flag `restoring`.
 
-    The target store may be empty but already migrated to a newer version. Its version is then lowered, so that the
-    service later runs its data migrations on the restored rows.
+    The flag says whether the restore is still in progress.
+
+    An empty store may already be at a newer schema version than the backup. The backup's older version replaces it, so
+    that the service migrates the restored rows when it next starts.
     """
     release = manifest.schemas.get(service, SchemaRelease(0, 0))
     wanted = SchemaVersion(

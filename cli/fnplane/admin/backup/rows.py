@@ -36,9 +36,10 @@ _OWNED_SECRET_PATH = re.compile(
     rf"functions/{_UUID}/versions/{_UUID}|tasks/{_UUID}/secrets"
     rf"|accounts/[^/]+/((registry-credentials|telemetries)/{_UUID}|(pull|chart|models|resources)-secrets/[0-9a-f]{{32}})"
 )
-"""Matches the path of any secret that belongs to one database row, such as a task's or a version's.
+"""Matches the path of a secret that belongs to one database row, such as a task's or a version's row.
 
-A backup without a snapshot copies such a secret together with its row, not with the rest of the secrets table.
+If the store cannot provide a snapshot, a backup copies such a secret at the same time as its row, so that the two
+match. The backup then uses this pattern to skip those secrets when it copies the secrets table.
 """
 
 
@@ -83,9 +84,10 @@ class RowCopier:
         self._blobs = blobs
         self._write = write
         self._deferred_pages: list[bytes] = []
-        """Compressed pages of rows that are held back because they may refer to blobs (stored files).
+        """Compressed pages of rows that have been read, but not yet written to the backup.
 
-        `copy_rows_with_blobs` later writes them to the backup.
+        These rows may refer to blobs (stored files). `copy_rows_with_blobs` later copies each blob, and then writes the
+        rows.
         """
 
     async def copy_tables(self, source: Store) -> None:

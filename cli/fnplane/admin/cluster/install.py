@@ -112,9 +112,10 @@ def _operator_manifests(settings: InstallSettings | None) -> list[Manifest]:
 
 
 def _topology_manifests(kubectl: Kubectl) -> list[Manifest]:
-    """Return the manifests that describe the node topology to gang schedulers.
+    """Return the manifests that tell gang schedulers (KAI and Grove) which nodes are connected by NVLink.
 
-    A manifest is included only if the cluster has the CustomResourceDefinition for its kind.
+    A gang scheduler places a group of pods together. A scheduler's manifest is included only if the cluster has the
+    CustomResourceDefinition for it.
     """
     crd_specs = (crd["spec"] for crd in kubectl.run_json("get", "customresourcedefinitions", "--output=json")["items"])
     served = {

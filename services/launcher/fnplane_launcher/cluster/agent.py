@@ -93,8 +93,8 @@ class _ClusterSetup:
     exits_without_bus: bool = True
     """Whether the agent exits if the control plane has no message bus that agents can connect to.
 
-    On a single host it exits, because the user will see that. On Kubernetes it keeps running, so that the Kubernetes
-    operator can report the error.
+    An agent on a single host exits, because the user who started it will see the error. An agent on Kubernetes keeps
+    running and shows the error on its health endpoint, where fnplane's Kubernetes operator can read and report it.
     """
     disks: Sequence[Path] = ()
 

@@ -35,9 +35,10 @@ class ConnectionSettings(ClientSettings, TelemetrySettings):
 
     @cached_property
     def server_clock(self) -> ServerClock:
-        """An estimate of the time on the control plane's clock.
+        """An estimate of the time on the control plane's clock, which may differ from this machine's.
 
-        It is updated from each response that the HTTP client from `control_plane_client` receives.
+        The HTTP client that `control_plane_client` returns updates the estimate from the `Date` header of each
+        response.
         """
         return ServerClock()
 
@@ -109,8 +110,9 @@ def projected_token(file: Path) -> Credential:
 
 
 def no_backend() -> NoReturn:
-    """Raise `TypeError`.
+    """Raise `TypeError`. This is a placeholder for a function that returns a store, a vault or a message bus.
 
-    A process that has no store, vault or bus passes this function in place of the one that would return that backend.
+    The agent, for example, has no store or vault, but must supply functions that return them. It supplies this one,
+    which is never meant to be called.
     """
     raise TypeError("Only the control plane has this backend.")

@@ -38,7 +38,11 @@ class SidecarSettings(WorkerSettings, ConnectionSettings):
 
 
 async def run(options: Mapping[str, Any]) -> None:
-    """Run the sidecar. If the instance fails, write the cause as the pod's termination message, and exit."""
+    """Run the sidecar container that fnplane adds to the pod of a function's instance or of a task.
+
+    If the instance fails, write the cause as the container's Kubernetes termination message, and exit with an error
+    status.
+    """
     settings = load(SidecarSettings, **options)
     os.umask(0)  # The function may run as any user, and must be able to write to the directories that it is given.
     try:
@@ -52,9 +56,10 @@ async def run(options: Mapping[str, Any]) -> None:
 
 
 async def _run_sidecar(settings: SidecarSettings) -> str | None:
-    """Run the sidecar in the pod of a function's instance or of a task.
+    """Run fnplane's sidecar in the pod of a function's instance or of a task, until the sidecar stops.
 
-    If a function's instance fails, return the cause of the failure. Otherwise return None.
+    Return the cause of the failure if a function's instance failed. Return None after a normal stop, and always for a
+    task.
     """
     stop = stop_requested()
     async with settings.control_plane_client() as http:

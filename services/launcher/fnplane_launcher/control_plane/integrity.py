@@ -18,12 +18,13 @@ from fnplane_launcher.raw_store import read_records
 
 
 async def require_intact(directory: Path, store: Store, vault: Vault) -> None:
-    """Raise `Misconfigured` if the data directory has lost the contents of its store or its key file.
+    """Raise `Misconfigured` if the data directory has lost the contents of its database or its key file.
 
-    An empty file is normal in a new directory, or after a first start that was killed partway. To distinguish those
-    cases from a loss, this relies on the order in which a first start writes: the store's schema, the master key, the
-    store's data key, the signing keys, and the file with the server's URL. If one of these exists while an earlier one
-    is missing, the earlier one was lost.
+    Empty files do not prove a loss. They are normal in a new directory, or after a first start that was killed partway.
+
+    A first start always writes five things in the same order: the database's schema, the master key, the data key
+    (which encrypts secrets, and is kept in the database), the signing keys, and the file with the server's URL. So if
+    one of these exists while an earlier one is missing, the earlier one was lost.
     """
     keys = await vault.names() if isinstance(vault, FileVault) else []
     has_served = (directory / local_paths.URL_FILE).exists() or any(not name.startswith("ess/") for name in keys)

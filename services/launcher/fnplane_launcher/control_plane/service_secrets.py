@@ -1,8 +1,8 @@
 """Generates the secrets with which separately run services authenticate to each other and to backends.
 
-A holder is anything that gets its own set of secret files: a fnplane service, or a server such as NATS. The holder
-`backup` is the container that runs `fnplane backup` and `fnplane restore`. Its credentials give access to every
-service's data.
+The secrets are grouped by holder, and each holder gets only its own files. A holder is a fnplane service, a server such
+as NATS, or the container that runs `fnplane backup` and `fnplane restore`. That last holder is named `backup`, and its
+credentials give access to every service's data.
 """
 
 import json
@@ -25,7 +25,7 @@ VAULT_SERVICES = services_using("vault")
 
 
 class ServiceSecrets:
-    """The secret files of every holder: each fnplane service, and each server such as NATS or Cassandra.
+    """The secret files of each fnplane service, and of each server such as NATS or Cassandra.
 
     Existing secrets are kept. So generating the secrets again only adds missing ones, such as those that a newer
     release needs.

@@ -258,8 +258,9 @@ def _bootstrap_secret(settings: UpSettings) -> str:
 def _service_settings(settings: UpSettings, bootstrap_secret: str) -> dict[str, dict[str, Any]]:
     """Return the settings that `fnplane up` chooses for each service, by service name.
 
-    When services run separately, an admin sets these. They include the secrets with which the services authenticate to
-    each other, which are generated here and never leave this process.
+    They include the secrets with which the services authenticate to each other. This function generates those secrets,
+    and they never leave this process. When the services run as separate processes instead, an admin must supply these
+    settings.
     """
     client_secrets = {name: secrets.token_urlsafe() for name in SERVICE_SCOPES}
     overrides: dict[str, dict[str, Any]] = {

@@ -70,9 +70,9 @@ Or with curl:
 
 
 def _fnplane_command() -> str:
-    """Return the shell command that runs `fnplane`.
+    """Return the command that the user should type in a shell to run `fnplane`.
 
-    That is the program's full path if it is not on the PATH, as is the case after `make up`.
+    That is just `fnplane` if the program is on the PATH. Otherwise, as after `make up`, it is the program's full path.
     """
     return "fnplane" if shutil.which("fnplane") else shlex.quote(str(Path(sys.executable).with_name("fnplane")))
 
@@ -80,8 +80,8 @@ def _fnplane_command() -> str:
 async def _register(http: httpx.AsyncClient) -> dict[str, Any]:
     """Return the demo function's version, registering it if needed.
 
-    A version from an earlier start is reused. But if fnplane is now installed at a different path, a new version
-    replaces the old one.
+    A version that an earlier start registered is reused, unless fnplane has since moved to a different path. The
+    version's definition contains that path, so in that case a new version replaces the old one.
     """
     listed = (await _request_json(http, "GET", "/v2/nvcf/functions"))["functions"]
     earlier: list[dict[str, Any]] = [function for function in listed if _TAG in function.get("tags", ())]

@@ -1,6 +1,7 @@
-"""Handles requests while a gateway that runs as its own process is shutting down gracefully.
+"""Changes how a standalone gateway handles two kinds of request while it shuts down gracefully.
 
-The requests concerned are new function calls, and long polls for the results of earlier calls.
+New function calls are rejected. Long polls for the results of earlier calls are answered before the gateway's port
+closes.
 """
 
 import asyncio

@@ -24,7 +24,10 @@ _HEALTH_PATHS = ("/health", "/ready")
 
 
 def service_for(scope: Scope, domain: str | None) -> str | None:
-    """Return the service that handles a request, or None for a health check of the whole control plane."""
+    """Return the name of the service to which the gateway should forward a request.
+
+    Return None for a health check of the whole control plane, which the gateway answers itself.
+    """
     headers = dict(scope["headers"])
     if b"function-id" in headers or _FUNCTION_HOST.match(headers.get(b"host", b"")):
         return "invocation"

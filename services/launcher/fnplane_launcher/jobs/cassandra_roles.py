@@ -31,7 +31,11 @@ class RolesSettings(Settings):
 
 
 async def make_roles(host: str, passwords: dict[str, str], tls: ssl.SSLContext | None) -> None:
-    """Create or update a role for each service in `passwords`, which must also hold the superuser's password."""
+    """Create or update a Cassandra role (a login) for each service in `passwords`.
+
+    `passwords` maps role names to passwords. It must also hold the password of Cassandra's superuser, as whom this
+    function connects.
+    """
     async with _as_superuser(host, passwords[_SUPERUSER], tls) as session:
         existing_roles = {row["role"] for row in (await session.read("SELECT role FROM system_auth.roles", [])).rows}
         result = await session.read("SELECT keyspace_name FROM system_schema.keyspaces", [])

@@ -34,8 +34,8 @@ class CertificateSet:
     members_ca: str = ""
     """The CA certificates, in PEM, that verify the Cassandra, NATS and OpenBao servers that the chart installs.
 
-    Those servers accept as a peer anyone who has a certificate signed by one of these CAs. So an external CA is never
-    included.
+    Each of those servers lets any machine join its cluster if that machine has a certificate signed by one of these
+    CAs. An external CA is therefore never included, because it also signs certificates for others.
     """
 
     @property
@@ -102,9 +102,11 @@ async def public_certificate(kubernetes: KubernetesClient, tls: TlsPlan, ca: pki
 def member_files(files: Mapping[str, str], names: list[str], ca: pki.KeyPair, now: datetime) -> dict[str, str]:
     """Return the certificate files for the Secret of a server that the chart installs, such as OpenBao.
 
-    The existing certificate in `files` is kept until its renewal is due. The control plane's own CA signs these
-    certificates in every TLS mode. cert-manager cannot issue them, because it gets its certificates signed by OpenBao,
-    which needs its own certificate first.
+    `files` is the Secret's current content, and the certificate in it is kept until its renewal is due.
+
+    The control plane's own CA always signs these certificates, even if the installation otherwise uses cert-manager.
+    cert-manager gets its certificates signed by OpenBao, so it can issue none until OpenBao is running with a
+    certificate.
     """
     current = None
     with suppress(KeyError, Misconfigured):

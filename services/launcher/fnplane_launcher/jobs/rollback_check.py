@@ -27,7 +27,7 @@ class BundledServer(ApiModel):
     name: str
     namespace: str
     members: int
-    """The number of replicas that the StatefulSet has in the Helm revision that the rollback would restore."""
+    """The number of pods that this server's StatefulSet would have after the Helm rollback."""
 
 
 class RollbackSettings(Settings):

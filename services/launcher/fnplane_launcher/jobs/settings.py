@@ -17,15 +17,18 @@ class TlsPlan(ApiModel):
     secret: str
     """The name of the Kubernetes Secret that holds the certificate which the control plane presents to callers."""
     namespaces: dict[str, str]
-    """The namespaces in which a server mounts the control plane's TLS certificate Secret.
+    """The namespaces that hold a server which presents the control plane's TLS certificate.
 
-    Each maps to the host name by which the control plane's own pods reach that server. A certificate that the admin
-    supplies must be valid for that name.
+    The value for each namespace is the host name by which the control plane's own pods reach that server. If the admin
+    supplies the certificate, it must be valid for all these host names.
     """
     names: list[str]
     """The host names that a self-signed certificate must cover."""
     own_authority: bool
-    """Whether the certificate that the control plane presents to callers and clusters is signed by its own CA."""
+    """Whether the control plane's own CA, rather than an external one, signs the control plane's certificate.
+
+    That is the certificate which callers and clusters see.
+    """
     trust_bundle: str
     """Additional CA certificates to trust, in PEM."""
     servers: dict[str, list[str]]
@@ -36,7 +39,8 @@ class TlsPlan(ApiModel):
     issuer_namespace: str
     """The namespace of cert-manager, if cert-manager requests certificates from the chart's OpenBao.
 
-    The CA with which cert-manager verifies OpenBao is written there. In any other set-up this is empty.
+    cert-manager needs a CA certificate to verify OpenBao, and that certificate is written to this namespace. The value
+    is empty if cert-manager does not use the chart's OpenBao.
     """
 
 
@@ -51,7 +55,10 @@ class InstallPlan(ApiModel):
     Each of them gets a Secret called `fnplane-<name>` in its namespace.
     """
     trusting: list[str]
-    """The namespaces that get a ConfigMap of trusted CA certificates, as their pods make outbound connections."""
+    """The namespaces that get a ConfigMap of trusted CA certificates.
+
+    The pods in these namespaces need the certificates to verify the servers that they connect to.
+    """
     pull_secrets: list[str]
     """The image pull Secrets to copy into each namespace."""
     cassandra_hosts: str
