@@ -41,8 +41,9 @@ class Cache(Generic[K, V]):
     """A cache that refreshes values in the background, and serves stale ones during an outage.
 
     Values are fetched from a source, usually another service. While the source responds, a returned value is never
-    older than `TRUST_FOR` seconds. While the source is unavailable, a value is served until it is `OUTAGE_GRACE`
-    seconds old. If a fetch fails with any error other than `Unavailable`, the value is evicted.
+    older than `TRUST_FOR` seconds. If a fetch raises `Unavailable`, the source is taken to be down, and the cached
+    value is served until it is `OUTAGE_GRACE` seconds old. If a fetch raises any other error, the cached value is
+    evicted.
     """
 
     def __init__(self, *, size: int = 100_000, clock: Callable[[], float] = time.monotonic) -> None:
@@ -83,7 +84,10 @@ class Cache(Generic[K, V]):
         return await self.get(key, fetch)
 
     async def refresh(self, key: K, fetch: Callable[[], Awaitable[V]]) -> V:
-        """Fetch the value now, or join a running fetch. Other readers keep getting the old value meanwhile."""
+        """Fetch and return the key's value now. If a fetch for the key is already running, wait for that one.
+
+        Other readers keep getting the cached value until the fetch completes.
+        """
         return await asyncio.shield(self._fetches.get(key) or self._start_fetch(key, fetch))
 
     def is_fetching(self, key: K) -> bool:
@@ -138,7 +142,10 @@ class Cache(Generic[K, V]):
         return value
 
     def _end_fetch(self, key: K) -> bool:
-        """Unregister the current task's fetch. Return False if the key was invalidated while the fetch ran."""
+        """Record that this task has finished fetching a key, and return whether the result may be cached.
+
+        It may not if the key was invalidated while the fetch ran, because the result could then be outdated.
+        """
         is_current = self._fetches.get(key) is asyncio.current_task()
         if is_current:
             del self._fetches[key]

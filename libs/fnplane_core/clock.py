@@ -27,9 +27,10 @@ class _SteadySpan:
 
 
 class ClockStepLog:
-    """Records the jumps (steps) of the wall clock that this process observes.
+    """Records each jump (or step) of the wall clock that this process observes.
 
-    Subtracting the jumps since a timestamp from its apparent age gives its true age.
+    The record is used to compute a timestamp's true age. That age is `now - timestamp`, minus the jumps that have
+    happened since the timestamp.
     """
 
     def __init__(self, wall: Callable[[], float] = time.time, monotonic: Callable[[], float] = time.monotonic) -> None:
@@ -49,7 +50,8 @@ class ClockStepLog:
     def stepped_since(self, timestamp: float) -> float:
         """Return the net seconds by which the wall clock has jumped since it last showed `timestamp`.
 
-        Forward jumps count as positive. The result is 0 if the clock never showed that time.
+        Forward jumps count as positive. If this process never saw its clock at that time, as with a timestamp from
+        before it started, the result is 0.
         """
         self.observe()
         for span in reversed(self._spans):

@@ -89,11 +89,12 @@ async def retry_while_unavailable(
 
 
 class ResyncTracker(Generic[K]):
-    """Chooses which keys to visit in a resync, the periodic pass that looks for work that was missed.
+    """Chooses which keys a background loop visits in a resync, its periodic pass that looks for missed work.
 
-    Each key has a fingerprint, such as a revision, that changes when the key may need work. A resync visits every key
-    whose fingerprint has changed. In case a fingerprint missed a change, it also visits a few unchanged keys, in
-    rotation. So the cost of a resync does not grow with the number of unchanged keys.
+    A key identifies one thing that the loop manages, such as a deployment. Each key has a fingerprint, which is a value
+    that changes when the key may need work. A resync visits every key whose fingerprint has changed. It also visits a
+    few unchanged keys, in rotation, in case a change did not show in a fingerprint. Only a fixed number of unchanged
+    keys is visited, so a resync stays cheap however many there are.
     """
 
     def __init__(self, unchanged_per_sweep: int) -> None:
@@ -102,10 +103,11 @@ class ResyncTracker(Generic[K]):
         """The fingerprint of each key at its last visit, with the least recently visited key first."""
 
     def due(self, fingerprints: Mapping[K, object]) -> list[K]:
-        """Return the keys to visit now: those whose fingerprints have changed, and a few unchanged ones.
+        """Return the keys that a background loop should check for work now.
 
-        `fingerprints` maps each key to a value that changes when the key may need work. A key is returned by every call
-        until it is passed to `mark_visited`.
+        `fingerprints` maps each key to a value that changes when the key may need work. The result has every key whose
+        value has changed since its last visit, and a few unchanged keys as a safeguard. A returned key stays due, and
+        is returned again, until the caller passes it to `mark_visited`.
         """
         unchanged = [
             (key, fingerprint)
@@ -124,17 +126,18 @@ class ResyncTracker(Generic[K]):
 
 
 class Reconciler(Generic[K]):
-    """A work queue that calls `reconcile` for a key when `wake` is called, and for all keys on a timer.
+    """A work queue that calls `reconcile(key)` when `wake(key)` is called, and for all keys on a timer.
 
-    Thanks to the timer, a missed `wake` only causes a delay. `reconcile` must reread the key's state and make whatever
-    changes are needed. It returns the seconds after which it should run again, or None.
+    A key identifies one thing to keep up to date, such as a deployment. `reconcile` must reread that thing's state and
+    make whatever changes are needed. It returns the seconds after which it should run again, or None. Because of the
+    timer, a missed `wake` only causes a delay.
 
     A key is never reconciled twice at once. If it is woken while it is being reconciled, it is reconciled once more
     afterwards.
 
-    `keys` lists the keys for the timer. It may instead return a mapping from each key to a fingerprint, a value that
-    changes when the key may need work. The timer then visits only the keys whose fingerprints changed, and a few others
-    in rotation.
+    `keys` is a function that lists all keys for the timer. It may instead return a mapping from each key to a
+    fingerprint, a value that changes when the key may need work. The timer then visits only the keys whose fingerprints
+    changed, and a few others in rotation.
     """
 
     def __init__(

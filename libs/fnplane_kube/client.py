@@ -70,7 +70,11 @@ class KubernetesClient:
         return None
 
     async def find(self, kind: type[O], **selection: Any) -> tuple[list[O], str]:
-        """List the objects that match `namespace`, `labels` and `fields`, with the resource version to watch from."""
+        """List the Kubernetes objects of one kind, selected by `namespace`, `labels` and `fields`.
+
+        Return the objects and the list's resource version. A watch that starts at that version reports every later
+        change.
+        """
         with self._translating_errors():
             listed = self._client.list(_resource(kind), chunk_size=500, **selection)
             return [kind.model_validate(item.to_dict()) async for item in listed], listed.resourceVersion
@@ -100,7 +104,8 @@ class KubernetesClient:
     async def create_any(self, manifest: Manifest) -> None:
         """Create an object of any namespaced kind from a user's manifest, unless the object already exists.
 
-        Unknown fields in the manifest are tolerated, as they are by Helm. The `apply` method would reject them.
+        Use this method, and not `apply`, for objects from a user's Helm chart. Like Helm, it tolerates unknown fields
+        in the manifest, whereas `apply` rejects them.
         """
         try:
             await self._send("POST", await self._collection_path(manifest), json=manifest)

@@ -155,7 +155,11 @@ class NetworkOptions(StrictOptions):
 
 
 class ChartOptions(StrictOptions):
-    """The most permissive Helm chart validation (`helmValidationPolicy`) that a deployment may request here."""
+    """The cluster's limit on what Helm charts may contain.
+
+    Each deployment requests a policy for validating its chart, in `helmValidationPolicy`. These options give the most
+    permissive policy that this cluster accepts.
+    """
 
     name: ChartPolicyName = ChartPolicyName.DEFAULT
     """The most permissive set of rules that a chart may be validated against."""

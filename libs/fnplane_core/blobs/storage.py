@@ -67,7 +67,10 @@ class BlobStore:
                 yield chunk
 
     async def names(self) -> list[str]:
-        """Return the top-level blob names. A name that contains a slash is listed only up to its first slash."""
+        """Return the names of the files and folders at the top level of the blob store.
+
+        For example, a blob named `a/b` is listed only as its folder, `a`.
+        """
 
         def list_names() -> list[str]:
             self._filesystem.invalidate_cache()
@@ -103,11 +106,12 @@ class BlobStore:
 
 
 class ExpiringBlobStore:
-    """Stores blobs that expire, and that can be read by anyone who has their token.
+    """Stores blobs (files) that expire. Anyone who has a blob's secret token can read that blob.
 
-    A token consists of the blob's expiry time and 256 random bits. The blob's file is named after the token's hash. A
-    forged token, or one with an edited expiry time, therefore matches no file, and a listing of the files reveals no
-    token. Tokens are not signed, so a service's replicas need no shared key.
+    A token consists of the blob's expiry time and 256 random bits. The blob's file name contains the token's hash, not
+    the token. So a listing of the files reveals no token. A forged token, or one with an edited expiry time, has a
+    different hash and matches no file. Tokens therefore need no signature, and a service's replicas need no shared
+    signing key.
     """
 
     def __init__(self, location: str, folder: str) -> None:

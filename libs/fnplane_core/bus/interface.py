@@ -37,19 +37,21 @@ class Bus(Protocol):
 
     Subjects are dotted names. In a subscription, `*` matches one part and a final `>` matches the rest.
 
-    One publisher's messages reach one subscription in order. Any message may be lost, so a message must never be the
-    only record of what should be running.
+    One publisher's messages reach one subscription in order. Any message may be lost, so state that matters, such as
+    which instances should run, must also be stored elsewhere.
 
-    `publish` and `subscribe` never wait, and take effect in the order in which they are called. The code that relays
-    function calls relies on this: no other task can run while it changes its state and sends messages.
+    `publish` and `subscribe` are not coroutines, and take effect in the order in which they are called. The code that
+    relays function calls relies on this. It can change its state and send messages without any other asyncio task
+    running in between.
     """
 
     def publish(self, subject: str, data: bytes, reply: str = "") -> bool:
         """Send a message, or return False if the bus is down. Nothing is buffered for later.
 
-        Raises `ValueError` if `data` exceeds `MAX_PAYLOAD`. If nobody subscribes to `subject`, the bus reports that by
-        sending the publisher an empty message on the subject `reply`. The publisher must be subscribed to `reply` to
-        see it.
+        Raises `ValueError` if `data` exceeds `MAX_PAYLOAD`.
+
+        To learn whether anyone subscribes to `subject`, pass another subject as `reply` and subscribe to it. If
+        `subject` has no subscriber, the bus sends an empty message on `reply`.
         """
 
     def subscribe(self, subject: str, handler: Handler, *, group: str = "") -> Subscription:

@@ -52,9 +52,9 @@ ROUTES_CHANGED = Notice("routes", UUID)
 A route is what the `invocation` service needs to know in order to call one deployed version of the function.
 """
 FLEET_CHANGED = Notice("fleet", UUID)
-"""Sent with a function version's id when its workloads or their instances change.
+"""Sent with a function version's id when the version's instances, or the requests to run them, change.
 
-A workload is the group of instances that runs one GPU specification of a deployment.
+Each such request is called a workload, and covers one GPU specification of the version's deployment.
 """
 DEPLOYMENT_CHANGED = Notice("deployment", UUID)
 """Sent with a deployment's id when its workloads or their instances change.
@@ -68,7 +68,8 @@ ASSIGNMENTS_CHANGED = Notice("assignments", UUID)
 CLIENTS_CHANGED = Notice("clients", str)
 """Sent when an OAuth client of an external identity provider is added to or removed from an account.
 
-The notice does not name the client. Its id is always the text "all".
+Other notices carry the id of what changed. This one does not say which client changed, and carries the text "all"
+instead.
 """
 LOGS_CHANGED = Notice("logs", UUID)
 """Sent with a version's id when its log has new lines."""

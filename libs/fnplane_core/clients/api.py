@@ -1,7 +1,7 @@
 """The HTTP clients with which other services call the `api` service.
 
-They look up accounts, assets and deployed function versions, and keep a task's telemetry destinations from being
-deleted.
+The clients look up accounts, assets and deployed function versions. One of them also asks `api` not to delete the saved
+destinations to which a task sends its logs, metrics and traces.
 """
 
 from uuid import UUID

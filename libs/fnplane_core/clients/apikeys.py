@@ -63,10 +63,10 @@ class ApiKeysClient(ServiceClient):
             )
 
     async def set_account_state(self, account: str, state: AccountState) -> None:
-        """Tell `apikeys` that an account was deleted, or that a new account now has a deleted account's id.
+        """Tell the `apikeys` service that an account was deleted, or that its id now belongs to a new account.
 
-        After a deletion, `apikeys` revokes the account's API keys. For a new account, it allows keys to be created
-        again.
+        In the first case, `apikeys` revokes the account's API keys and refuses to create more under that id. In the
+        second case, it allows keys to be created under that id again.
         """
         with unavailable_if_too_old("The apikeys service is too old to revoke an account's keys."):
             await self._send("PUT", f"/internal/v1/accounts/{account}", state)

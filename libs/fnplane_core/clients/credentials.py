@@ -1,6 +1,7 @@
 """The bearer credentials that service clients send, and a clock that follows the control plane's time.
 
-An agent takes the issue and expiry times of the tokens that it signs from that clock.
+An agent signs its own tokens, and the control plane checks their expiry. So the agent uses that clock, and not its own,
+to set the tokens' issue and expiry times.
 """
 
 import asyncio
@@ -66,10 +67,11 @@ class RenewingCredential:
             self._renew_after = -math.inf
 
     def _age(self) -> float:
-        """Return the token's age in seconds, by the wall clock or the monotonic clock, whichever gives more.
+        """Return the token's age in seconds, which decides when the token is renewed.
 
-        If the wall clock jumps forward, the token expires sooner, and the wall clock's age shows that. If it jumps
-        back, the monotonic age still brings the renewal on time.
+        The age is measured on both the wall clock and the monotonic clock, and the larger value is returned. After a
+        forward jump of the wall clock, the token expires early, and the wall clock gives the larger age. After a
+        backward jump, the monotonic clock gives the larger age, so the renewal is not delayed.
         """
         return max(self._clock() - self._obtained_at, time.monotonic() - self._obtained_at_monotonic)
 

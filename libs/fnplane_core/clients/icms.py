@@ -80,9 +80,10 @@ class IcmsAgentClient(ServiceClient):
         await self._send("POST", path, RuntimeEvents(events=events))
 
     async def add_log_lines(self, cluster_id: UUID, instance_id: str, batch: LogBatch) -> str:
-        """Send a batch of an instance's log lines, and return the position from which to continue.
+        """Send a batch of an instance's log lines to `icms`, and return where the agent should read next.
 
-        The position refers to the runtime's own log. It is where the latest batch that `icms` stored ends.
+        The result is a position in the log that the agent reads the lines from, such as a container's log. It is the
+        position just after the last batch that `icms` has stored.
         """
         path = f"/v1/agent/clusters/{cluster_id}/instances/{instance_id}/logs"
         return (await self._request_model(LogPosition, "POST", path, batch)).place
@@ -125,10 +126,10 @@ class IcmsClient(ServiceClient):
             return (await self._request_model(ClusterNames, "GET", f"/internal/v1/accounts/{account}/clusters")).names
 
     async def release_account(self, account: str, generation: int) -> None:
-        """Remove what a deleted account still has on clusters. Safe to repeat.
+        """Ask `icms` to remove a deleted account's access to clusters. Safe to repeat.
 
-        This removes the account's capacity reservations, its authorizations to use other accounts' clusters, and its
-        agreements (consents) to run on those clusters.
+        This removes the GPUs reserved for the account, its permissions to use other accounts' clusters, and its
+        acceptances of those accounts' offers.
         """
         with unavailable_if_too_old(_TOO_OLD_TO_DELETE):
             await self._send("PUT", f"/internal/v1/accounts/{account}/release", AccountRelease(generation=generation))
@@ -176,8 +177,8 @@ class IcmsClient(ServiceClient):
     async def fingerprints(self) -> dict[UUID, int]:
         """Return a fingerprint for each function version, by version id.
 
-        A fingerprint is a number that changes whenever the version's instances or workloads (the requests to run them)
-        change.
+        A fingerprint is a number that changes whenever the version's instances change, or the requests to run those
+        instances do. A caller compares fingerprints over time to find the versions that it must read again.
         """
         return (await self._request_model(VersionFingerprints, "GET", "/internal/v1/versions/marks")).marks
 
@@ -191,7 +192,7 @@ class IcmsClient(ServiceClient):
 class _AssertionValidityClient(ServiceClient):
     """Asks `icms` whether an assertion (a signed token that grants one right) has been revoked.
 
-    The client names the assertion by sending it as its bearer credential.
+    The assertion in question is sent as the request's bearer token.
     """
 
     service = "icms"

@@ -59,9 +59,10 @@ class RegistrationOptions:
     open_to: list[str] | None = None
     """The other accounts that may use the cluster. None leaves an existing cluster's list unchanged."""
     keep_instances: bool = False
-    """Whether workers that authenticated with the cluster's old keys keep serving after the keys are replaced.
+    """Whether the cluster's running instances keep serving when the cluster's keys are replaced.
 
-    Set it only if the old keys did not leak.
+    By default, replacing the keys revokes every credential that was obtained with the old keys, including those of the
+    instances. Set this only if the old keys did not leak.
     """
 
 

@@ -29,10 +29,10 @@ class RevalClient(ServiceClient):
         k8s_version: str = "",
         api_versions: Iterable[str] = (),
     ) -> list[RenderedObject]:
-        """Render a Helm chart into the Kubernetes objects of one instance.
+        """Ask the `reval` service to render a Helm chart into the Kubernetes objects of one instance.
 
-        `values` override the Helm values that the user configured. Raises `Invalid` if the chart breaks one of the
-        validation rules of the `reval` service.
+        `values` are Helm values that override those which the user configured. `reval` also checks the chart, and this
+        method raises `Invalid` if the chart breaks one of its rules.
         """
         request = ChartValidationRequest.for_chart(chart, port, credentials).changed(
             configuration=chart.configuration | (values or {}),

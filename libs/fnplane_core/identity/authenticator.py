@@ -21,10 +21,11 @@ KEY_EXPIRED = "The API key has expired."
 
 
 class ApiKeyChecker(Protocol):
-    """Looks up an API key, and returns its principal: the key's owner, account and permissions.
+    """Looks up an API key, and returns a `Principal` with the key's owner, account and permissions.
 
-    A key has a separate policy (a set of permissions) for each service, and `namespace` selects the service. Each
-    method returns None if the key is unknown, suspended or revoked, or has no policy for that service.
+    A key has a separate set of permissions for each service, and the `namespace` argument says which service's set to
+    return. Each method returns None if the key is unknown, suspended or revoked, or has no permissions defined for that
+    service.
     """
 
     async def principal_of_key(self, key: str, namespace: str) -> Principal | None: ...
@@ -69,24 +70,26 @@ class Authenticator:
         self._keys_by_reference: Cache[str, Principal] = Cache()
         """Caches each API key's principal under the key's reference, a hash that does not reveal the key."""
         self._valid_sources: Cache[CredentialSource, CredentialSource] = Cache()
-        """Caches the token sources that were recently checked and found not to be revoked.
+        """A cache of recent successful checks that nothing behind a token has been revoked.
 
-        A source is the account, subject and issuer behind a token. The cache is used as a set.
+        Each key is a `CredentialSource`: the account, subject and issuer that the token depends on. Only the presence
+        of a key matters, not its value.
         """
         self._notary: TokenIssuer | None = None
 
     def accept_delegated(self, notary: TokenIssuer) -> None:
         """Also accept delegated tokens, which are short-lived tokens that can only call the functions they name.
 
-        `notary` verifies that the `apikeys` service signed such a token.
+        The `apikeys` service signs those tokens, and `notary` is the object that verifies its signature.
         """
         self._notary = notary
 
     async def authenticate(self, authorization: str | None) -> Principal:
         """Return the caller for an `Authorization` header, or raise `Unauthenticated` or `Forbidden`.
 
-        A delegated token is a short-lived token that another credential requested. If that credential was an API key,
-        the token keeps only the permissions that the key still has now.
+        The header may hold a delegated token, which is a short-lived token for calling functions. If an API key was
+        used to obtain that token, the key is checked again on every call of this method. The caller gets only the
+        permissions that both the token and the key have now.
         """
         credential = parse_bearer(authorization)
         is_key = credential.startswith(KEY_PREFIX)
@@ -102,8 +105,9 @@ class Authenticator:
         """Check that a credential which was verified earlier has not been revoked since. Expiry is not checked.
 
         `source` names the API key, account and external OAuth client that the credential depends on. Raises `Forbidden`
-        if one of them has been revoked or removed. If `source` names an API key, returns that key's current principal
-        (its owner and permissions), and otherwise None.
+        if one of them has been revoked or removed.
+
+        If the credential depends on an API key, return that key's current owner and permissions. Otherwise return None.
         """
         if source.key:
             return await self._key_by_reference(source.account, source.subject, source.key)
@@ -111,10 +115,11 @@ class Authenticator:
         return None
 
     async def require_key(self, account: str, subject: str, reference: str) -> Principal:
-        """Check that an API key is still valid, and return its current principal (its owner and permissions).
+        """Check that an API key is still valid, and return its current owner and permissions.
 
-        Use this when someone presents a thing that the key created, such as a link to an asset, and not the key itself.
-        Raises `Forbidden` if the key has expired, or has been suspended or revoked.
+        The key is identified by `reference`, a hash of it. Use this method when a request carries no key, but relies on
+        something that was created with one, such as a link to an asset. Raises `Forbidden` if the key has expired, or
+        has been suspended or revoked.
         """
         key = await self._key_by_reference(account, subject, reference)
         if key.expires_at <= time.time():
@@ -161,10 +166,10 @@ class Authenticator:
         return await self._keys_by_reference.get(reference, fetch)
 
     async def _check_account(self, source: CredentialSource) -> CredentialSource:
-        """Raise `Forbidden` if the account or the issuer behind a token no longer supports it.
+        """Raise `Forbidden` if a token must no longer be accepted because its account or issuer has changed.
 
-        That is so if the account was deleted, if the token's external issuer is no longer trusted, or if the token's
-        subject is an OAuth client that no longer belongs to the account.
+        That is so in three cases. The account has been deleted. Or the identity provider that issued the token is no
+        longer trusted. Or the token was issued to an OAuth client that no longer belongs to the account.
         """
         if self._accounts and source.account and await self._accounts.generation(source.account) != source.generation:
             raise Forbidden(f"The token is of account {source.account}, which has been deleted.")

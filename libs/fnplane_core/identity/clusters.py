@@ -20,9 +20,10 @@ AGENT_SUBJECT = "system:serviceaccount:nvca-system:nvca"
 AUDIENCE_PREFIX = "nvcf-icms:"
 WORKER_SUBJECT = "system:serviceaccount:nvcf-backend:worker"
 WORKER_AUDIENCE_PREFIX = "nvcf-worker:"
-"""The start of the `aud` claim in a worker's Kubernetes service account token. The cluster's id follows.
+"""The prefix of the `aud` claim in a worker's Kubernetes service account token.
 
-Kubernetes binds the token to the worker's pod, and the pod's name identifies the worker's instance.
+The full claim is this prefix followed by the cluster's id. The claim does not need to name the worker's instance,
+because Kubernetes puts the pod's name in the token, and that name identifies the instance.
 """
 HOST_ISSUER = "urn:fnplane:host"
 """The `iss` claim of a host without Kubernetes, which signs its own tokens."""
@@ -81,7 +82,10 @@ class ClusterKeys(ApiModel):
     oidc_issuer: Annotated[str, Field(max_length=2048)] | None = None
     """The new issuer of the agent's tokens, if it changes."""
     keep_instances: StrictBool = False
-    """Whether instances keep the credentials that were obtained with the old keys. Set it only if no key leaked."""
+    """Whether running instances keep their credentials when the cluster's keys are replaced.
+
+    Set it only if no old key leaked.
+    """
 
     @field_validator("jwks", mode="before")
     @classmethod

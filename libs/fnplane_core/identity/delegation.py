@@ -18,8 +18,8 @@ _ISSUING_SERVICE = "api"
 def delegated_principal(claims: Claims) -> Principal:
     """Return the caller that a delegated token stands for, given the token's verified claims.
 
-    A delegated token is one kind of assertion (a token that `apikeys` signs for a narrow purpose). Raises
-    `Unauthenticated` if the claims belong to any other kind.
+    A delegated token is a short-lived token that can only call the functions it names. The `apikeys` service also signs
+    tokens for other purposes, and this function raises `Unauthenticated` if the claims come from one of those.
     """
     error = Unauthenticated("The assertion is not a delegated token.")
     if claims["sub"] != _ISSUING_SERVICE:

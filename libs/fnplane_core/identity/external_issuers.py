@@ -104,10 +104,11 @@ class TrustedIssuer(BaseModel):
 
 
 def _assign_clients_issuer(issuers: list[TrustedIssuer]) -> list[TrustedIssuer]:
-    """Decide which issuer has `clients` set, meaning that its tokens can belong to accounts' OAuth clients.
+    """Check the issuers' `clients` settings, and return the issuers with the default for that setting applied.
 
-    Raises `ValueError` if several issuers set it. If there is only one issuer, and it configures neither an account nor
-    groups, `clients` defaults to true.
+    `clients` means that an issuer's tokens can identify the OAuth clients that are registered with accounts. Only one
+    issuer may set it, so this raises `ValueError` if several do. It defaults to true if there is just one issuer, and
+    that issuer has neither `account` nor `groups` set.
     """
     if sum(it.clients for it in issuers) > 1:
         raise ValueError("only one issuer can have clients")
@@ -167,11 +168,12 @@ class ExternalIssuer(TokenIssuer):
         return Principal(claims["sub"], account, scopes, claims["exp"], generation=generation)
 
     async def account_of_client(self, subject: str) -> str | None:
-        """Return the account of the OAuth client whose id is `subject`, or None if there never was such a client.
+        """Return the account with which the OAuth client `subject` is registered, or None if it never was.
 
-        After None, the caller maps the token by the issuer's settings, possibly to the default account. That must never
-        happen to a current or former client. So this raises `Forbidden` if the client has been removed, or if the
-        subject is a client but this issuer is not configured to have clients.
+        `subject` is a token's `sub` claim. If the result is None, the token's account is chosen from the issuer's
+        settings instead, and may be the default account. A client's token must never gain access to an account that
+        way. So this method raises `Forbidden`, rather than returning None, in two cases: the client has been removed
+        from its account, or this issuer is not the one that is configured to issue clients' tokens.
         """
         account = await self._client_directory.account_of(subject) if self._client_directory else None
         if account is not None and not self._trusted.clients:

@@ -1,6 +1,7 @@
 """The format of API keys, and the two hashes that are used in place of a key.
 
-A key is stored and cached under its digest. Its reference identifies it in data that others may read.
+The digest is a hash of the key, under which the key is stored and cached. The reference is a hash of the digest. It
+identifies the key in data that others may read, such as a token's claims.
 """
 
 import hashlib
@@ -25,10 +26,10 @@ def digest_of(key: str) -> str:
 
 
 def reference_of(digest: str) -> str:
-    """Return an API key's reference, given the key's digest.
+    """Return an API key's reference: an identifier of the key that is safe to show to others.
 
-    The reference is a hash of the digest, so it reveals neither the key nor the digest. It identifies the key in data
-    that others may read, such as a token that the key requested.
+    `digest` is the hash under which the key is stored. The reference is a hash of that digest, so it reveals neither
+    the key nor the digest. It appears, for example, in a token that was obtained with the key.
     """
     return digest_of(digest)
 

@@ -12,10 +12,12 @@ from fnplane_contracts.scopes import Scope
 
 
 class CredentialSource(NamedTuple):
-    """The account, API key and issuer that a credential depends on. Revoking any of them invalidates it.
+    """The account, API key and issuer that a credential depends on.
 
-    A delegated token (a short-lived token that another credential requested) has the same source as the credential that
-    requested it.
+    The credential stops working if the account is deleted, the key is revoked or the issuer is no longer trusted.
+
+    A caller can use one credential to obtain a delegated token, a short-lived token for calling functions. That token
+    has the same source as the original credential, so the two stop working together.
     """
 
     account: str
@@ -40,9 +42,10 @@ class Principal:
     None for any other token, which may access everything in its account.
     """
     client_id: str = ""
-    """The `client_id` that was named when the caller's delegated token was requested.
+    """The `client_id` value in the request that created the caller's delegated token.
 
-    Empty if the caller did not authenticate with a delegated token.
+    A delegated token is a short-lived token for calling functions. This field is empty if the caller used any other
+    kind of credential.
     """
     generation: int = 0
     """The number of earlier accounts, now deleted, that had the same id as the caller's account.
@@ -50,19 +53,22 @@ class Principal:
     It keeps a deleted account's credentials from working for a new account that reuses the id.
     """
     key: str = ""
-    """The reference (an identifying hash) of the API key behind the caller, or empty if there is none.
+    """A hash that identifies the API key with which the caller authenticated, or empty if there is none.
 
-    For a delegated token, this is the key that requested the token.
+    If the caller used a delegated token (a short-lived token for calling functions), this identifies the key with which
+    that token was obtained.
     """
     issuer: str = ""
     """The external identity provider that issued the caller's token, or empty if there is none.
 
-    For a delegated token, this is the issuer of the token that requested it.
+    If the caller used a delegated token (a short-lived token for calling functions), this is the issuer of the original
+    token with which the delegated one was obtained.
     """
     parent: "Principal | None" = None
-    """For a delegated token that an API key requested, the principal of that key as it is now.
+    """The current identity and permissions of the API key with which the caller's delegated token was obtained.
 
-    The token may access only what the key may still access. None for other credentials.
+    A delegated token is a short-lived token for calling functions. It may access only what that key may still access.
+    This field is None unless the caller used a delegated token that came from an API key.
     """
 
     @property
@@ -111,14 +117,14 @@ class Principal:
             raise Forbidden(f"The resources of this {credential} do not cover {target}{hint}.")
 
     def refuse_uncovered(self, function_id: UUID, version_id: UUID | None, owner: str | None) -> None:
-        """Raise `Forbidden` if a function lookup failed because the caller's credential does not cover it.
+        """Raise `Forbidden` if a function was not found because the caller's credential may not access it.
 
-        A credential covers the functions in its list of resources. Call this after a lookup found nothing, and report
-        "not found" if it returns.
+        An API key or a delegated token can be limited to a list of functions. Call this method after a lookup on the
+        caller's behalf found nothing. If the method returns, that list was not the cause, so report "not found".
 
-        `owner` is the account that owns the function. Pass None if the function does not exist, and also if the
-        caller's account may not use it. The two cases then give the same response, so a caller cannot discover other
-        accounts' functions.
+        `owner` is the account that owns the function. Pass None if the function does not exist, and also if it belongs
+        to another account and is not shared with the caller's. Those two cases then give the same response, so a caller
+        cannot discover other accounts' functions.
         """
         if self.parent:
             for principal in (replace(self, parent=None), self.parent):
@@ -139,9 +145,10 @@ class AccountDirectory(Protocol):
     async def generation(self, id: str, issued_at: float | None = None) -> int | None:
         """Return an account's generation: the number of earlier accounts, now deleted, that had the same id.
 
-        Return None if the latest account with this id is deleted too. `issued_at` is the issue time of a token. If it
-        is given, also return None if an account with this id was deleted after that time, as the token may have been
-        meant for that account.
+        Return None if the latest account with this id is deleted too.
+
+        When checking a token, pass the token's issue time as `issued_at`. The result is then also None if an account
+        with this id was deleted after that time, because the token may have been issued for that deleted account.
         """
 
     async def account_of(self, client_id: str) -> str | None:

@@ -71,8 +71,8 @@ def verify(token: str, keys: KeySet, *, issuer: str, audience: str) -> Claims:
     """Verify a token and return its claims, or raise `Unauthenticated`.
 
     A token whose issue time (`iat`) is in the future is accepted, because clocks can jump or disagree. For the same
-    reason, the "not before" time (`nbf`) is ignored unless it is later than `iat`, which shows that the issuer meant to
-    delay the token's start.
+    reason, the "not before" time (`nbf`) is usually ignored. It is enforced only if it is later than `iat`, because the
+    issuer then meant to delay the token's start.
     """
     rules = jwt.JWTClaimsRegistry(
         leeway=_CLOCK_SKEW_SECONDS,

@@ -7,9 +7,10 @@ from starlette.types import Scope
 CLIENT = "client_connection"
 """The ASGI scope key of the `ClientConnection`. It is set only on a port that also serves HTTP/2."""
 UPGRADE = "websocket_upgrade"
-"""The ASGI scope key of a WebSocket handshake's `WebSocketUpgrade`.
+"""The ASGI scope key that marks a request as a WebSocket handshake. Its value is a `WebSocketUpgrade`.
 
-After a 101 response, the request and response bodies carry the connection's raw bytes.
+If the app answers such a request with status 101, the request and response bodies then carry the WebSocket connection's
+raw bytes.
 """
 ENDLESS, ENDLESS_HEADER = "endless_answer", "fnplane-endless"
 """The ASGI scope key and the response header that mark an endless response, such as a followed log.

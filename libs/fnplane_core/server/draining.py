@@ -25,7 +25,7 @@ class DrainState:
 
     def __init__(self, queue_seconds: float = 0) -> None:
         self.queue_seconds = queue_seconds
-        """For how many seconds after a graceful shutdown begins a queued call may still wait for an instance."""
+        """How many seconds queued function calls may keep waiting for an instance once a shutdown has begun."""
         self.begun = asyncio.Event()
         self.began_at = math.inf
         """When the drain began, on the monotonic clock."""
@@ -45,9 +45,10 @@ class DrainState:
 
     @contextmanager
     def not_waiting(self) -> Iterator[None]:
-        """Let a graceful shutdown proceed without waiting for the current request, during the block.
+        """Exclude the current request, during the `with` block, from those that a graceful shutdown waits for.
 
-        In return, the request must watch the `closing` event, and end itself when that is set.
+        The server may then close its ports while the request is still open. So the request must watch the `closing`
+        event, and finish as soon as that is set.
         """
         task = asyncio.current_task()
         self.not_awaited.add(task)

@@ -57,11 +57,13 @@ class Http1Connection(HttpToolsProtocol):
         return True  # Send every upgrade request to `handle_websocket_upgrade`.
 
     def handle_websocket_upgrade(self) -> None:
-        """Handle a request that has an `Upgrade` header: accept a WebSocket, and serve any other as plain HTTP.
+        """Handle a request that has an `Upgrade` header, whether it asks for WebSocket or for another protocol.
 
-        The parser skips the body of an upgrade request, so the request is parsed again without that header. Other
-        upgrades are ignored and not refused, because `curl --http2` and Java's HttpClient ask for one with every
-        request.
+        A WebSocket handshake is passed to the app. Any other upgrade is ignored, and the request is served as plain
+        HTTP/1.1. It is not refused, because `curl --http2` and Java's HttpClient ask for an upgrade with every request.
+
+        The HTTP parser skips the body of any request that has this header. So the request is parsed a second time, with
+        the header removed.
         """
         parser_error = sys.exception()  # The parser's exception gives the offset at which the headers end.
         if parser_error is None or self.scope["method"] == "CONNECT":
@@ -131,9 +133,10 @@ class Http1Connection(HttpToolsProtocol):
         return self.cycle is None or self.cycle.response_complete
 
     def _progress(self) -> object:
-        """Return a value that changes whenever the client sends or reads what the server is waiting for.
+        """Return a value by which to detect a stalled client: it stays the same while the client is stalled.
 
-        Return None if the server is not waiting for the client.
+        The value changes whenever the client sends data that the server is waiting for, or reads data that the server
+        is waiting to send. Return None if the server is not waiting for the client.
         """
         if unsent := self.transport.get_write_buffer_size():
             return "reading", unsent, self._write_resumes

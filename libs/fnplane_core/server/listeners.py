@@ -115,8 +115,9 @@ class _Server(uvicorn.Server):
     async def drain(self) -> None:
         """Wait for the open requests to finish, and cancel those that outlast the grace period.
 
-        If a lame duck period is configured, it comes before the wait. In that period the server works as usual, but
-        asks its clients to reconnect elsewhere. The ports keep accepting requests throughout.
+        If a lame duck period is configured, this method first lets that period pass. During it, the server works as
+        usual, but asks its clients to reconnect to another replica. The ports keep accepting requests until after this
+        method returns.
         """
         state = self.server_state
         if self._drain.begun.is_set():
@@ -136,9 +137,9 @@ class _Server(uvicorn.Server):
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
     def drain_connections(self) -> None:
-        """If a graceful shutdown has begun, close what would never end by itself, such as WebSockets.
+        """If a graceful shutdown has begun, close the connections that would never end, such as WebSockets.
 
-        The server calls this every second, so it also closes those that were opened after the shutdown began.
+        The server calls this every second, so connections that are opened during the shutdown are closed too.
         """
         for connection in list(self.server_state.connections) if self._drain.begun.is_set() else ():
             connection.drain()  # type: ignore[union-attr]  # All connections are fnplane's classes.
@@ -194,13 +195,13 @@ async def serving(
     http2: Http2Port | None = None,
     drain: DrainState | None = None,
 ) -> AsyncIterator[Callable[[], Awaitable[None]]]:
-    """Serve an app during the block, and then shut down gracefully.
+    """Serve an app during the `with` block, and then shut down gracefully.
 
-    The shutdown first keeps serving for `lame_duck` seconds, while it asks clients to reconnect elsewhere. It then
-    waits up to `grace` seconds for open requests, and closes the ports.
+    The shutdown has three steps. First, the server keeps serving for `lame_duck` seconds, while it asks clients to
+    reconnect elsewhere. Second, it waits up to `grace` seconds for open requests to finish. Third, it closes its ports.
 
-    The block receives a function that runs the two waits early and leaves the ports open. A process uses it if it must
-    stop other things between the waits and the closing of its ports.
+    The context manager yields an async function that runs only the first two steps. Call that function if something
+    else must be stopped after the requests have finished, but while the ports are still open.
 
     A client that stalls for `client_timeout` seconds is disconnected.
     """

@@ -41,9 +41,10 @@ def peer_uid(client: Address, server: Address) -> int | None:
 
 @contextmanager
 def reserving_ipv6_port(listener: socket.socket) -> Iterator[None]:
-    """Reserve an IPv4 listener's port on `::1` too, without accepting connections there.
+    """Bind an IPv4 listener's port on `::1` too, without accepting connections there.
 
-    Clients try `::1` first for `localhost`, so another user who listened there would receive their credentials.
+    This keeps other users of the machine from listening on that port. A client that connects to `localhost` tries `::1`
+    first, so it would send its credentials to whoever listened there.
     """
     host, port = listener.getsockname()[:2]
     with ExitStack() as stack:

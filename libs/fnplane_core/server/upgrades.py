@@ -72,7 +72,11 @@ class WebSocketUpgrade:
         self._is_running = False
 
     def begin(self, cycle: RequestResponseCycle) -> None:
-        """Take control of uvicorn's object for the handshake's request and response. Call this before the app runs."""
+        """Prepare the handshake's connection for use as a WebSocket. Call this before the ASGI app runs.
+
+        `cycle` is uvicorn's object for the handshake's request and response. This method keeps it for later use, stops
+        the connection from being reused for HTTP, and turns on TCP keepalive.
+        """
         self._cycle = cycle
         cycle.keep_alive = False
         # Use TCP keepalive: an idle WebSocket may stay open, but one whose client vanished must free its slot.

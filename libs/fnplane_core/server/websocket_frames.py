@@ -35,7 +35,10 @@ class FrameScanner:
         return not (self._header or self._payload_left)
 
     def scan(self, data: bytes, *, to_boundary: bool = False) -> int:
-        """Advance over `data`, or only to the next frame boundary, and return the number of bytes consumed."""
+        """Scan the next bytes of a WebSocket's stream, and return how many bytes of `data` were consumed.
+
+        Normally all of `data` is consumed. With `to_boundary`, the scan stops at the end of the current frame.
+        """
         carried = len(self._header)
         data, self._header = self._header + data, b""
         offset, size = self._payload_left, len(data)

@@ -22,10 +22,10 @@ API_ROOTS = {"api": "/v2/nvcf", "tasks": "/v1/nvct"}
 On an admin route, `/accounts/{ncaId}` follows the prefix and names the account that an admin acts for.
 """
 SCOPES_EXTENSION = "x-scopes"
-"""The OpenAPI extension that lists an operation's scopes. A caller needs any one of them.
+"""The name of the OpenAPI extension field that lists the scopes which allow a caller to use a route.
 
-An operation without this extension is not authorized by scopes. It therefore has no admin route (a variant with which
-an admin acts for another account).
+A caller needs any one of the listed scopes. Only routes that have this field get an admin variant, with which an admin
+calls the route for another account.
 """
 OPERATION_ID_SUFFIX = "_for_account"
 """The suffix of the OpenAPI `operationId` of a route's admin variant, which acts for another account."""
@@ -43,10 +43,10 @@ class AdminRoute:
     """The path as the client sent it, before it was rewritten."""
 
     def acting_principal(self, admin: Principal) -> Principal:
-        """Return the identity with which an admin's request runs in the account that the admin acts for.
+        """Return the identity and scopes with which an admin's request runs when it acts for another account.
 
-        For each scope `admin:X` that the admin holds, the result has the scope `X`. The admin's ordinary account scopes
-        are removed, because they apply only to the admin's own account.
+        For each scope `admin:X` that the admin holds, the result has the scope `X` in that account. Scopes that the
+        admin holds for their own account are left out, because they give no rights in another account.
         """
         admin_scopes = {
             scope.removeprefix(ADMIN_SCOPE_PREFIX) for scope in admin.scopes if scope.startswith(ADMIN_SCOPE_PREFIX)

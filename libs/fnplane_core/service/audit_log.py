@@ -26,10 +26,11 @@ class AuditRow(Record):
 
 
 class AuditHour(Record):
-    """Records that an account has audit entries in one hour, so that a reader knows which hours to query.
+    """An index row which records that an account has audit entries in a particular hour.
 
-    This row is written before the entry itself. A crash between the two writes therefore hides no entry, and at worst
-    makes a reader query an empty hour.
+    Code that reads the audit log uses these rows to know which hours to query. The index row is written before the
+    audit entry. A crash between the two writes therefore cannot hide an entry. At worst, a reader queries an hour that
+    has none.
     """
 
     table_name = "audit_hour"
@@ -41,9 +42,10 @@ class AuditHour(Record):
 
 
 AUDIT_RECORDS = (AuditRow, AuditHour)
-"""The audit log's record types.
+"""The record classes in which the audit log is stored.
 
-Adding them to a service's schema turns on auditing of that service's management requests that change something.
+A service turns on auditing by adding these classes to its database schema. Its management requests that change
+something are then written to the audit log.
 """
 
 

@@ -1,10 +1,11 @@
-"""Writes management requests to the audit log.
+"""Writes an audit log entry for each management request that changes something.
 
-The entry is stored before the route runs, so a change that cannot be audited is not made. The outcome is added
-afterwards.
+The entry is stored before the route runs. If it cannot be stored, the request fails, so no change goes unrecorded. The
+outcome is added to the entry afterwards.
 
-The entry always goes into the log of the sender's own account, so the sender cannot hide it by naming another account.
-If the request acts for another account, the entry goes into that account's log too.
+Each account has its own log. The entry always goes into the log of the caller's own account, so a caller cannot hide a
+request by naming another account in it. If the request acts for another account, the entry goes into that account's log
+too.
 """
 
 import json
@@ -43,8 +44,9 @@ Such routes only call functions or read data, even when their HTTP method is POS
 ACTED_FOR = "fnplane.acted_for"
 """The ASGI scope key under which a route handler can name the account that its request affected.
 
-The audit entry is then also added to that account's log. A handler uses this if it learns the account only by making
-its change, as when it terminates an instance by id.
+The request's audit entry is then also added to that account's log. A handler needs this if the request does not name
+the account. For example, a request to terminate an instance gives only the instance's id, and the handler learns the
+owner while terminating it.
 """
 
 AUDIT_OPTIONAL = "fnplane.only_signs_in"
@@ -128,10 +130,10 @@ def _describe_credential(request: Request) -> str:
 
 
 def _account_acted_for(request: Request, caller: Principal) -> str:
-    """Return the account that a request acts for, whose audit log gets an entry for it.
+    """Return the account that a request acts for, so that the request is recorded in that account's audit log.
 
-    An account that the request names counts only if the caller may act for it. Otherwise anyone could add entries to
-    another account's log.
+    That is the caller's own account, unless the request names another account and the caller is allowed to act for it.
+    Without that second condition, anyone could add entries to another account's log just by naming the account.
     """
     if admin_route := admin_route_of(request.scope):
         return admin_route.account

@@ -55,7 +55,10 @@ def _is_container(value: object) -> bool:
 
 
 class JsonRequest(Request):
-    """A request whose body is parsed as JSON whatever its `Content-Type`, as `curl -d` labels JSON as a form."""
+    """A request whose body is parsed as JSON, whatever its `Content-Type` header says.
+
+    The header is ignored because `curl -d` labels every body as a form by default, even if it is JSON.
+    """
 
     def __init__(self, request: Request, body: bytes, max_depth: int) -> None:
         MutableHeaders(scope=request.scope)["content-type"] = "application/json"

@@ -21,9 +21,10 @@ class ChartAdmission:
     ess: EssClient
 
     async def admit(self, account: str, chart: Chart, port: int = 0, values: Values | None = None) -> Chart:
-        """Validate a Helm chart, and return a copy that lists the registries which its images come from.
+        """Validate a Helm chart, and return a copy of `chart` that lists the registries of the chart's images.
 
-        `values` override the chart's configured Helm values. Raises `Invalid` with the validation errors.
+        `values` are Helm values that override those which the user configured. If the chart is not valid, raise
+        `Invalid` with the validation errors.
         """
         request = ChartValidationRequest.for_chart(
             chart, port, await self._read_credentials(chart_secrets_path(account, host_of(chart.url)))

@@ -93,10 +93,10 @@ def _collect_models(annotation: Any, models: set[type]) -> None:
 
 
 def _model_of(key: str, schema: dict[str, Any], models: set[type]) -> type | None:
-    """Return the model that an OpenAPI schema was generated from, or None.
+    """Return the class in `models` from which an OpenAPI schema was generated, or None.
 
-    Models are matched by the schema's title. If several models have that name, pydantic puts the model's module at the
-    start of the schema's `key`, which then decides.
+    The schema's title is the class's name. If several classes have that name, the module decides between them. In that
+    case pydantic has put the module's name at the start of `key`, the schema's name in the OpenAPI document.
     """
     named = [model for model in models if model.__name__ == schema.get("title")]
     if len(named) > 1:

@@ -85,8 +85,9 @@ def requires(*any_of: Scope, outlives_account: bool = False) -> Any:
 
     Use it as `Annotated[Principal, requires(...)]`, or in a route's `dependencies`.
 
-    An admin can call the route for another account, under `/accounts/{ncaId}`. That normally gives 404 if the account
-    was deleted or never existed. Set `outlives_account` to allow it for such accounts too.
+    An admin can call the route for another account, under `/accounts/{ncaId}`. Such a request normally gets 404 if that
+    account was deleted or never existed. Set `outlives_account` to skip that check, on a route whose data remains after
+    an account is deleted, such as the audit log.
     """
     return Depends(ScopeGuard(*any_of, outlives_account=outlives_account))
 

@@ -63,10 +63,10 @@ class LogTarget:
     account: str
     version_id: UUID
     is_over: Callable[[Principal], Awaitable[bool]]
-    """A function that returns whether the log has ended, so that a client can stop following it.
+    """An async function that returns whether the log has ended, so that the response which follows it can end.
 
-    It is called periodically with the caller, who is authenticated again each time. It raises if that caller may no
-    longer read the log.
+    It is called periodically while a client follows the log. Its argument is that client's identity, freshly
+    authenticated each time. The function raises an error if the client may no longer read the log.
     """
 
 

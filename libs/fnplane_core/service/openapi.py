@@ -47,7 +47,11 @@ def install(app: FastAPI) -> None:
 
 
 def _correct_document(document: dict[str, Any]) -> None:
-    """Replace FastAPI's 422 responses with problem documents, and make nullable fields optional, in place."""
+    """Correct, in place, two things that FastAPI's generated OpenAPI document gets wrong for fnplane.
+
+    FastAPI's 422 validation responses are replaced with fnplane's own error format, the problem document. Nullable
+    fields are marked as optional, because responses omit a field whose value is null.
+    """
     schemas = document["components"]["schemas"]
     for operations in document["paths"].values():
         for operation in operations.values():

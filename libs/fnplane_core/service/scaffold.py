@@ -92,9 +92,10 @@ class Wiring:
     http: httpx.AsyncClient
     """A client that reaches another service at `http://<service name>`, and any other host as usual."""
     control_plane_stopping: asyncio.Event = field(default_factory=asyncio.Event)
-    """An event that `fnplane up` sets just before it stops its built-in agent.
+    """An event that `fnplane up` sets during its shutdown, just before it stops its built-in agent.
 
-    It tells the services in that process that the whole control plane is stopping, and not only the agent.
+    The event tells the agent and the services that they are all stopping together. Without it, the agent would announce
+    that its cluster is going away, as it does when it stops alone.
     """
     disks: Sequence[Path] = ()
     """The directories that must have free space for the service to be ready."""
@@ -164,8 +165,10 @@ class Service(AsyncExitStack):
     ) -> Authenticator:
         """Return an authenticator that drops cached credentials when the bus reports that they have changed.
 
-        An API key has separate permissions for each service, and `namespace` selects the service. `keys` is a function
-        that returns the public keys for verifying tokens. By default they are fetched from `apikeys`.
+        An API key has a separate set of permissions for each service, and `namespace` says which set applies here.
+
+        `keys` is a function that returns the public keys for verifying tokens. By default those public keys are fetched
+        from the `apikeys` service.
         """
         http, settings = self._wiring.http, self._settings
         issuer = TokenIssuer(tokens.ISSUER, tokens.AUDIENCE, keys or ApiKeysClient(http).signing_keys)

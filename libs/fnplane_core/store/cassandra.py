@@ -3,10 +3,13 @@
 Every write is conditional (a lightweight transaction), because Cassandra does not order conditional writes correctly
 against plain ones.
 
-A row counts as absent once the time in its `KEEP_UNTIL` column has passed. Cassandra's TTL counts only whole seconds,
-so it serves only to free the space a moment later. All cells of a row are written with the same TTL, so that no part of
-the row outlives the rest. For the same reason, rows are written with UPDATE and never with INSERT, which would leave a
-hidden row marker with its own TTL.
+A row can have an expiry time, in its `KEEP_UNTIL` column, and counts as absent once that time has passed. Cassandra's
+own TTL is too coarse to decide this, because it counts whole seconds. A TTL is set only to free the row's space a
+moment later.
+
+All cells of a row are written with the same TTL, so that no part of the row outlives the rest. For the same reason,
+rows are written with UPDATE and never with INSERT. An INSERT adds a hidden marker cell to the row, and later updates
+would not change that cell's TTL.
 """
 
 import asyncio
@@ -62,9 +65,10 @@ _TYPES = {
 
 
 class _Condition(NamedTuple):
-    """The IF clause of a write, which checks the row's revision and its expiry time.
+    """The IF clause of a conditional write, which checks the row's revision and its expiry time.
 
-    A live row has either no expiry time or one in the future. CQL has no OR, so each case needs its own condition.
+    A row that has not expired has either no expiry time or one in the future. CQL has no OR, so one clause can test
+    only one of these cases. A write may therefore have to be tried with each clause in turn.
     """
 
     revision: Cell
@@ -250,10 +254,12 @@ class CassandraStore:
         return await self._session.run(cql, changes_schema=True)
 
     async def _newer_cells(self, layout: TableLayout, key: Key, revision: str) -> Row | None:
-        """Read the cells of a row that are in columns which a newer fnplane release has added.
+        """Read a row's values in the columns that a newer fnplane release has added, and this one does not know.
 
-        All cells of a row must share one TTL, so a write that sets the TTL must rewrite these cells too. Returns None
-        if the row is no longer at `revision`.
+        The caller writes these values back unchanged when it updates the row's TTL. Cassandra keeps a TTL for each
+        cell, so they would otherwise expire at a different time from the rest of the row.
+
+        Return None if the row has changed, so that its revision is no longer `revision`.
         """
         newer = sorted(await self.columns(layout) - layout.columns.keys())
         if not newer:
@@ -306,7 +312,8 @@ class CassandraStore:
         After a timeout, the write is sent again. The second attempt either applies, or fails its condition and returns
         the row's current revision. That revision shows whether the first attempt had applied.
 
-        A timeout need not mean an outage: with several nodes, a write can time out just because it races with another.
+        A retry is worthwhile because a timeout need not mean an outage. With several nodes, a write can time out just
+        because it races with another write.
         """
         deadline = time.monotonic() + _WRITE_SECONDS
         unknown_outcome: UnknownOutcome | None = None

@@ -26,10 +26,10 @@ _DEFAULT_REPLICAS = 3
 _CHECK_SECONDS = 600
 _SIMPLE_FACTOR = "replication_factor"
 _MARKED_TABLE, _FILLING_COMMENT = "schema_version", "A new replica is being filled."
-"""The table, present in every keyspace, and the table comment that mark a new replica as not yet filled.
+"""A table, and the comment that is set on it while a keyspace's new replica may still lack rows.
 
-The comment is set before a replica is added, and cleared once all rows have been copied to it. If a process is
-interrupted in between, another process sees the comment and finishes the copying.
+Every keyspace has this table. The comment is set before a replica is added, and cleared once all rows have been copied
+to that replica. If a process is interrupted in between, another process sees the comment and finishes the copying.
 """
 
 

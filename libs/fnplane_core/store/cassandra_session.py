@@ -158,10 +158,11 @@ class CassandraSession:
 
     @asynccontextmanager
     async def acquire(self, lock: asyncio.Lock | asyncio.Semaphore) -> AsyncIterator[None]:
-        """Hold a lock or semaphore during the block, unless Cassandra stopped responding while waiting for it.
+        """Hold a lock or semaphore during the `with` block, but fail fast if Cassandra is down.
 
-        In that case, raise `Unavailable`. Otherwise every waiting task would send its request and time out in turn, and
-        the last task would wait for the sum of all those timeouts.
+        Raise `Unavailable` if another request found Cassandra unresponsive while this task was waiting for the lock.
+        Without this check, each waiting task would send its own request and time out in turn. The last task would then
+        wait for the sum of all those timeouts.
         """
         arrived_at = time.monotonic()
         async with lock:

@@ -27,9 +27,11 @@ class ExpiryClock:
         self._wall = wall
         self._uptime = uptime
         self._offsets: deque[tuple[float, float]] = deque()
-        """Recent readings, each a pair: the wall clock minus the uptime, and the uptime when that was last seen.
+        """The last day's readings of the wall clock's offset from the machine's uptime.
 
-        Both values increase along the queue, so the first pair holds the smallest offset of the last day.
+        The offset is the wall time minus the uptime, so it changes only when the wall clock jumps or drifts. Each item
+        is a pair: an offset, and the uptime at which it was last seen. A new reading removes all larger offsets, so the
+        first item holds the smallest offset of the last day. Using that offset cancels any forward jump since then.
         """
         self.now()
 
@@ -45,11 +47,13 @@ class ExpiryClock:
         return as_stored(datetime.fromtimestamp(wall - (offset - offsets[0][0]), UTC))
 
     def for_reuse(self) -> datetime:
-        """Return the time by which a row must have expired before a new row may take its key.
+        """Return the current time for deciding whether an insert may overwrite an expired row with the same key.
 
-        This is the system's wall time, but at most one day ahead of `now`. `now` ignores a forward jump of the clock
-        for a day. Using it here would block inserts after a clock was rightly set forward: readers would see a row as
-        expired, while its key stayed taken.
+        This is the system's wall time, but at most one day ahead of the `now` method.
+
+        `now` itself is unsuitable, because it lags for a day after the system's clock jumps forward, even if the jump
+        was a correction. Readers use the system's clock. They would see a row as expired and absent, while an insert
+        with that row's key would still fail.
         """
         wall = as_stored(datetime.fromtimestamp(self._wall(), UTC))
         return min(wall, self.now() + timedelta(seconds=_HOLD_SECONDS))

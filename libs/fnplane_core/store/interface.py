@@ -32,7 +32,11 @@ class ColumnType(Enum):
 
 @dataclass(frozen=True, eq=False)
 class TableLayout:
-    """The name, columns and keys of one table. The columns always include `REVISION` and `KEEP_UNTIL`."""
+    """The name, columns and keys of one database table.
+
+    Every table has two standard columns. `REVISION` changes with each write of a row, and `KEEP_UNTIL` holds the row's
+    expiry time.
+    """
 
     keyspace: str
     name: str
@@ -45,9 +49,10 @@ class TableLayout:
         return self.partition_key + self.clustering_key
 
     def page_rows(self, prefix: Key) -> int:
-        """Return the page size for a read.
+        """Return how many rows to fetch in each page when reading the rows whose key begins with `prefix`.
 
-        Bytes columns can be large, so a full scan of a table that has one uses small pages.
+        An empty `prefix` reads the whole table. Such a read uses smaller pages if the table has a column of bytes,
+        because those values can be large.
         """
         return _LARGE_PAGE_ROWS if not prefix and ColumnType.BYTES in self.columns.values() else PAGE_ROWS
 

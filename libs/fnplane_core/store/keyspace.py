@@ -21,7 +21,10 @@ class Migration:
     adds: tuple[type[Record], ...]
     """The record types that are new, or that have new fields."""
     oldest_code: int = 1
-    """The oldest release that may use the store after this migration, given as that release's schema version."""
+    """The lowest schema version that a release must support to use the store after this migration.
+
+    A release whose own schema version is lower refuses to use the store.
+    """
     backfill: Callable[["Keyspace"], Awaitable[None]] | None = None
     """A function that fills in existing rows, after the tables have been created or extended."""
 

@@ -94,11 +94,13 @@ class Quota:
     async def admitting(
         self, account: str, id: str, use: QuotaUse, limit: int, list_stored: Callable[[], Awaitable[set[str]]]
     ) -> AsyncIterator[None]:
-        """Reserve one unit of a quota while the block stores a new resource. Raise `Invalid` if the quota is full.
+        """Check an account's quota, and reserve one unit of it while the `with` block stores a new resource.
 
-        `list_stored` returns the ids of the account's existing resources. They count towards `limit`, together with the
-        resources that are being created right now. The reservation ends with the block, so nothing has to be released
-        when the resource is deleted.
+        Raise `Invalid` if the quota is full. Two things count towards `limit`: the account's stored resources, whose
+        ids `list_stored` returns, and the reservations of resources that are being created right now.
+
+        The reservation ends with the block, because by then the new resource is counted among the stored ones. So
+        nothing has to be released when the resource is later deleted.
         """
         async with self.tracking_creation(account, id, use) as in_progress:
             if len(await list_stored() | in_progress.keys()) > limit:
@@ -107,11 +109,13 @@ class Quota:
 
     @asynccontextmanager
     async def tracking_creation(self, account: str, id: str, use: QuotaUse) -> AsyncIterator[dict[str, QuotaUse]]:
-        """Record that a resource is being created during the block, and yield all such records of the account.
+        """Mark a resource as being created during the `with` block, so that concurrent requests can count it.
 
-        The yielded mapping is keyed by resource id, and includes this resource. To count the account's resources, the
-        block must then list the stored ones. The resource of every earlier request is either in the mapping or in that
-        list, so none is missed. A record that a crash leaves behind expires after a minute.
+        Yield the marks of all the resources that the account is creating now, including this one, by resource id. To
+        check a quota, the block should list the account's stored resources and add the yielded ones. This misses
+        nothing, because every earlier request has either stored its resource or still has its mark.
+
+        If a process crashes inside the block, its mark expires after a minute.
         """
 
         def join(ledger: QuotaLedger | None) -> QuotaLedger:

@@ -13,9 +13,10 @@ from sqlmodel import SQLModel
 from fnplane_core.store.interface import ColumnType, Key, Row, TableLayout
 
 BUCKETS = range(16)
-"""The numbers of all buckets, which are the fixed partitions that `bucket_of` spreads a table's rows over.
+"""All the bucket numbers that `bucket_of` can return.
 
-To list such a table, list the partition of each bucket.
+Some tables use a bucket number as their partition key, which spreads their rows over a fixed set of partitions. To read
+such a table in full, query each of these buckets.
 """
 
 _COLUMN_TYPES: dict[Any, ColumnType] = {

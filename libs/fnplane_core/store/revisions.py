@@ -2,9 +2,11 @@
 
 A revision has two parts: a new random string, and the random string of the revision that it replaced.
 
-A counter would not do. It would restart when a row is deleted and created again, so a writer with an outdated copy
-could match it. The second part helps a writer whose write got no response: the writer can recognize that its write
-applied, even if someone else has written the row once since.
+The first part is random rather than a counter, because a counter would restart when a row is deleted and created again.
+A writer that had read the old row could then match the new row's revision, and overwrite it.
+
+The second part helps a writer that got no response to its write. If it finds its own random string in either part of
+the row's revision, its write applied. This works even if someone else has written the row once since.
 """
 
 import secrets

@@ -118,9 +118,9 @@ class CachedProjection(Generic[R, V]):
         """The results of the last listing, by row revision."""
 
     async def list(self, partitions: Iterable[Key]) -> list[V]:
-        """Return the result of the `project` function for each record in the given partitions.
+        """Return the result of `project`, the function given to the constructor, for each record in `partitions`.
 
-        The empty partition key `()` stands for the whole table.
+        Each item of `partitions` is a partition key. The empty key `()` stands for the whole table.
         """
         await self._table._ensure_migrated()
         by_revision: dict[Cell, V] = {}

@@ -59,8 +59,11 @@ class Keyring:
     ) -> KeyringKey:
         """Add a new key, which becomes the current key after the delay `lead`, and return it.
 
-        Old keys that stopped being current more than `keep_replaced` ago are dropped. If the newest existing key is
-        younger than `if_older_than`, nothing changes and that key is returned.
+        `keep_replaced` is how long to keep an old key after a newer one has replaced it. Keys that were replaced longer
+        ago are deleted.
+
+        If `if_older_than` is given, the rotation happens only if the newest existing key is at least that old.
+        Otherwise nothing changes, and that existing key is returned.
         """
         while True:
             entry, now = await self._entry(), self._clock()

@@ -169,8 +169,9 @@ class OpenBaoVault:
     async def _is_absent(self, response: _VaultResponse) -> bool:
         """Return whether a response means that the requested vault entry does not exist.
 
-        A 404 can have other causes, such as a missing KV engine. Those must not count, because a caller that believes
-        its cryptographic key to be missing generates a new one.
+        Not every 404 means that. OpenBao also responds with 404 if, for example, its key-value engine is not mounted.
+        Mistaking such a 404 for a missing entry would be harmful: a service that believes its cryptographic key to be
+        missing generates a new one.
         """
         if response.status != 404:
             return False
@@ -208,7 +209,8 @@ class OpenBaoVault:
     async def _renew(self) -> None:
         """Renew the OpenBao token if half of its lifetime has passed.
 
-        Log in again instead if the renewal fails, or grants a shorter lifetime than before.
+        If the renewal fails, log in again to get a new token. Do the same if the renewal grants a shorter lifetime than
+        before, which means that the token is near its maximum lifetime.
         """
         lease = self._lease
         if lease and time.monotonic() < lease.renew_at:

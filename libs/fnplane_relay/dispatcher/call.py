@@ -32,7 +32,10 @@ class CallPool(Protocol):
     """The operations that a call needs from the worker pool that holds it."""
 
     def extend_body(self, call: "Call", body: bytes) -> bool:
-        """Append to a queued call's body. Return False, and append nothing, if the queue has no room for it."""
+        """Append more of the request body to a call that is still queued, and return whether that succeeded.
+
+        If the queue's limit on bytes would be exceeded, append nothing and return False.
+        """
 
     def finish(self, call: "Call") -> None:
         """Remove a call from the pool."""
@@ -63,13 +66,14 @@ class Call(CallStream):
         self.rank = (priority, 0, self.arrived, self.request_id)
         """The call's sort key in the queue: its priority, its round, its arrival time and its request id.
 
-        Rounds make accounts take turns. An account's successive calls get successive round numbers, so each round has
-        at most one call from each account.
+        The round is a number that makes accounts take turns. An account's successive calls get successive round
+        numbers. Sorting by round therefore serves one call from each account before a second call from any of them.
         """
         self.buffered_bytes = 0
-        """The bytes of the request body that are buffered for this call outside its first chunk.
+        """How many bytes of the request body have been read from the client, but are not in the first chunk.
 
-        The code that reads from the client holds these bytes, but they count towards the queue's limit on memory.
+        The code that reads from the client buffers these bytes while the call is queued. They are recorded here so that
+        they count towards the queue's limit on memory.
         """
         self.pool: CallPool | None = None
         self.worker: WorkerAddress | None = None
@@ -77,10 +81,11 @@ class Call(CallStream):
         self.policy: BalancingPolicy | None = None
         self.failed_connects = 0
         self.on_slow: Callable[[], None] | None = None
-        """A callback that runs once, when the call has to queue or is still running at the next timer tick.
+        """A callback that runs once if the call is not answered quickly.
 
-        The code that serves the client uses it to start watching for a disconnect. Calls that finish sooner avoid the
-        cost of that watch.
+        It runs when the call has to wait in the queue, or is still running at the dispatcher's next timer tick. The
+        code that serves the client then starts watching for the client to disconnect. That watch has a cost, which
+        quick calls avoid.
         """
 
     @cached_property
@@ -103,8 +108,9 @@ class Call(CallStream):
     async def write(self, body: bytes, end: bool, trailers: Headers | None = None) -> None:
         """Send part of the request body to the worker.
 
-        A queued call has no worker yet. Its data is appended to the request's first chunk, as long as it fits, and goes
-        out with that chunk later. So the writer can keep reading from the client while the call waits.
+        A queued call has no worker yet. In that case the data is added to the first chunk of the request, which is sent
+        when the call gets a worker. This lets the caller keep reading from the client while the call is queued. If the
+        data does not fit in that chunk, this method waits for a worker.
         """
         fits = len(self.request.body) + len(body) <= CHUNK_BYTES and not trailers
         while fits and self.pool and not self._credit:  # Until the worker gives credit, it may still refuse the call.

@@ -75,9 +75,10 @@ class Dispatcher:
     async def available_workers(self, versions: list[str]) -> list[WorkerState]:
         """Return the workers of these function versions that accept calls.
 
-        If a version has had no recent calls, its workers have not been heard from and count as unresponsive. So this
-        method first asks them for their status, and waits briefly for the replies. Otherwise a caller that chooses
-        between versions would never choose an idle one.
+        The dispatcher stops checking on a version's workers while the version has no calls, and those workers then
+        count as unresponsive. So this method first asks them for their status, and waits briefly for the replies.
+        Otherwise an idle version would seem to have no workers, and code that chooses between versions would never
+        choose it.
         """
         pools = [self.pools[version] for version in versions if version in self.pools]
         for pool in pools:
@@ -113,7 +114,11 @@ class Dispatcher:
         return pool
 
     def _tick(self, ticks: int) -> None:
-        """Run one timer tick. Every `_TICKS_PER_HEARTBEAT` ticks, also send heartbeats and drop long-idle pools."""
+        """Do the dispatcher's periodic work: fail overdue calls, check the bus and report the load.
+
+        Every `_TICKS_PER_HEARTBEAT` ticks, also send heartbeats to the workers, and forget the worker pools of function
+        versions that have long had no calls.
+        """
         now = time.monotonic()
         heartbeats, phase = divmod(ticks, _TICKS_PER_HEARTBEAT)
         busy_pools = [pool for pool in self.pools.values() if pool.calls]
@@ -132,7 +137,10 @@ class Dispatcher:
                 del self.pools[version]
 
     def _check_bus(self, now: float) -> None:
-        """Fail all queued calls if the bus has been down too long. They survive a brief restart of the bus."""
+        """Fail all queued calls if the message bus has been down for too long.
+
+        During a shorter outage, such as a restart of the bus, the calls stay queued.
+        """
         try:
             self._bus.check()
             self._bus_up_at = now

@@ -26,9 +26,9 @@ from fnplane_relay.protocol.subjects import ANY_WORKER, WorkerAddress
 class CallRefused(Exception):
     """Raised when a request for one specific worker did not reach the function, and so can be sent again.
 
-    The request is either a poll that the function itself must answer, or a call in a sticky session (which keeps a
-    client's calls on one instance). Such a poll is refused if the worker has no capacity for it. A session's call is
-    refused if the session has ended or its instance is gone.
+    This happens in two cases. A poll that the function itself must answer is refused if the worker has no capacity for
+    it. A call in a sticky session (which keeps a client's calls on one instance) is refused if the session has ended or
+    its instance is gone.
     """
 
 
@@ -83,8 +83,8 @@ class Poll(CallStream):
 class PollClient:
     """Sends polls for slow calls' results to workers, and receives the responses.
 
-    On the bus, this client uses a different name from the dispatcher in the same process. The dispatcher therefore
-    never sees the polls, and does not count them as calls that occupy a worker.
+    This client has its own address on the bus, separate from that of the dispatcher in the same process. The dispatcher
+    therefore never sees the polls, and does not count them as calls that use a worker's capacity.
     """
 
     def __init__(self, bus: Bus) -> None:

@@ -32,14 +32,16 @@ class WorkerPool:
         self.worker_states: dict[WorkerAddress, WorkerState] = {}
         self.used_at = time.monotonic()
         self._first_probe_until = self.used_at + _FIRST_PROBE_SECONDS
-        """The time until which a new pool waits for its workers to report their status.
+        """The time until which this pool, when newly created, waits for workers to report their status.
 
-        Until then, calls that have a balancing policy stay queued, so that the policy can choose among all the workers.
+        Some calls have a balancing policy, an object that chooses their worker. Those calls stay queued until this
+        time, so that the policy chooses among all the workers and not just the first to reply.
         """
         self._reprobe_until = 0.0
-        """The time until which a pool that has been idle waits for its known workers to report their status again.
+        """The time until which this pool, after being idle, waits for its known workers to report their status.
 
-        Calls that have a balancing policy stay queued until all those workers have reported, or until this time.
+        Some calls have a balancing policy, an object that chooses their worker. Those calls stay queued until all known
+        workers have reported, or until this time, so that the policy can choose among all of them.
         """
         self._active_until = 0.0
         self._timer: asyncio.TimerHandle | None = None
@@ -79,8 +81,8 @@ class WorkerPool:
     def keep_active(self) -> None:
         """Keep the workers' status up to date for the next two heartbeat intervals, even without calls.
 
-        An idle pool normally stops asking its workers for their status. Unlike a real call, this adds nothing to the
-        reported load.
+        A pool normally stops asking its workers for their status while it has no calls. This method makes it keep
+        asking, but does not count as a call in the load that the pool reports.
         """
         self._probe_if_idle()
         self.used_at = time.monotonic()
@@ -154,8 +156,8 @@ class WorkerPool:
     def tick(self, now: float) -> None:
         """Do the pool's periodic work on calls.
 
-        Fail the calls that are overdue, and run the `on_slow` callback of the others. If any call is queued, ask the
-        workers for their status.
+        Fail the calls that are overdue. For each remaining call, run its `on_slow` callback, which tells the code that
+        serves the client that the call is taking a while. If any call is queued, ask the workers for their status.
         """
         overdue = [call for call in self.calls.values() if call.is_overdue(now)]
         # Close queued calls first, so that none takes a slot that an overdue running call frees.
@@ -213,8 +215,8 @@ class WorkerPool:
     def _dispatch(self) -> None:
         """Send queued calls to the workers that appear to have a free slot (capacity for one more call).
 
-        If calls remain queued, ask each full worker that other dispatchers also use to reserve its next free slot for
-        this dispatcher.
+        Other dispatchers may be using the same workers, and could take each slot as it becomes free. So if calls remain
+        queued, ask each full worker that is shared in this way to reserve its next free slot for this dispatcher.
         """
         calls, position = self.queue.calls, self._scan(0, _MAX_SKIPPED)
         if position == _MAX_SKIPPED:  # Scan the rest of the queue one slice per pass, to bound the cost of a pass.
@@ -230,8 +232,8 @@ class WorkerPool:
     def _scan(self, position: int, end: int) -> int:
         """Send the queued calls from index `position` up to `end` to workers, while any worker has capacity.
 
-        A call stays queued if its balancing policy chooses no worker, or a fully busy one. Return the index at which
-        the scan stopped.
+        A call may have a balancing policy, an object that chooses its worker. If the policy chooses no worker or a
+        fully busy one, the call is skipped and stays queued. Return the index at which the scan stopped.
         """
         calls = self.queue.calls
         while position < len(calls) and position < end and (best := self._worker_with_most_free_slots()):
@@ -243,9 +245,10 @@ class WorkerPool:
         return position
 
     def _redispatch(self) -> None:
-        """Try again, on a timer, to send the calls that their balancing policies kept in the queue.
+        """Try again to send the queued calls that are waiting for a particular worker. A timer calls this.
 
-        A policy may settle for a different worker once its call has waited longer.
+        A call's balancing policy can keep it queued for a preferred worker, even though other workers are free. The
+        policy may accept another worker once the call has waited longer.
         """
         self._timer = None
         self._dispatch()

@@ -54,9 +54,10 @@ class QueueLimits:
     def make_room(self, call: Call) -> None:
         """Evict queued calls until a new call fits within the limit on queued bytes.
 
-        Each eviction takes the newest call of the account that has the most bytes queued. An account loses calls only
-        if it has more bytes queued than the new call's account would have, counting the new call. If that cannot free
-        enough bytes, raise `Overloaded` and evict nothing.
+        Each eviction removes the newest call of the account that has the most bytes queued. For fairness, first
+        consider how many bytes the new call's own account would have queued, including the new call. Only accounts that
+        have more than that lose calls. If evicting from those accounts cannot free enough bytes, raise `Overloaded` and
+        evict nothing.
         """
         needed = self.held_bytes + call.size - self.bytes
         if needed <= 0:
@@ -86,9 +87,12 @@ class FairQueue:
         self._rounds: dict[int, int] = {}
         """The number of the round that is being served, for each priority.
 
-        Accounts take turns in rounds, and a newly arriving account joins the round after the current one. If all
-        priorities shared one counter, calls of a higher priority would keep advancing it. At a lower priority, a new
-        account's call would then land behind every call that already waits there.
+        Calls of equal priority are served in numbered rounds, with one call from each account in a round. An account
+        that has nothing queued joins the round after the current one.
+
+        Each priority needs its own counter. High-priority calls would keep advancing a shared counter while
+        low-priority calls waited. A newly arriving account's low-priority call would then get a late round, and wait
+        behind all those calls instead of taking turns with them.
         """
         self._last_rounds: dict[tuple[int, str], int] = {}
 
@@ -96,7 +100,10 @@ class FairQueue:
         return iter(self.calls.copy())
 
     def add(self, call: Call) -> None:
-        """Queue a new call, in the round-robin round after that of its account's previous call.
+        """Queue a new call, in a place that makes accounts take turns.
+
+        Calls of equal priority are served in numbered rounds. The new call goes into the round after that of its
+        account's previous call.
 
         Raises `Overloaded` if the queue is full and no other call can be evicted.
         """
@@ -121,7 +128,8 @@ class FairQueue:
     def take(self, position: int = 0) -> Call:
         """Remove and return the call at index `position`, in order to send it to a worker.
 
-        The call's round becomes the current round of the round-robin between accounts, unless that is already later.
+        Accounts take turns in numbered rounds. This method also advances the number of the current round to that of the
+        removed call. It never moves the number back.
         """
         call = self.calls[position]
         priority, round_number, *_ = call.rank

@@ -34,9 +34,10 @@ class SessionCall(Poll):
     """
 
     async def wait_until_admitted(self) -> None:
-        """Wait until the worker admits the call.
+        """Wait until the worker accepts the call.
 
-        Until then only the call's first chunk has been sent, so the call can still be retried on another worker.
+        Call this before sending more of the request body. Until the worker accepts, only the body's first chunk has
+        been sent, so a refused call can still be retried on another worker.
         """
         while not self._credit:
             await self._wait_for_writer_wakeup()

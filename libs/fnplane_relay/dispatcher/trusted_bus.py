@@ -1,8 +1,9 @@
 """A wrapper around the bus that drops messages to and from workers that are no longer trusted.
 
-The bus lets a worker use only the subjects of its own instance. But a worker can stay connected after its instance has
-been terminated, or after its cluster's credentials have been revoked. All code that talks to workers uses this wrapper,
-so to that code such a worker appears to be gone.
+The bus authenticates a worker when it connects, and from then on lets it use only the subjects of its own instance. But
+the worker can stay connected after its instance has been terminated, or after its cluster's credentials have been
+revoked. This wrapper cuts such a worker off. All code that talks to workers uses the wrapper, so to that code the
+worker appears to be gone.
 """
 
 from collections.abc import Callable, Container

@@ -19,8 +19,8 @@ class WorkerState(Link):
     The count of free slots (capacity for concurrent calls) may be out of date. That is harmless, because a full worker
     refuses a call, and the call is queued again.
 
-    An unreachable worker is worse: nobody knows whether a call sent to it ran, so the call cannot be retried. Calls are
-    therefore sent only to workers that were heard from recently.
+    Sending a call to an unreachable worker does harm, however. The dispatcher cannot know whether the call ran, so it
+    must fail the call instead of retrying it. Calls are therefore sent only to workers that were heard from recently.
     """
 
     def __init__(self, bus: Bus, dispatcher: str, address: WorkerAddress) -> None:

@@ -45,10 +45,10 @@ class Outcome(IntEnum):
 
 
 HELD_BY_WORKER = "held"
-"""The name that a worker uses in place of a dispatcher's name for slots that no dispatcher is using.
+"""A pseudo dispatcher name, under which a worker counts the busy slots that belong to no dispatcher.
 
-A slot is the capacity for one concurrent call. These slots belong to sticky sessions, and to calls that have returned
-202 and are still running.
+A slot is the capacity for one concurrent call, and a worker counts its busy slots by dispatcher name. Two things occupy
+a slot without a dispatcher: a sticky session, and a call that has returned 202 and is still running.
 """
 
 CALL_GONE_STATUS = 504
@@ -99,9 +99,10 @@ class RequestStart(Chunk, tag=1):
     Such a call uses the capacity that the session has already reserved on the worker.
     """
     stores_result: bool = False
-    """Whether this request polls for a call's result in order to store it in the control plane.
+    """Whether this request is a poll that fetches a call's result so that the control plane can store it.
 
-    If so, the worker keeps the result after sending it, until a `Cancel` frame confirms that it is stored.
+    If so, the worker does not discard the result after sending it. It keeps the result until the control plane
+    confirms, with a `Cancel` frame, that the result is stored.
     """
 
 
@@ -129,9 +130,10 @@ class Credit(Frame, tag=4):
 
     call: str
     total: int
-    """The total bytes of this call's body that the receiver of this frame may send, counted from the start.
+    """The total bytes of body that the recipient of this `Credit` frame may send for the call.
 
-    The value is cumulative, so if a `Credit` frame is lost, the next one makes up for it.
+    The total is counted from the start of the call, and includes the bytes already sent. So if one `Credit` frame is
+    lost, the next one makes up for it.
     """
 
 
@@ -155,7 +157,11 @@ class Heartbeat(Frame, tag=6):
     """Lists the sender's open calls once a second, so that the receiver can detect lost messages."""
 
     calls: dict[str, tuple[int, int]]
-    """For each open call id, the number of chunks that the sender has sent, and the total bytes it will accept."""
+    """A pair of numbers for each call that is open at the end which sends this heartbeat, by call id.
+
+    The first is how many chunks that end has sent, so the other end can detect a lost chunk. The second is the total
+    bytes that it allows the other end to send.
+    """
 
 
 class WorkerStatus(Frame, tag=7):

@@ -22,9 +22,10 @@ HOP_BY_HOP = frozenset(
 
 
 def end_to_end_headers(headers: Iterable[tuple[bytes, bytes]], dropped: frozenset[bytes]) -> Headers:
-    """Return the headers except those in `dropped` and those that the Connection header names.
+    """Return the headers that a proxy should forward, keeping their order and any duplicates.
 
-    Order and duplicates are preserved. Names must be in lower case, and `dropped` must include `HOP_BY_HOP`.
+    The headers named in `dropped` are removed, and so are those that the `Connection` header lists. Header names must
+    be in lower case. `dropped` must include all the standard hop-by-hop headers, which are in `HOP_BY_HOP`.
     """
     forwarded = []
     connection_options: set[bytes] = set()

@@ -84,7 +84,10 @@ class HttpConnection(asyncio.Protocol):
             await self._wait_for_data()
 
     def take(self) -> tuple[bytes, bool]:
-        """Return up to one chunk of the buffered response body without waiting, and whether the body ends there."""
+        """Remove and return response body bytes that have already arrived, and whether they are the last.
+
+        This method never waits, and returns at most `CHUNK_BYTES` bytes.
+        """
         body = b"".join(self._body)
         self._body = [body[CHUNK_BYTES:]] if len(body) > CHUNK_BYTES else []
         self._buffered = max(0, len(body) - CHUNK_BYTES)
@@ -250,7 +253,8 @@ class ConnectionPool:
     def _expire(self) -> None:
         """Close the connections that have been idle too long.
 
-        If the function's server handles only one connection at a time, an idle one would block all others.
+        This matters for a function whose server handles only one connection at a time. An idle connection that stayed
+        open would keep that server from accepting any other.
         """
         now = time.monotonic()
         while self._idle and now - self._idle[0].idle_since >= IDLE_SECONDS:

@@ -196,8 +196,11 @@ class Link:
     def _check_heartbeat(self, heartbeat: Heartbeat) -> None:
         """Compare the other end's heartbeat, which lists its open calls, with the calls at this end.
 
-        Abort a call if this end does not know it, or has received fewer chunks than the other end sent. For every other
-        call, take from the heartbeat how many bytes this end may send, in case a `Credit` frame was lost.
+        A listed call is aborted if this end does not know it, or has received fewer chunks than the other end sent.
+        Both cases mean that a message was lost.
+
+        The heartbeat also says how many bytes this end may send for each call. That allowance is applied to the
+        remaining calls, in case the `Credit` frame that first granted it was lost.
         """
         for call_id, (sent, credit) in heartbeat.calls.items():
             stream = self.streams.get(call_id)

@@ -37,10 +37,10 @@ class Load(msgspec.Struct, frozen=True):
     next.
     """
     sure_peak: int = 0
-    """A number of concurrent calls that was certainly reached: the highest peak at any single dispatcher.
+    """A lower bound on the recent peak of concurrent calls: the highest peak at any single dispatcher.
 
-    The `peak` field adds up all dispatchers' peaks. That can be too high, because they may have peaked at different
-    moments.
+    The `peak` field, in contrast, adds up all the dispatchers' peaks. That sum can be too high, because the dispatchers
+    may have peaked at different moments.
     """
 
     @property
@@ -136,9 +136,10 @@ class LoadAggregator:
     def held(self, version_id: UUID, instances: Set[str] | None = None) -> Load:
         """Return the part of a function version's load that workers report, because no dispatcher counts it.
 
-        That part consists of sticky sessions, and of running calls that have returned 202. If `instances` is given,
-        only the workers of those instances are counted. This excludes a worker that is still connected to the bus
-        although its instance or cluster has been removed.
+        That part consists of sticky sessions, and of running calls that have returned 202.
+
+        If `instances` is given, only the workers of those instances are counted. Use it to ignore a worker that keeps
+        reporting after its instance or cluster has been removed.
         """
         reports = self._held.get(str(version_id), {})
         held = {id: count for id, (_, count) in reports.items() if count and (instances is None or id in instances)}

@@ -49,8 +49,8 @@ def to_dispatcher(dispatcher: str, worker: WorkerAddress) -> str:
 def result_ready(worker: WorkerAddress) -> str:
     """Return the subject on which a worker announces that a slow call's result is ready to be stored.
 
-    It is the subject of an imaginary dispatcher named `results`. Workers may publish to any dispatcher, so their bus
-    credentials need no extra permission.
+    The subject has the same form as those for messages to a dispatcher, with `results` in place of the dispatcher's
+    name. A worker may already publish to any dispatcher's subject, so its bus credentials need no extra permission.
     """
     return to_dispatcher("results", worker)
 
@@ -74,10 +74,10 @@ def position(call_id: str) -> str:
 
 
 def rate_counter(dispatcher: str) -> str:
-    """Return the subject on which one `invocation` replica is asked to count calls against a rate limit.
+    """Return the subject on which one `invocation` replica receives requests to count calls for a rate limit.
 
-    Each rate limit counter is kept by one replica, so the other replicas send their calls' counts to it. `dispatcher`
-    is the name of that replica.
+    Each rate limit's counter is kept by just one replica, and the other replicas ask that one to count their calls.
+    `dispatcher` is the name of the replica that keeps the counter.
     """
     return f"relay.v1.rates.{dispatcher}"
 
@@ -88,16 +88,20 @@ def probe(version: str, dispatcher: str) -> str:
 
 
 def new_session_id(version: str) -> str:
-    """Return a new sticky session id: a UUID whose first eight characters are those of the version's id.
+    """Return a new sticky session id: a UUID that starts with the same eight characters as the version's id.
 
-    A worker may subscribe only to session subjects that contain this prefix of its own function version. Because the
-    session id includes the prefix, the session's subject can be built from the id alone.
+    A session's bus subject must contain those characters, because a worker may subscribe only to the session subjects
+    of its own function version. Putting them in the session id lets a dispatcher build the subject from that id alone,
+    without knowing the version.
     """
     return version[:_VERSION_PREFIX_LENGTH] + str(uuid4())[_VERSION_PREFIX_LENGTH:]
 
 
 def session(session_id: str, dispatcher: str) -> str:
-    """Return the subject on which a client connection's request to join a sticky session is sent to its worker."""
+    """Return the subject on which a dispatcher asks to join a client connection to an existing sticky session.
+
+    The worker that holds the session subscribes to this subject.
+    """
     return f"relay.v1.binding.{session_id[:_VERSION_PREFIX_LENGTH]}.{session_id}.{dispatcher}"
 
 

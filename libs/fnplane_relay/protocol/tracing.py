@@ -80,8 +80,9 @@ class OwnerSpan:
 class OwnerSpanSampler:
     """Chooses which calls are traced for the account that owns the function.
 
-    Calls are chosen at random, at the ratio that the owner configured. A caller's own sampling flag is ignored.
-    Otherwise other accounts that may call the function could raise the owner's telemetry bill.
+    Calls are chosen at random, at the ratio that the owner configured. The sampling flag in a caller's `traceparent`
+    header is ignored. If it were obeyed, a caller from another account could have every call traced, and so raise the
+    owner's bill for storing traces.
     """
 
     def __init__(self, ratio: float) -> None:

@@ -43,10 +43,10 @@ class Upstream:
     headers: Mapping[str, str]
     """The headers added to every call, which identify the function and where it runs."""
     output_dir: Path
-    """The directory in which each call gets its own output directory.
+    """The directory in which each call gets its own subdirectory for the function's output files.
 
-    Input assets are kept in a sibling directory, `inputAssets`, both in the worker's view of the file system and in the
-    function's.
+    Calls' input files (assets) go in a directory named `inputAssets` next to this one. The function may see both
+    directories at other paths, such as inside its container, but they are next to each other there too.
     """
     max_result_bytes: int = 256 * 1024 * 1024
     output_dir_in_function: str | None = None

@@ -40,9 +40,9 @@ class OutputDirs:
         self._in_use: set[str] = set()
 
     def create(self, request_id: str) -> str:
-        """Create a call's directory and return its path.
+        """Create the directory for a call's output files, and return its path.
 
-        If the disk is full, the call proceeds without the directory.
+        If the disk is full, the path is returned although the directory does not exist. The call can then still run.
         """
         directory = f"{self._root}/{request_id}"
         try:
@@ -119,9 +119,10 @@ def open_output(output_dir: str, path: str) -> io.FileIO:
 
 
 def output_files(output_dir: str, *, skip: str = _PROGRESS_FILE) -> dict[str, int]:
-    """Return the size of each regular file except `skip`, by its relative path.
+    """Return the size of each regular file under a call's output directory, by its relative path.
 
-    Raises `OSError` if the directory is unreadable, has too many entries or is nested too deeply.
+    The file named `skip`, by default the function's progress file, is left out. Raises `OSError` if the directory is
+    unreadable, has too many entries or is nested too deeply.
     """
     sizes, seen = {}, 0
     pending: list[tuple[str, ...]] = [()]

@@ -25,8 +25,8 @@ class PollableCall:
     """A call whose response the worker buffers, so that a caller who got status 202 can poll for it.
 
     The call counts towards the worker's concurrency limit until it finishes. It is cancelled if the caller stops
-    polling. If the call finishes after it has returned 202, its result is handed to `unstored`, which keeps the result
-    until the control plane has stored it.
+    polling. If the call finishes after it has returned 202, its result is passed to the worker's `UnstoredResults`,
+    which keeps it until the control plane has stored it.
     """
 
     def __init__(
@@ -53,9 +53,10 @@ class PollableCall:
         self._set_waiting(first)
 
     def poll(self, exchange: Exchange) -> None:
-        """Make a new poll the request that waits for this call's result.
+        """Accept a poll for this call's result. The poll then waits for the call to finish.
 
-        If an earlier poll is still waiting, it is answered with status 202.
+        Only one request can wait at a time. If an earlier one is still waiting, it is answered with status 202 (still
+        running).
         """
         if self._waiting:
             self._respond_pending(self._waiting, None)

@@ -38,7 +38,10 @@ class SlotAllocator:
         return True
 
     def transfer(self, dispatcher: str, successor: str) -> None:
-        """Move one slot that is in use from `dispatcher` to the name `successor`, without freeing it in between."""
+        """Count one of the busy slots of `dispatcher` under the name `successor` instead.
+
+        A slot is the capacity for one concurrent call. The slot stays busy throughout, so no other call can take it.
+        """
         self.release(dispatcher)
         self.in_use += 1
         self._in_use_by[successor] = self._in_use_by.get(successor, 0) + 1
@@ -78,9 +81,10 @@ class SlotAllocator:
             del self._turns[next(iter(self._turns))]
 
     def expire_reservation(self, dispatcher: str, until: float) -> None:
-        """Drop the slot reservation that was made for a dispatcher with the expiry time `until`.
+        """Cancel the reservation of a free slot for a dispatcher that has not used it in time.
 
-        Do nothing if the dispatcher has since used that reservation, or has got a newer one.
+        `until` is the reservation's expiry time, and identifies which reservation is meant. Nothing happens if the
+        dispatcher has already used that reservation, or now has a newer one.
         """
         if self._reservations.get(dispatcher) == until:
             del self._reservations[dispatcher]

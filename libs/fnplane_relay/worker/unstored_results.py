@@ -47,8 +47,9 @@ class UnstoredResults:
         If a poll is waiting, the result is sent to it. Otherwise the result is announced on the bus, so that the
         control plane fetches it.
 
-        This method does not return while too many results are waiting. The finished call then still counts towards the
-        worker's concurrency limit, which stops more results from piling up.
+        If too many results are already being kept, this method waits until there is room. A call occupies one of the
+        worker's slots until this method returns. So the worker admits fewer new calls meanwhile, which stops more
+        results from piling up.
         """
         self._entries[request_id] = _Entry(result, held_seconds)
         if poll and poll.link:
@@ -65,8 +66,9 @@ class UnstoredResults:
     def send(self, poll: Exchange) -> None:
         """Start sending a call's result in response to a poll.
 
-        Once sent, the result is discarded. But if the poll has `stores_result` set, the result is kept until the poll's
-        sender confirms that it has stored it.
+        Normally the result is discarded once it has been sent. But a poll with `stores_result` set comes from a control
+        plane service that is about to store the result. In that case the result is kept until the service confirms that
+        it is stored.
         """
         entry = self._entries[poll.request.request_id]
         task = poll.task = asyncio.create_task(self._send(entry, poll))

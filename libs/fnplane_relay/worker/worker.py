@@ -60,7 +60,11 @@ class Worker:
         self._slots = SlotAllocator(upstream.max_concurrency)
         self._links: dict[str, Link] = {}
         self._tasks: dict[asyncio.Task[None], str] = {}
-        """Maps the asyncio task of each running call to the name of the dispatcher that the call is counted for."""
+        """Maps the asyncio task of each running call to the name under which the call's slot is counted.
+
+        That is normally the name of the dispatcher that sent the call. It is `HELD_BY_WORKER` for a sticky session, and
+        for a call that has returned 202.
+        """
         self._held: dict[str, PollableCall | WorkerSession] = {}
         self._unstored = UnstoredResults(self._announce_result)
         self._accepting = self._is_draining = False
@@ -274,11 +278,12 @@ class Worker:
         ]
 
     def _hold(self, link: Link, held: PollableCall | WorkerSession) -> None:
-        """Count the slot of a call or sticky session as the worker's own, and no longer as its dispatcher's.
+        """Keep a slot occupied for a call or sticky session that continues after its dispatcher gets a response.
 
         A slot is the capacity for one concurrent call. The dispatcher is about to get a complete response: a 202, or
-        the confirmation that a session is open. It would then assume that the slot is free, although the call or
-        session continues. So the worker first sends it a status that shows the slot as taken.
+        the confirmation that a session is open. It would then assume that the slot is free. So this method counts the
+        slot as the worker's own instead of the dispatcher's, and sends the dispatcher a status that shows the slot as
+        taken.
         """
         self._slots.transfer(self._tasks[held.task], HELD_BY_WORKER)
         self._tasks[held.task], self._held[held.request_id] = HELD_BY_WORKER, held
