@@ -61,7 +61,8 @@ def _sections() -> Iterator[tuple[str, str, Iterable[Metric | MetricWrapperBase]
     )
     yield (
         "`autoscaler`",
-        "A version's gauges exist while it has load or more than its minimum instances. Take the `max` over replicas.",
+        "A version's gauges exist while it has load or more than its minimum instances.\n"
+        "Take their `max` over replicas.",
         _metrics_owned_by(fnplane_autoscaler.metrics.ScalingMetrics(registry)),
     )
     yield (

@@ -140,7 +140,7 @@ def test_default_account_quotas_are_enforced(up, plane):
     """Check that an account cannot exceed its default quotas.
 
     Filling the function and task quotas takes minutes, so the test lowers those two unless the environment variable
-    THOROUGH is above 1.
+    THOROUGH is above 1. It leaves the quotas full, so it must be the last test of this module.
     """
     path, maximum = "/v2/nvcf/accounts/nvcf-default", 1000 if THOROUGH > 1 else 30
     account = ok(plane.http.get(path))["account"]

@@ -62,7 +62,10 @@ class MetricsMiddleware:
     def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
         self._app = app
         self._seconds = Histogram(
-            "fnplane_http_request_seconds", "Time to answer a route", ["operation", "status"], registry=registry
+            "fnplane_http_request_seconds",
+            "Time to respond to an API request",
+            ["operation", "status"],
+            registry=registry,
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -71,25 +71,32 @@ class AgentStatus:
 
     def _agent_metrics(self) -> Iterator[Metric]:
         usage, instances = self._gpu_usage(), self.agent.instances.values()
-        for name, measure in (("capacity", "capacity"), ("allocatable", "available")):
-            family = GaugeMetricFamily(
-                f"nvca_instance_type_{name}", f"Number of instances: {measure}", labels=["instance_type"]
-            )
+        for name, measure, text in (
+            ("capacity", "capacity", "Instances of this type that fit in total"),
+            ("allocatable", "available", "Further instances of this type that fit now"),
+        ):
+            family = GaugeMetricFamily(f"nvca_instance_type_{name}", text, labels=["instance_type"])
             for gpu in self.heartbeat.offer.gpus if self.heartbeat.offer else ():
                 for instance_type in gpu.instance_types:
                     family.add_metric([instance_type.name], usage[gpu.name][measure] // instance_type.gpu_count)
             yield family
-        mode = GaugeMetricFamily("nvca_maintenance_mode_state", "1 for the agent's current mode", labels=["mode"])
+        mode = GaugeMetricFamily("nvca_maintenance_mode_state", "1 for the current maintenance mode", labels=["mode"])
         for maintenance in Maintenance:
             mode.add_metric([maintenance], maintenance is self.settings.maintenance)
-        results = CounterMetricFamily("nvca_workload_result", "Instances that have ended", labels=["result"])
-        heartbeats = CounterMetricFamily("nvca_upstream_request", "Heartbeats sent to icms", labels=["result"])
+        results = CounterMetricFamily(
+            "nvca_workload_result", "Instances that ended in success or failure", labels=["result"]
+        )
+        heartbeats = CounterMetricFamily(
+            "nvca_upstream_request", "Heartbeats sent to icms, by success or failure", labels=["result"]
+        )
         for result in ("success", "failure"):
             results.add_metric([result], self.agent.results[result])
             heartbeats.add_metric([result], self.heartbeat.results[result])
         yield from (mode, results, heartbeats)
         yield GaugeMetricFamily(
-            "nvca_scheduler_workload_count", "Instances", sum(not instance.has_ended for instance in instances)
+            "nvca_scheduler_workload_count",
+            "Instances that have not ended",
+            sum(not instance.has_ended for instance in instances),
         )
         yield GaugeMetricFamily(
             "nvca_event_queue_length", "Unsent events", sum(len(instance.unsent_events) for instance in instances)

@@ -33,10 +33,10 @@ class ScalingMetrics:
 
         self.processed = counter("requests_processed", "Changes of an instance count that icms accepted")
         self.rejected = counter("requests_rejected", "Changes of an instance count that icms rejected as stale")
-        self.queries = counter("timeseries_db_requests", "Queries to the PromQL store", "outcome")
+        self.queries = counter("timeseries_db_requests", "Queries to the PromQL store: ok, empty or failed", "outcome")
         self._current = gauge("scaling_current_instances", "Instances that are ready")
         self._desired = gauge("scaling_desired_instances", "Instances that are wanted")
-        self._utilisation = gauge("scaling_utilization", "Percent of slots in use over the newest sample")
+        self._utilisation = gauge("scaling_utilization", "Percent of slots in use in the latest sampling period")
         self._status = gauge("autoscaling_status", "0 steady, 1 growing, 2 shrinking, 3 holding for lack of data")
         self._labels: dict[UUID, tuple[UUID, UUID]] = {}
 

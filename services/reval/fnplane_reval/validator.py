@@ -41,7 +41,9 @@ class ChartValidator:
         self._egress_guard = EgressGuard(settings.allowed_hosts, ", on the control plane")
         self._render_slots = asyncio.Semaphore(settings.max_charts_at_once)
         self._in_flight = 0
-        self._invalid_charts = Counter("nvcf_reval_invalid_chart", "Charts found invalid", ["method"], registry=metrics)
+        self._invalid_charts = Counter(
+            "nvcf_reval_invalid_chart", "Charts found invalid, by operation", ["method"], registry=metrics
+        )
 
     async def validate(self, request: ChartValidationRequest) -> ChartValidationResponse:
         """Check a chart against each requested policy, or the default one. It is valid if it passes any of them."""

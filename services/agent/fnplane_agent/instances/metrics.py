@@ -26,7 +26,9 @@ def worker_metrics(monitors: Iterable[InstanceMonitor]) -> Iterator[Metric]:
 
     The metrics cover the concurrency limit, the number of calls, their latency and the number of health checks.
     """
-    slots = GaugeMetricFamily(_PREFIX + "worker_thread_count_total", "Slots", labels=_LABELS)
+    slots = GaugeMetricFamily(
+        _PREFIX + "worker_thread_count_total", "Calls that the instance can handle at once", labels=_LABELS
+    )
     busy = CounterMetricFamily(
         _PREFIX + "worker_thread_busy_seconds", "Total time that finished calls held a slot", labels=_LABELS
     )

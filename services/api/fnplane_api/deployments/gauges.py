@@ -68,8 +68,12 @@ class StateGauges(Collector):
 
     def collect(self) -> Iterable[GaugeMetricFamily]:
         instances = GaugeMetricFamily("nvcf_function_instances_current", "Instances that are ready", labels=_LABELS)
-        concurrency = GaugeMetricFamily("nvcf_function_concurrency", "Calls that an instance takes", labels=_LABELS)
-        status = GaugeMetricFamily("nvcf_function_status", "1 for the present status", labels=[*_LABELS, "status"])
+        concurrency = GaugeMetricFamily(
+            "nvcf_function_concurrency", "Concurrent calls that one instance can handle", labels=_LABELS
+        )
+        status = GaugeMetricFamily(
+            "nvcf_function_status", "1 for the version's current status", labels=[*_LABELS, "status"]
+        )
         info = GaugeMetricFamily("nvcf_function_info", "1 for a deployed version", labels=[*_LABELS, "name"])
         # A version that was just redeployed may have two entries. The later deployment wins.
         for state in {state.labels: state for state in self._states.values()}.values():

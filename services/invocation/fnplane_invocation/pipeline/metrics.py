@@ -159,9 +159,11 @@ class CallMetrics(Collector):
 
     def _collect_endpoints(self) -> Iterator[Metric]:
         name, labels = "axum_http_requests", ["method", "endpoint"]
-        pending = GaugeMetricFamily(f"{name}_pending", "Requests in progress", labels=labels)
-        total = CounterMetricFamily(name, "Completed requests", labels=[*labels, "status"])
-        duration = HistogramMetricFamily(f"{name}_duration_seconds", "Request duration", labels=[*labels, "status"])
+        pending = GaugeMetricFamily(f"{name}_pending", "Requests in progress at any frontend", labels=labels)
+        total = CounterMetricFamily(name, "Completed requests at any frontend", labels=[*labels, "status"])
+        duration = HistogramMetricFamily(
+            f"{name}_duration_seconds", "Duration of requests at any frontend", labels=[*labels, "status"]
+        )
         for key, endpoint in self._endpoints.items():
             pending.add_metric(key, endpoint.pending)
             for status, latencies in endpoint.by_status.items():

@@ -182,7 +182,7 @@ class KubernetesDriver:
         yield CounterMetricFamily("nvca_k8s_api_failure", "Failed API server requests", requests["failure"])
         unschedulable = GaugeMetricFamily(
             "nvca_instance_type_unschedulable",
-            "Instances that cordoned or unready nodes would hold",
+            "Instances that would fit on cordoned or unready nodes",
             labels=["instance_type"],
         )
         for name, shape in catalog.shapes.items():

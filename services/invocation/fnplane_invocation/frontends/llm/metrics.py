@@ -44,9 +44,9 @@ class LlmMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         name = "llm_api_gateway"
         http_labels, model_labels = ["route", "function_id", "method", "status"], ["endpoint", "function_id"]
-        total = CounterMetricFamily(f"{name}_http_requests", "Completed requests", labels=http_labels)
+        total = CounterMetricFamily(f"{name}_http_requests", "Completed LLM requests", labels=http_labels)
         duration = HistogramMetricFamily(
-            f"{name}_http_request_duration_seconds", "Request duration", labels=http_labels
+            f"{name}_http_request_duration_seconds", "Duration of LLM requests", labels=http_labels
         )
         tokens = CounterMetricFamily(
             f"{name}_llm_tokens", "Tokens reported by model servers", labels=[*model_labels, "token_type", "stream"]
