@@ -40,7 +40,7 @@ class EgressDenied(Invalid):
         self.target = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         super().__init__(
             f"{self.target} is a loopback, private or link-local address. "
-            f"An operator can allow it with FNPLANE_ALLOWED_HOSTS={self.target}{setting_hint}."
+            f"An administrator can allow it with FNPLANE_ALLOWED_HOSTS={self.target}{setting_hint}."
         )
 
 

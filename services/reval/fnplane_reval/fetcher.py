@@ -104,6 +104,6 @@ async def _read_body(response: httpx.Response, limit: int) -> bytes:
 
 def _unreachable_message(host: str, error: httpx.HTTPError) -> str:
     if isinstance(error, httpx.ConnectError) and re.search("WRONG_VERSION_NUMBER|RECORD_LAYER", str(error)):
-        return f"{host} does not speak HTTPS. An operator can list a registry in FNPLANE_PLAIN_HTTP_REGISTRIES."
+        return f"{host} does not speak HTTPS. An administrator can list a registry in FNPLANE_PLAIN_HTTP_REGISTRIES."
     reason = str(error) if isinstance(error, httpx.ConnectError) else type(error).__name__
     return f"{host} cannot be reached ({reason}). Check the address, or try again later."

@@ -77,7 +77,7 @@ class WorkloadService:
             spec = await self._store.spec_of(claim.version_id, claim.workload_id) if claim else None
             if spec is None or account not in (None, spec.launch.account) or instance.state is InstanceState.ENDED:
                 break
-            if not instance.is_up or await self._controller.stop(spec, instance, "an operator has asked for it"):
+            if not instance.is_up or await self._controller.stop(spec, instance, "an administrator asked for it"):
                 self._controller.loop.wake(spec.launch.id)
                 return spec.launch.account, instance
         raise NotFound("There is no such instance.")

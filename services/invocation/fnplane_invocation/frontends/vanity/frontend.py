@@ -213,7 +213,9 @@ class VanityFrontend:
             return None
         if entry.use_pexec or entry.outgoing_path_override not in (None, path):
             field = "usePexec" if entry.use_pexec else "outgoingPathOverride"
-            raise Invalid(f"This model is an LLM function, so the operator must take {field} out of its vanity entry.")
+            raise Invalid(
+                f"This model is an LLM function, so an administrator must take {field} out of its vanity entry."
+            )
         return next(iter(route.llm.models)) if len(route.llm.models) == 1 else entry.model_name
 
 
