@@ -24,7 +24,8 @@ class ResultArchives:
         """Return the blob store, or raise Invalid if none is configured."""
         if self._blob_store is None:
             raise Invalid(
-                "resultHandlingStrategy: this control plane has nowhere to keep a task's files. An administrator must set "
+                "resultHandlingStrategy: this control plane has nowhere to keep a task's files. "
+                "An administrator must set "
                 "FNPLANE_BLOBS. To run the task and discard its files, ask for NONE."
             )
         return self._blob_store
