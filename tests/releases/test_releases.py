@@ -27,7 +27,7 @@ each_release = pytest.mark.parametrize("home", RELEASE_DIRS, ids=lambda home: ho
 
 
 def without_additions(then, now):
-    """Return `now` without the fields and list items that have been added since `then`."""
+    """Return the JSON value `now` without the fields and list items that the older value `then` lacks."""
     if isinstance(then, dict) and isinstance(now, dict):
         return {name: without_additions(then[name], value) for name, value in now.items() if name in then}
     if isinstance(then, list) and isinstance(now, list):

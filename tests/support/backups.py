@@ -31,6 +31,6 @@ def query_store(data_dir, statement):
 
 
 def frames_of(file):
-    """Decrypt a backup file, and return its frames. The first frame is the manifest."""
+    """Decrypt a backup file, and return the chunks (frames) that it consists of. The first is the manifest."""
     with encrypted_file.open_reader(file, lambda: PASSPHRASE) as frames:
         return list(frames)

@@ -77,7 +77,11 @@ class FakeCluster:
         return function
 
     def run(self, definition=None, **specification):
-        """Deploy a function and report its instance as running. Return the function and the instance's assignment."""
+        """Deploy a function, and report its instance as running, as an agent would.
+
+        Return the function and the assignment, which is the control plane's instruction to the agent to run that
+        instance.
+        """
         function = self.deploy(definition, **specification)
         assignment = until(lambda: self.assignments("PENDING"))[0]
         self.report(assignment, "RUNNING")

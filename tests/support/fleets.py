@@ -8,7 +8,11 @@ from tests.support.builders import workload_spec, workload_view
 
 
 def pool(running=0, *, starting=0, blocked=0, minimum=0, maximum=100, concurrency=1, order=1, idle=1800, **fields):
-    """Return the status of a workload with these numbers of instances. `blocked` counts those that cannot start."""
+    """Build the status of a workload (a group of identical instances) for a test.
+
+    `running`, `starting` and `blocked` are the numbers of its instances that are running, are starting, and cannot
+    start.
+    """
     specification = workload_spec(
         minimum, maximum, concurrency, preferred_order=order, scale_to_zero_after=timedelta(seconds=idle)
     )

@@ -119,7 +119,11 @@ class Plane:
             self.http.delete(function.path)
 
     def key(self, *scopes, owner=None, account=None, expires_at=None, **policy_options):
-        """Create an API key, and return its JSON, with the request headers needed to manage it under `headers`."""
+        """Create an API key, and return its JSON with an added `headers` entry.
+
+        That entry holds the request headers that name the key's issuer and owner, which requests to manage the key
+        need.
+        """
         headers = {"Key-Issuer-Id": FUNCTIONS_SERVICE, "Key-Owner-Id": owner or str(uuid4())}
         headers |= {"Key-Owner-Account": account} if account else {}
         body = {"description": "a test", "expires_at": expires_at or in_days(1)}

@@ -9,7 +9,10 @@ from tests.support.plane import ok
 from tests.support.waiting import until
 
 LONG_POLL_SECONDS = 50
-"""A value for NVCF-POLL-SECONDS that is long enough not to run out on a busy machine."""
+"""A value for the NVCF-POLL-SECONDS header, which sets how long a request waits for the call's result.
+
+It is long enough that the result arrives in time even on a busy machine.
+"""
 
 
 def accepted(response):

@@ -112,7 +112,7 @@ async def open_relay_rig(directory):
 
 
 def submit(dispatcher, tag="", size=1, account="a", priority=0, mode=CallMode.STREAM, steering=None):
-    """Submit a call for a response of `size` bytes, and return the call."""
+    """Submit a call that asks the test function for a response of `size` bytes, and return the call."""
     request = RequestStart("", 0, b"", True, str(uuid4()), "GET", f"/{size}/{tag}".encode(), [], mode, 60, 60)
     call = Call(request, account, priority=priority)
     call.policy = steering

@@ -41,7 +41,10 @@ def save(*_):
     if not os.environ.get("STAYS"): sys.exit(0)
 signal.signal(signal.SIGTERM, save)
 (results / "epoch1.ckpt").write_text("one"); report(1); wait("never")"""
-"""A program that saves a final checkpoint on SIGTERM. If the variable STAYS is set, it then does not exit."""
+"""The source of a task program that saves a final checkpoint on SIGTERM, and then exits.
+
+If the environment variable STAYS is set, the program keeps running instead of exiting.
+"""
 CHECKPOINTS = {"epoch1.ckpt": b"one", "final.ckpt": b"final"}
 SURVIVES_SIGTERM = {"containerEnvironment": [{"key": "STAYS", "value": "1"}], "terminationGracePeriodDuration": "PT8S"}
 
@@ -101,7 +104,7 @@ class Task:
         return {name: archive.read(name) for name in archive.namelist()}
 
     def files(self):
-        """Wait until no results are pending, and return the content of every stored file, by name."""
+        """Wait until the task can upload no more output files, and return each stored file's content, by file name."""
         until(lambda: not self.get()["resultsPending"], within=120)
         stored = [self.download(result) for result in self.results() if "downloadUrl" in result]
         return {name: content for files in stored for name, content in files.items()}

@@ -14,7 +14,10 @@ from fnplane_contracts.fleet import WorkloadView
 
 
 def decide(fleet: list[WorkloadView], history: LoadHistory, now: float) -> list[ScaleChange]:
-    """Return the changes to a function version's instance counts that its current and recent load call for."""
+    """Decide from a function version's current and recent load how its instance counts should change.
+
+    Return the changes, or an empty list if none is needed.
+    """
     return (
         scale_up(fleet, history.calls)
         or scale_down_idle(fleet, history.idle_for(now))
@@ -23,7 +26,7 @@ def decide(fleet: list[WorkloadView], history: LoadHistory, now: float) -> list[
 
 
 def scale_up(fleet: list[WorkloadView], calls: int) -> list[ScaleChange]:
-    """Return the changes that add enough instances for `calls` concurrent calls."""
+    """Return the increases in instance counts that a function version needs to run `calls` calls at once."""
     needed = _distribute(calls, fleet, _attainable_count)
     return [
         ScaleChange(workload, needed[workload.id], f"{calls} queued or running")
@@ -33,7 +36,7 @@ def scale_up(fleet: list[WorkloadView], calls: int) -> list[ScaleChange]:
 
 
 def _scale_down(fleet: list[WorkloadView], history: LoadHistory, now: float) -> list[ScaleChange]:
-    """Return the changes that remove the instances which the recent peak did not need."""
+    """Return the decreases in instance counts that still leave enough instances for the recent peak of calls."""
     changes = []
     for workload in preferred_first(fleet):
         window = min(SCALE_DOWN_WINDOW_SECONDS, workload.spec.scale_to_zero_after.total_seconds())

@@ -11,7 +11,7 @@ from fnplane_contracts.workloads import InstanceState
 
 @dataclass(frozen=True)
 class ScaleChange:
-    """A decision to change one workload's wanted number of instances."""
+    """A decision to change the desired instance count of one workload (a group of identical instances)."""
 
     workload: WorkloadView
     wanted: int
@@ -19,7 +19,10 @@ class ScaleChange:
 
 
 def preferred_first(fleet: list[WorkloadView]) -> list[WorkloadView]:
-    """Return the workloads sorted by `preferred_order`, so that the first is the one to get new instances first."""
+    """Sort a deployment's workloads (groups of identical instances) by `preferred_order`, lowest first.
+
+    When the deployment scales up, the first workload in the result gets new instances before the others.
+    """
     return sorted(fleet, key=lambda workload: (workload.spec.preferred_order, workload.id))
 
 

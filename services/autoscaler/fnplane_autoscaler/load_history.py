@@ -20,9 +20,12 @@ class LoadReading:
     """One measurement of a function version's load, which is its queued and running calls."""
 
     calls: int = 0
-    """A lower bound on the number of concurrent calls. It is at least 1 if there was any call."""
+    """A lower bound on the number of calls that were queued or running at once when the load was measured.
+
+    It is at least 1 if the measurement saw any call.
+    """
     mean: float = 0.0
-    """The mean number of concurrent calls."""
+    """The mean number of calls that were queued or running at once, over the period of the measurement."""
 
     @classmethod
     def of(cls, load: Load) -> Self:
@@ -33,7 +36,7 @@ class LoadReading:
 
 
 class LoadHistory:
-    """One function version's recent peaks, mean load and idle time."""
+    """The recent load of one function version: its peak and mean numbers of concurrent calls, and its idle time."""
 
     def __init__(self, now: float, sample_seconds: float) -> None:
         self.reading = LoadReading()
@@ -52,7 +55,7 @@ class LoadHistory:
         return self.reading.calls
 
     def observe(self, reading: LoadReading, now: float) -> None:
-        """Record a new reading, and drop the history that no policy can use any more."""
+        """Record a new measurement of the load, and discard history that is too old for any scaling policy to use."""
         previous_time, total = self._checkpoints[-1]
         if (
             len(self._checkpoints) > 1
@@ -90,7 +93,10 @@ class LoadHistory:
         return now - self._last_busy_at
 
     def peak_over(self, seconds: float, now: float) -> int | None:
-        """Return the peak number of calls in the last `seconds`, or None if load has been observed for less time."""
+        """Return the highest number of concurrent calls in the last `seconds`.
+
+        Return None if the recorded history is shorter than `seconds`.
+        """
         if self.observed_for(now) < seconds:
             return None
         return next((calls for seen_at, calls in self._peaks if seen_at >= now - seconds), self.calls)

@@ -11,7 +11,10 @@ from fnplane_contracts.fleet import WorkloadView
 
 
 class ScalingStatus(IntEnum):
-    """The values of the gauge `nvcf_autoscaler_autoscaling_status`."""
+    """Whether a function version's instance count is steady, growing, shrinking, or held for lack of load data.
+
+    These are the values of the gauge `nvcf_autoscaler_autoscaling_status`.
+    """
 
     STEADY = 0
     GROWING = 1
@@ -43,7 +46,10 @@ class ScalingMetrics:
     def record(
         self, fleet: list[WorkloadView], changes: list[ScaleChange], utilisation: float, *, has_data: bool
     ) -> None:
-        """Set a function version's gauges from its workloads and the changes that are about to be applied."""
+        """Set a function version's gauges: ready instances, desired instances, utilisation and scaling status.
+
+        The desired count includes `changes`, which the autoscaler is about to apply.
+        """
         launch = fleet[0].spec.launch.as_function()
         labels = self._labels[launch.id] = (launch.function_id, launch.id)
         current = sum(map(ready_count, fleet))

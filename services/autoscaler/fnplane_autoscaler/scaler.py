@@ -33,7 +33,10 @@ _FLEET_CACHE_SECONDS = 5.0
 
 @dataclass
 class _VersionState:
-    """The load history and the cached workloads of one function version."""
+    """What the autoscaler remembers about one function version between scaling passes.
+
+    This includes the version's load history, and a cached copy of its workloads (groups of identical instances).
+    """
 
     history: LoadHistory
     fleet: list[WorkloadView] = field(default_factory=list)
@@ -52,7 +55,7 @@ class _VersionState:
 
 
 class Scaler:
-    """Scales every function version that has calls or is above its minimum."""
+    """Adjusts the instance count of each function version that has calls, or has more than its minimum count."""
 
     def __init__(
         self,
@@ -72,7 +75,10 @@ class Scaler:
         self._versions: dict[UUID, _VersionState] = {}
 
     def fleet_changed(self, version_id: UUID) -> None:
-        """Expire a function version's cached workloads, and reconcile the version at once."""
+        """Schedule an immediate scaling pass for a function version whose instances or deployment have changed.
+
+        That pass fetches the version's state from the `icms` service again, instead of using the cached copy.
+        """
         if state := self._versions.get(version_id):
             state.fresh_until = state.next_step_at = 0.0
         self.loop.wake(version_id)

@@ -26,9 +26,9 @@ LabelName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 class Settings(ServiceSettings):
     scaling_step_seconds: float = Field(15, ge=0.1, le=3600)
-    """The seconds between scaling steps, for deployments that have an `autoscalingConfiguration`."""
+    """The seconds between scaling decisions, for deployments that have an `autoscalingConfiguration`."""
     scaling_sample_seconds: float = Field(60, ge=1, le=600)
-    """The seconds over which each utilisation sample averages."""
+    """Each utilisation sample averages this many seconds' load."""
 
     timeseries_db_url: Url | None = None
     """The URL of a PromQL store that scrapes `invocation`, without `/api/v1`.
@@ -38,7 +38,7 @@ class Settings(ServiceSettings):
     timeseries_db_poll_seconds: float = Field(5, ge=0.1, le=600)
     """The seconds between queries to the PromQL store. One query covers all functions."""
     timeseries_db_window_seconds: int = Field(60, ge=1, le=3600)
-    """The range in seconds over which rates are computed. Make it at least three scrape intervals."""
+    """The seconds over which PromQL averages load and call rates. Make it at least three scrape intervals."""
     timeseries_db_labels: dict[LabelName, str] = Field(default_factory=dict)
     """The labels that select this control plane's series in a shared store, as JSON: `{"environment": "prod"}`."""
     timeseries_db_auth_mode: Literal["none", "token", "mtls"] = "none"

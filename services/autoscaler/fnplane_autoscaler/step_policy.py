@@ -89,7 +89,7 @@ def seconds_until_step(fleet: list[WorkloadView], step_seconds: float) -> float:
 
 
 def has_recent_calls(policy: Autoscaling, history: LoadHistory, now: float) -> bool:
-    """Return whether any call fell in the recent period that the scale-up rule looks at."""
+    """Return whether the function version had any call in the recent time window that its scale-up rule examines."""
     window = _stickiness_window(_effective_rules(policy)[0], history.sample_seconds)
     return any(history.sample(now, ago=ago) for ago in range(window.size))
 

@@ -33,7 +33,11 @@ ManagedAccount = Annotated[str, account_in_path(Scope.CLUSTER_MANAGEMENT)]
 
 
 async def _is_admin(request: Request) -> bool:
-    """Return whether the caller is an admin. The route must also depend on `ManagedAccount`, which authenticates it."""
+    """Return whether the caller is an admin.
+
+    This dependency does not authenticate the caller. A route that uses it must also depend on `ManagedAccount`, which
+    does.
+    """
     sender: Principal = request.scope[SENDER]
     return sender.is_admin
 

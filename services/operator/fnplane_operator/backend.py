@@ -137,10 +137,10 @@ class MiniService(StrictOptions):
 
 
 class AgentOptions(StrictOptions):
-    """The agent's options that the Helm chart also exposes as values."""
+    """The agent's options that can be set as Helm chart values as well as in the `NVCFBackend` resource."""
 
     worker_degradation_period: Period = timedelta(minutes=30)
-    """How long an instance that was healthy may fail its health check."""
+    """How long a once-healthy instance may stay unhealthy before termination."""
     allowed_hosts: AllowedHosts = ()
     """The private hosts and networks that tenants' images and telemetry may use."""
     debug_routes: bool = False
@@ -158,7 +158,10 @@ class AgentOptions(StrictOptions):
 
 
 class AgentConfig(AgentOptions):
-    """All of the agent's options: those of `AgentOptions`, and how it connects and pulls its image."""
+    """All of the agent's options.
+
+    This class adds to `AgentOptions` the options for connecting to the control plane and for pulling the agent's image.
+    """
 
     nats_url: BusUrl | None = Field(None, alias="natsURL")
     """The URL of the message bus. By default, the one that the control plane advertises."""

@@ -185,7 +185,11 @@ class BackendController:
         rejection: str | None = None,
         applied: BackendSpec | None = None,
     ) -> None:
-        """Update the status, if it has changed, with the agent's health and the accepted or rejected specification."""
+        """Write the agent's health to the `NVCFBackend`'s status, along with the outcome of validating its spec.
+
+        The outcome is either the accepted specification (`applied`) or the reason for rejecting it (`rejection`).
+        Nothing is written if the status would stay the same.
+        """
         before = {name: value for name, value in backend.status.items() if name != "lastUpdatedAgentStatus"}
         status = (as_manifest(applied) if applied else before) | {
             "observedGeneration": backend.metadata.generation,

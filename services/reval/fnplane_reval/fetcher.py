@@ -49,7 +49,10 @@ def status_error(host: str, status: int, credential_kind: str) -> FetchError:
 
 
 class Fetcher:
-    """An HTTP client that follows redirects itself, and requires HTTPS except for the listed registries."""
+    """An HTTP client for fetching charts, which follows redirects with its own code.
+
+    It requires HTTPS, except for the registries in `plain_http_hosts`.
+    """
 
     def __init__(self, http: httpx.AsyncClient, plain_http_hosts: frozenset[str]) -> None:
         self._http = http

@@ -92,7 +92,11 @@ class ProjectedVolume(AliasOnlyModel):
 
 
 class Volume(AliasOnlyModel):
-    """A pod's volume. Any source other than `projected` is kept as an extra field."""
+    """A pod's volume.
+
+    Only the `projected` volume source is parsed. Any other source, such as `hostPath`, is kept unparsed as one of the
+    model's extra fields.
+    """
 
     model_config = ConfigDict(extra="allow")
 

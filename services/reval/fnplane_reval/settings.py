@@ -45,9 +45,9 @@ class ChartSettings(Settings):
     select their pods by generated labels.
     """
     preserved_chart_labels: StringSet = frozenset()
-    """The labels that are kept when chart metadata is sanitized."""
+    """The labels that `FNPLANE_SANITIZE_CHART_METADATA` does not remove from charts."""
     preserved_chart_annotations: StringSet = frozenset()
-    """The annotations that are kept when chart metadata is sanitized."""
+    """The annotations that `FNPLANE_SANITIZE_CHART_METADATA` does not remove from charts."""
     max_chart_bytes: PositiveInt = 10 * _MIB
     """The maximum size of a chart's archive, in bytes."""
     max_chart_unpacked_bytes: PositiveInt = 100 * _MIB

@@ -30,7 +30,7 @@ _MAX_IN_FLIGHT = 32
 _MAX_ERRORS = 200
 _MAX_REGISTRIES = 32
 _IMAGE_RULE = 20
-"""The number of the optional rule that every image must be pullable."""
+"""The number that identifies one optional validation rule: every image in the chart must be pullable."""
 
 
 class ChartValidator:
@@ -46,7 +46,10 @@ class ChartValidator:
         )
 
     async def validate(self, request: ChartValidationRequest) -> ChartValidationResponse:
-        """Check a chart against each requested policy, or the default one. It is valid if it passes any of them."""
+        """Check a chart against each requested policy (a set of validation rules), or else the default policy.
+
+        The chart is valid if it passes at least one of the policies.
+        """
         policies = request.validation_policies
         if not all(policy.id for policy in policies):
             raise Invalid("validationPolicies: each needs an id.")

@@ -47,24 +47,25 @@ class TaskGpuSpecification(ExtensibleModel):
     regions: list[ShortString] | None = None
     """The regions that the task may run in."""
     attributes: list[ShortString] | None = None
-    """The attributes that the cluster must have."""
+    """The cluster attributes (labels such as `AccountIsolation`) that a cluster must have to run the task."""
     volumes: Mounts | None = None
     """The cluster's volumes to mount in the container."""
     configuration: Values | None = None
     """The Helm values for the task's chart."""
     helm_validation_policy: ChartPolicy | None = None
-    """The validation policy for the task's chart."""
+    """The set of validation rules that the task's Helm chart must pass, and any extra object types that it may create.
+    """
 
 
 class TaskArtifact(ArtifactEntry):
-    """A model or a resource that is downloaded before the task starts."""
+    """A model, or another set of files (a resource), that is downloaded before the task starts."""
 
     name: Annotated[str, Field(max_length=256)]
     """The name of the model or resource."""
     version: Annotated[Text, Field(min_length=1, max_length=256)]
     """The version of the model or resource."""
     uri: Annotated[str, Field(pattern=r"^[!-~]+$", max_length=2048)]
-    """The address to download it from."""
+    """The URI from which the model or resource is downloaded."""
 
 
 class TaskDefinition(Program):
@@ -79,11 +80,14 @@ class TaskDefinition(Program):
     gpu_specification: TaskGpuSpecification
     """The GPUs that the task needs, and where it may run."""
     image_registries: list[str] | None = None
-    """The registries of the chart's images, as found when it was validated. Ignored in a request."""
+    """The registries that host the container images of the task's Helm chart.
+
+    fnplane fills in this field when it validates the chart, and ignores a value in a request.
+    """
     models: list[TaskArtifact] | None = None
     """The models to download before the task starts."""
     resources: list[TaskArtifact] | None = None
-    """The resources to download before the task starts."""
+    """The resources (sets of files other than models) to download before the task starts."""
     max_runtime_duration: TaskDuration | None = None
     """How long the task may run, as an ISO 8601 duration. Unlimited if absent.
 

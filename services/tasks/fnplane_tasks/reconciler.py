@@ -30,7 +30,11 @@ _DEFAULT_RETENTION = timedelta(days=7)
 
 @dataclass
 class TaskReconciler:
-    """Has each task started, follows its progress, stops it when it ends, and deletes it when it expires."""
+    """Drives each task through its life, in the background.
+
+    It asks the `icms` service to start the task's instance, and follows the instance's state. It has the instance
+    stopped when the task ends, and deletes the task when the task expires.
+    """
 
     store: TaskStore
     quota: Quota
@@ -163,7 +167,7 @@ class TaskReconciler:
 
 
 def _workload_spec(task: Task, account_generation: int) -> WorkloadSpec:
-    """Return the single-instance workload that runs a task."""
+    """Return the specification that asks the `icms` service to run a task as exactly one instance."""
     definition, gpu_spec = task.definition, task.definition.gpu_specification
     return WorkloadSpec(
         deployment_id=task.id,

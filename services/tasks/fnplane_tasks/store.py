@@ -90,7 +90,7 @@ class Task(Record):
     has_exited: bool = False
     """Whether the task's program has exited, after which the runtime limit no longer applies."""
     awaits_files: bool = False
-    """Whether the task has ended but its instance may still be uploading files."""
+    """Whether the task has ended, but its instance may still be uploading the task's output files."""
     has_unstored_files: bool = False
     storage_error: str | None = None
 
@@ -100,7 +100,10 @@ class Task(Record):
 
     @property
     def results_pending(self) -> bool:
-        """Whether the task may still add results."""
+        """Whether the task may still add results (recorded progress steps, with any output files).
+
+        This is true until the task has ended and its instance can upload no more files.
+        """
         return self.awaits_files or not self.status.is_final
 
     @property

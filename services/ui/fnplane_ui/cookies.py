@@ -89,7 +89,10 @@ C = TypeVar("C", bound=CookieState)
 
 
 class CookieJar:
-    """Encrypts values, and reads and writes them as cookies of up to four parts."""
+    """Encrypts values and stores them in the browser's cookies, and reads them back.
+
+    A value that is too long for one cookie is split over up to four.
+    """
 
     def __init__(self, secret: SecretStr, public_url: str | None) -> None:
         self._fernet = Fernet(urlsafe_b64encode(hashlib.sha256(secret.get_secret_value().encode()).digest()))
@@ -103,7 +106,7 @@ class CookieJar:
         return self._fernet.encrypt(zlib.compress(value.model_dump_json().encode())).decode()
 
     def decrypt(self, ciphertext: str, kind: type[S]) -> S | None:
-        """Return the decrypted value, or None if the ciphertext is forged, expired or of another kind."""
+        """Return the decrypted value, or None if the ciphertext is forged, has expired or does not hold a `kind`."""
         try:
             if age(datetime.fromtimestamp(self._fernet.extract_timestamp(ciphertext.encode()), UTC)) > kind.lifetime:
                 return None

@@ -23,7 +23,7 @@ The response to a sign-in gives the proof to the page in the same header. Anothe
 or a link cannot add headers, and a script would need a CORS permission that the console never grants.
 """
 TICKET_PARAMETER = "ticket"
-"""The query parameter that holds an encrypted `DownloadTicket`."""
+"""The name of the query parameter that authorizes a download link. It holds an encrypted `DownloadTicket`."""
 
 
 def require_same_origin(request: Request, *, needs_header: bool = True) -> None:

@@ -38,7 +38,10 @@ class SignInRequest(ApiModel):
     """A request to sign in to the console."""
 
     credential: Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[ -~]+$")] | None = None
-    """A token, an API key or the bootstrap secret. Omit it to sign in under open admin."""
+    """A token, an API key or the bootstrap secret (the secret that is exchanged for an admin token).
+
+    Omit it to sign in as an admin on a control plane that needs no credential for that (open admin).
+    """
 
 
 class SessionStatus(ApiModel):
@@ -49,9 +52,9 @@ class SessionStatus(ApiModel):
     name: str | None = None
     """The user's display name from the identity provider."""
     refusal: str | None = None
-    """Why the API rejects the session's credential, if the browser has a session but no caller."""
+    """Why the API rejects the credential in the browser's session. It is set only when `caller` is absent."""
     renewable: bool = False
-    """Whether the rejected credential can be renewed with a refresh token."""
+    """Whether the session can be renewed with a refresh token, after the API has rejected its credential."""
     open_admin: bool
     """Whether the console offers to sign in as an admin without a credential."""
     provider: str | None = None

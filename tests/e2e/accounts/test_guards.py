@@ -43,7 +43,10 @@ VANITY = "ai.example.com"
 
 
 class RouteWalker:
-    """Sends requests to every API route, with credentials that must not give access to a test account's resources."""
+    """A test helper that checks that no API route gives access to a test account's resources without permission.
+
+    It sends requests to every route, with credentials that should not grant that access.
+    """
 
     def __init__(self, up, provider):
         self.up, self.plane, self._provider, self._tokens = up, up.plane, provider, {}

@@ -44,7 +44,10 @@ class AgentHost(Daemon):
 
     @contextmanager
     def frozen(self):
-        """Suspend the agent during the block, which starts once the control plane considers the cluster unhealthy."""
+        """Suspend the agent's process for the duration of a `with` block.
+
+        The block is entered only once the control plane has marked the agent's cluster as unhealthy.
+        """
         self.process.send_signal(signal.SIGSTOP)
         try:
             self.until_status("UNHEALTHY")

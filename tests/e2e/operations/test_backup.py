@@ -82,7 +82,7 @@ def origin(tmp_path_factory):
 
 @pytest.fixture
 def data_dir_copy(origin, tmp_path):
-    """A copy of the `origin` fixture's data directory, which the test may damage."""
+    """A copy of the store and keys of the control plane that was backed up (`origin`). The test may damage it."""
     (directory := tmp_path / "copy").mkdir()
     for path in [*origin.data_dir.glob("store.db*"), origin.data_dir / "keys.json"]:
         shutil.copy(path, directory)

@@ -94,7 +94,10 @@ FLOOD_LINES = 60_000
 
 
 def check_function_log(rig, gpu):
-    """Check that following a function's log gives the same entries as reading it, across a crash."""
+    """Check that streaming a function's log live gives the same entries as reading the log afterwards.
+
+    The function's instance crashes and is replaced during the check.
+    """
     function = rig.function()
     with follow_logs(rig.plane, function) as follower:
         function.deploy(**gpu)

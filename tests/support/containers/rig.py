@@ -17,7 +17,7 @@ from tests.support.waiting import DEADLINE
 CONTROL_PLANE_ADDRESS = "10.78.0.1"
 TELEMETRY_PORT = 4318
 DENIED_ADDRESS = "10.79.0.1"
-"""An address of the control plane's host that containers may not reach."""
+"""An IP address of the control plane's host to which the agent's firewall must block containers' connections."""
 OPEN_PORT = 7001
 """A port that the agent's firewall lets containers reach on two hosts that it otherwise blocks.
 

@@ -42,5 +42,5 @@ def rendered_objects(result):
 
 
 def of_kind(manifests, kind):
-    """Return the objects of one kind, by name."""
+    """Return the rendered Kubernetes objects of one kind, as a dict keyed by object name."""
     return {each["metadata"]["name"]: each for each in manifests if each["kind"] == kind}

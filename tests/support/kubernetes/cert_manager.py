@@ -21,7 +21,10 @@ NAMESPACE = "cert-manager"
 
 
 def issue(stack, certificate):
-    """Have the vault sign the Certificate, store the key pair in its Secret, and return the certificate as DER."""
+    """Issue a certificate for a `Certificate` resource, as cert-manager would, and return it as DER.
+
+    The vault signs the certificate. The certificate and its key are stored in the Secret that the resource names.
+    """
     cluster, spec = stack.cluster, certificate["spec"]
     issuer = spec["issuerRef"]["name"]
     vault = cluster.get("clusterissuer", issuer)["spec"]["vault"]

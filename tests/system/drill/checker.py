@@ -39,7 +39,7 @@ def violations(history: History) -> dict[str, list[str]]:
 
 @promise
 def one_outcome(history):
-    """Every call has one outcome: its own response, or a visible failure"""
+    """Check that every call has exactly one outcome: its own response, or a failure that its caller sees"""
     outcomes = Counter(call.id for call in history.calls if call.status != NO_RESPONSE)
     ran = {run.call for run in history.runs}
     yield from (f"{id} has {outcomes[id]} outcomes" for id in history.sent if outcomes[id] != 1)
@@ -53,14 +53,14 @@ def one_outcome(history):
 
 @promise
 def nothing_runs_twice(history):
-    """No call or task runs twice"""
+    """Check that no call or task runs twice"""
     starts = Counter([*(run.call for run in history.runs), *history.task_starts])
     yield from (f"{id} ran {count} times" for id, count in starts.items() if count > 1)
 
 
 @promise
 def only_victim_calls_fail(history):
-    """A call fails only if it passed through a process that a fault hit"""
+    """Check that a call fails only if it passed through a process that an injected fault hit"""
     runs = {run.call: run for run in history.runs}
     for call in history.calls:
         if call.failed and not any(could_affect_call(fault, call, runs.get(call.id)) for fault in history.faults):
@@ -86,7 +86,7 @@ def could_affect_call(fault: Fault, call: Call, run: Run | None) -> bool:
 
 @promise
 def concurrency_within_limit(history):
-    """No instance runs more calls at once than its limit"""
+    """Check that no instance runs more calls at once than its concurrency limit"""
     running = defaultdict(list)
     for run in sorted(history.runs, key=lambda run: run.began):
         running[run.instance] = [other for other in running[run.instance] if other.ended > run.began] + [run]
@@ -96,7 +96,7 @@ def concurrency_within_limit(history):
 
 @promise
 def writes_are_durable(history):
-    """Every acknowledged write is stored"""
+    """Check that every change that the management API acknowledged is still stored at the end of the run"""
     # A failed write may have been applied anyway. Writes to one subject are sent one at a time, so their order is
     # known.
     possible = defaultdict(lambda: {None})
@@ -109,7 +109,7 @@ def writes_are_durable(history):
 
 @promise
 def management_fails_only_under_fault(history):
-    """Management requests fail only during a fault, and get 503 while a service that they need is down"""
+    """Check that management requests fail only during a fault, and get 503 while a service they need is down"""
     for write in history.writes:
         if not write.acknowledged and not any(_may_fail(fault, write) for fault in history.faults):
             yield f"{write.subject} failed {_describe_timing(history, write)}: {write.status} {write.answer}"
@@ -125,7 +125,7 @@ def _may_fail(fault: Fault, write: Write) -> bool:
 
 @promise
 def instances_survive(history):
-    """An instance is removed only if a fault hit it or its cluster was lost"""
+    """Check that an instance is removed only if a fault hit it or its cluster was lost"""
     for fault in history.faults:
         for instance, cluster in fault.removed:
             if (cluster if fault.action is Action.LOSE else instance) not in fault.victims:
@@ -134,7 +134,7 @@ def instances_survive(history):
 
 @promise
 def no_orphans(history):
-    """Each desired instance has one record, one process and one unit of capacity, and there are no extra ones"""
+    """Check that each desired instance has one record, one process and one capacity allocation, with none extra"""
     for function, count in history.headcounts.items():
         if count.wanted != len(count.listed) or sorted(count.listed) != sorted(count.processes):
             yield f"{function} wants {count.wanted}, lists {sorted(count.listed)} and runs {sorted(count.processes)}"
@@ -144,7 +144,7 @@ def no_orphans(history):
 
 @promise
 def revoked_keys_are_refused(history):
-    """Every replica eventually refuses a revoked key, and keeps refusing it"""
+    """Check that every `invocation` replica eventually refuses a revoked API key, and keeps refusing it"""
     results = defaultdict(list)
     for key_check in sorted(history.verdicts, key=lambda key_check: key_check.asked):
         results[key_check.key, key_check.door].append(key_check.accepted)
@@ -158,7 +158,7 @@ def revoked_keys_are_refused(history):
 
 @promise
 def recovers(history):
-    """The control plane recovers from every fault by itself, and logs no traceback"""
+    """Check that the control plane recovers from every fault by itself, and logs no traceback"""
     yield from history.mishaps
 
 

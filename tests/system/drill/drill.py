@@ -66,7 +66,7 @@ class Drill:
                 loop.result()
 
     def inject(self, step):
-        """Inject the step's fault, wait for recovery, and record the fault in the history."""
+        """Inject the fault that `step` describes, wait for recovery, and add the fault to the record of the run."""
         self._inject(step, self._victims(step))
         # Rebalance the instances over the clusters, so that a later fault in either cluster affects some.
         while (fullest := Counter(it.cluster for it in self.instances()).most_common()[0])[1] > INSTANCES / 2:

@@ -21,7 +21,7 @@ class Action(StrEnum):
     LOSE = "lose"
     """Cut off a cluster until the control plane has replaced its instances."""
     OUTAGE = "outage"
-    """Kill every replica of a role."""
+    """Kill every process of one kind, such as all the replicas of a service."""
 
 
 @dataclass(frozen=True)
@@ -140,9 +140,9 @@ class History:
 
     doors: tuple[str, ...]
     limit: int
-    """How many calls an instance may run at once."""
+    """The most calls that one instance of the test function may run at once."""
     epoch: float = field(default_factory=lambda: time.time() - time.monotonic())
-    """The offset that turns a monotonic time into the wall-clock time of the logs."""
+    """The seconds to add to a monotonic time to get the wall-clock time, which the logs use."""
     sent: list[str] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)

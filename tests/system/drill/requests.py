@@ -1,4 +1,7 @@
-"""The HTTP client of the fault-injection test. It never retries, and returns errors as statuses."""
+"""The HTTP client of the fault-injection test.
+
+It never resends a request. It reports a broken connection or a timeout as a special status code, not an exception.
+"""
 
 import json
 import time

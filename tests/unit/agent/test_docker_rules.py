@@ -1,4 +1,4 @@
-"""Tests of the container runtime's rules that need no engine."""
+"""Tests of the container runtime that need no container engine: image names, resource limits, GPUs and mounts."""
 
 from dataclasses import replace
 from ipaddress import ip_network

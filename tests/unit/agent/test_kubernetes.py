@@ -1,4 +1,7 @@
-"""Table tests of the Kubernetes runtime's rules. tests/system/kubernetes tests them on a real cluster."""
+"""Table-driven tests of the Kubernetes runtime's logic, such as which GPUs a node offers and why a pod failed.
+
+They need no cluster. tests/system/kubernetes tests the runtime on a real one.
+"""
 
 from datetime import timedelta
 

@@ -1,4 +1,4 @@
-"""Tests of the rules that every reader of an OpenID configuration applies."""
+"""Tests of locating an identity provider's OpenID configuration, and of validating its issuer and endpoint URLs."""
 
 import json
 

@@ -1,4 +1,7 @@
-"""Tests of GPU reservations, including the GPUs set aside elsewhere while a reserved cluster is unhealthy."""
+"""Tests of GPU reservations.
+
+They also cover the substitute GPUs that are set aside on other clusters while a reservation's cluster is unhealthy.
+"""
 
 import asyncio
 from datetime import timedelta

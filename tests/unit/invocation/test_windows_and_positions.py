@@ -1,4 +1,4 @@
-"""Tests of fixed rate windows and of queue positions."""
+"""Tests of counting calls in a rate limit's fixed time windows, and of a queued call's position in its queue."""
 
 import asyncio
 from uuid import uuid4

@@ -1,4 +1,4 @@
-"""Tests that the Helm chart and the Compose file agree with the table of services."""
+"""Tests that the Helm chart and the Compose file agree with the launcher's list of control plane services."""
 
 from pathlib import Path
 

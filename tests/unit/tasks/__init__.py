@@ -1,1 +1,1 @@
-"""Tests of the rules for tasks."""
+"""Unit tests of the `tasks` service, which runs batch tasks."""

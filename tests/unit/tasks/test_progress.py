@@ -1,4 +1,4 @@
-"""Table tests of the rules for a task's progress file, and of how durations are written."""
+"""Tests of parsing the file in which a task reports its progress, and of formatting durations in ISO 8601."""
 
 import json
 from datetime import timedelta

@@ -54,7 +54,10 @@ class InstanceAccess:
         return self._bus_url
 
     async def issue_assertion(self, cluster: Cluster, instance_id: str, purpose: AssertionPurpose) -> TokenGrant:
-        """Return a signed token that grants one of the cluster's instances the access that `purpose` needs."""
+        """Return a signed token that gives one of the cluster's instances a single kind of access.
+
+        `purpose` selects the kind, such as logging in to the bus or reading the instance's secrets.
+        """
         launch = await self._agents.launch_of(cluster, instance_id)
         if purpose is AssertionPurpose.BUS:
             worker = WorkerAssertion(cluster_id=cluster.id, version_id=launch.id, instance_id=instance_id)

@@ -161,7 +161,7 @@ class AgentService:
 
 
 def _state_event(instance: InstanceRecord) -> tuple[str, str]:
-    """Return the reason and the message of the event for an instance's new state."""
+    """Describe an instance's new state for its event history, as a short reason (such as `Failed`) and a message."""
     if instance.state is not InstanceState.ENDED or instance.failure is None:
         return _STATE_EVENTS[instance.state]
     wait = (instance.retry_at - instance.updated_at).total_seconds() if instance.retry_at else 0

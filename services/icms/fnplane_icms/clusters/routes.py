@@ -42,7 +42,7 @@ ClusterSharingDep = Annotated[ClusterSharing, provided(ClusterSharing)]
 
 @dataclass(frozen=True)
 class ClusterVersions:
-    """The JSON object from the settings that the `clusterVersions` route returns."""
+    """Holds the value of `FNPLANE_CLUSTER_VERSIONS`, a JSON object that the `clusterVersions` route returns as is."""
 
     configured: dict[str, JsonValue]
 

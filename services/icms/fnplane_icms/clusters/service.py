@@ -19,7 +19,7 @@ _GROUP_ID_NAMESPACE = UUID("5f1d3a52-6c0b-4a57-9d53-0c6a3f1f7e21")
 
 
 class ClusterService:
-    """The operations on a cluster's registration, settings and keys."""
+    """Registers, reads, updates and deletes clusters, and manages the keys that authenticate their agents."""
 
     def __init__(
         self, store: ClusterStore, controller: InstanceController, workers: WorkerAllowlist, clock: Clock

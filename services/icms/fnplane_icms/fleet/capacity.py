@@ -23,12 +23,16 @@ class Capacity:
     gpu_name: str
     clusters: list[Cluster]
     ledgers: Mapping[UUID, Ledger]
-    """The record of used and reserved GPUs of every cluster that has this GPU type, by cluster id."""
+    """For each cluster that has this GPU type, the record of which GPUs are used or reserved, by cluster id."""
     now: datetime
 
     @cached_property
     def backup_owed(self) -> Counter[str]:
-        """How many more GPUs each account is owed in place of its reserved GPUs on unhealthy clusters."""
+        """How many more substitute GPUs each account is entitled to, by account.
+
+        When an account has reserved GPUs on a cluster that is unhealthy, it may use GPUs on other clusters as
+        substitutes.
+        """
         return self._compute_backup_owed()
 
     def held_for_others(self, account: str, cluster: Cluster) -> int:

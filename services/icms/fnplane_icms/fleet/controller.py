@@ -234,7 +234,11 @@ class InstanceController:
         )
 
     async def _stop_surplus(self, workload: Workload, spec: WorkloadSpec, instances: list[InstanceRecord]) -> bool:
-        """Stop the instances above the desired count. Return False if a record has changed since it was read."""
+        """Stop the instances that exceed the desired count of a workload (a group of identical instances).
+
+        Return False if one of them could not be stopped because its record had changed since it was read, and otherwise
+        True.
+        """
         if not model.surplus(workload, instances, frozenset()):
             return True
         load = await self._load_aggregator.fresh_load(workload.version_id) if workload.wanted else None

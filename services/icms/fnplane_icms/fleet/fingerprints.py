@@ -16,7 +16,10 @@ from fnplane_icms.inventory.store import ClusterStore
 
 
 class Fingerprints:
-    """Computes a checksum of each function version's workloads and instances, and caches the latest result."""
+    """Computes a checksum of each function version's desired state and instances, and caches the latest result.
+
+    Comparing a checksum with its previous value reveals a change whose notification was lost.
+    """
 
     def __init__(self, store: FleetStore, clusters: ClusterStore) -> None:
         self._store = store

@@ -18,7 +18,7 @@ from fnplane_icms.inventory.store import ClusterStore
 
 
 class GpuQuota(Record):
-    """This service's copy of an account's `maxGpusAllowed`."""
+    """The most GPUs that an account may hold at once. It is a copy of `maxGpusAllowed` from the `api` service."""
 
     table_name = "gpu_allowance"
     partition_key = ("account",)

@@ -19,7 +19,11 @@ class ChangeNotifier:
         self._clock = clock
 
     def workload_changed(self, spec: WorkloadSpec) -> None:
-        """Announce a workload's change: to `tasks` if it is a task, and otherwise to `api` and the autoscaler."""
+        """Announce on the bus that a workload (a group of identical instances) has changed.
+
+        If the workload runs a task, the `tasks` service is notified. Otherwise the `api` service and the autoscaler are
+        notified.
+        """
         if spec.is_task:
             notices.TASK_CHANGED.send(self._bus, spec.launch.id)
             return
@@ -31,7 +35,7 @@ class ChangeNotifier:
             notices.ASSIGNMENTS_CHANGED.send(self._bus, cluster_id)
 
     def workers_changed(self) -> None:
-        """Tell the `invocation` replicas to fetch the worker allowlist again."""
+        """Tell the `invocation` replicas to refetch the list of workers that they may send calls to."""
         self._bus.publish(WORKERS_CHANGED, b"")
 
     async def record_event(self, version_id: UUID, instance_id: str | None, reason: str, message: str) -> None:

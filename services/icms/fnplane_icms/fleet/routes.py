@@ -98,7 +98,10 @@ async def limit_gpus(
     gpu_quotas: Annotated[GpuQuotas, provided(GpuQuotas)],
     controller: Annotated[InstanceController, provided(InstanceController)],
 ) -> None:
-    """Set how many GPUs an account may hold at once. Updates without a higher `serial` are ignored."""
+    """Set how many GPUs an account may hold at once.
+
+    An update is ignored unless its sequence number, `serial`, is higher than that of the stored limit.
+    """
     await gpu_quotas.set(account, body)
     controller.capacity_changed()
 

@@ -29,7 +29,7 @@ class TerminatingInstance(_PascalCaseModel):
     instance_id: str
     """The instance's id."""
     request_id: UUID
-    """The id of the instance's workload."""
+    """The id of the instance's workload, which is the group of identical instances that it belongs to."""
     current_state: TerminationState = _STOPPING
     """The instance's state after the request."""
     previous_state: TerminationState

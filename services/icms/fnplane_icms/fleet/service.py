@@ -1,4 +1,7 @@
-"""The operations on workloads that `api`, `tasks` and the autoscaler request."""
+"""Creates, scales, removes and describes workloads (groups of identical instances).
+
+The `api` service, the `tasks` service and the autoscaler request these operations.
+"""
 
 from uuid import UUID
 
@@ -14,7 +17,10 @@ from fnplane_icms.inventory.store import ClusterStore
 
 
 class WorkloadService:
-    """Stores workloads' desired state and wakes the controller, and reports their status and events."""
+    """Stores the desired state of workloads (groups of identical instances), and reports their status and events.
+
+    After a change, it wakes the controller that starts and stops the instances.
+    """
 
     def __init__(self, store: FleetStore, clusters: ClusterStore, controller: InstanceController, clock: Clock) -> None:
         self._store = store

@@ -35,15 +35,18 @@ class Workload(Record):
     version_id: UUID
     id: UUID
     spec: WorkloadSpec | None = None
-    """What to run. None only if the workload was removed before it was ever created."""
+    """The specification of what the workload's instances run.
+
+    It is None only if a request to remove the workload arrived before any request to create it.
+    """
     wanted: int = 0
     """The desired number of instances."""
     scaled_at: datetime | None = None
     removed: bool = False
     unplaced: str | None = None
-    """Why the next instance cannot be placed, if it cannot."""
+    """Why no cluster can take the workload's next instance, or None if no instance is waiting for a cluster."""
     hopeless: bool = False
-    """Whether no registered cluster could run the workload, even if it were idle."""
+    """Whether no registered cluster could run the workload, even with all of that cluster's GPUs free."""
 
     @property
     def is_task(self) -> bool:
@@ -102,7 +105,11 @@ class InstanceRecord(Record):
     retry_at: datetime | None = None
     """The earliest time at which a replacement may be placed. It is set only while instances keep failing to start."""
     failed_on: list[UUID] = Field(default_factory=list)
-    """The clusters on which this instance and those that it replaces failed in a row, with the most recent last."""
+    """The ids of the clusters on which this instance and its predecessors failed, with the most recent last.
+
+    A predecessor is an earlier instance that this one replaces. Only the current run of consecutive failures is
+    covered.
+    """
     has_fallback: bool = False
     """Whether another cluster could have taken this instance when it was placed.
 

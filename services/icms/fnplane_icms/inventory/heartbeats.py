@@ -66,6 +66,6 @@ class HeartbeatTracker:
         return cluster.clock_steps + (step if abs(step) >= _MIN_STEP_SECONDS else 0)
 
     def with_heartbeat(self, cluster: Cluster) -> Cluster:
-        """Return the cluster updated for a heartbeat received now."""
+        """Return a copy of the cluster's record that shows a heartbeat received now, and is not marked as lost."""
         steps = self.clock_steps(cluster)
         return cluster.changed(seen_at=self._clock(), clock_steps=steps, lost=False, awaits_agent=False)

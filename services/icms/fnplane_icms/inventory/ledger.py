@@ -32,7 +32,10 @@ class Claim(ExtensibleModel):
     made_at: datetime
     account: str = ""
     backup: bool = False
-    """Whether these GPUs stand in for GPUs that the account has reserved on another cluster, which was unhealthy."""
+    """Whether these GPUs are substitutes for GPUs that the account has reserved on another cluster.
+
+    That other cluster was unhealthy when the instance was placed.
+    """
     key_generation: int = 0
     """How many times the cluster's authentication keys had been revoked when the instance was given its GPUs.
 
@@ -114,7 +117,7 @@ class Ledger(Record):
         return sum(claim.gpu_count for claim in self.claims_on(gpu, account))
 
     def idle(self, gpu: Gpu) -> int:
-        """Return how many of these GPUs no instance holds, whether or not they are reserved."""
+        """Return how many of the cluster's GPUs of this type are not in use by any instance, reserved or not."""
         return max(0, gpu.capacity - self.used(gpu.name))
 
     def reserved(self, gpu: str, now: datetime, *, backup: bool | None = None) -> Counter[str]:

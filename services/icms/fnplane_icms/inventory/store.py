@@ -46,7 +46,10 @@ class Cluster(Record):
     `*` stands for all accounts.
     """
     consents: dict[str, bool] = Field(default_factory=dict)
-    """Each account's response to the offer: True if it has accepted, and False if it has withdrawn."""
+    """Each account's response to the owner's offer to share this cluster.
+
+    The value is True if the account has accepted the offer, and False if it has withdrawn from the cluster.
+    """
     provider: str
     region: str
     attributes: list[str] = Field(default_factory=list)
@@ -145,7 +148,10 @@ class Cluster(Record):
 
     @property
     def error(self) -> str | None:
-        """Why the cluster cannot start instances, or None. An agent that has gone silent does not count as an error."""
+        """The error that keeps the cluster from starting instances, or None.
+
+        Missing heartbeats from the cluster's agent are not reported here.
+        """
         return _KEY_REPLACED if self.awaits_agent else self.trouble
 
     @property

@@ -33,12 +33,12 @@ class ListingFilters(ApiModel):
     instance_type_usage: InstanceTypeUsage = "DEFAULT"
     """`CONTAINER` leaves out the instance types that span several nodes, which only Helm charts can use."""
     capacity_validation: bool = False
-    """Include only what has free capacity now."""
+    """If true, include only the GPUs and instance types of which the account could start an instance now."""
 
 
 class InstanceTypeDetails(Hardware):
     name: str
-    """The instance type's name, as a deployment gives it."""
+    """The name by which a deployment selects this instance type."""
     value: str | None = None
     """The instance type's name without its GPU count."""
     description: str
@@ -56,16 +56,19 @@ class InstanceTypeDetails(Hardware):
     clusters: list[str]
     """The names of the clusters that offer this type."""
     regions: list[str]
-    """The regions of those clusters."""
+    """The regions of the clusters that offer this instance type."""
     attributes: list[str]
-    """The attributes that at least one of those clusters has."""
+    """The cluster attributes (labels that a deployment can require) of the clusters that offer this instance type.
+
+    An attribute is listed if at least one of those clusters has it.
+    """
 
 
 class InstanceCounts(ApiModel):
     active_instances: int
-    """The number of instances that have been started."""
+    """The number of the account's instances that are starting, running or shutting down now."""
     pending_instances: int
-    """The number of instances that are placed, but not started yet."""
+    """The number of the account's instances that are assigned to the cluster, but have not begun to start."""
 
 
 class ClusterInstanceUsage(ApiModel):
@@ -81,23 +84,23 @@ class RegionUsage(ApiModel):
     region_name: str
     """The region's name."""
     clusters: list[ClusterInstanceUsage]
-    """The usage on each cluster in the region."""
+    """The account's current instance counts on each cluster in the region."""
 
 
 class InstanceTypeCounts(ApiModel):
     instance_name: str
     """The instance type's name."""
     regions: list[RegionUsage]
-    """The usage in each region."""
+    """The account's current counts of instances of this type, by region."""
 
 
 class GpuInstanceUsage(ApiModel):
     gpu_name: str
     """The name of the GPU."""
     instances: list[InstanceTypeCounts]
-    """The usage of each instance type."""
+    """The account's current counts of instances on this GPU type, by instance type."""
 
 
 class InstanceUsageResponse(ApiModel):
     gpus: list[GpuInstanceUsage] = Field(serialization_alias="Gpus")
-    """The usage of each GPU."""
+    """The account's current instance counts, by GPU type."""

@@ -1,4 +1,7 @@
-"""Lists the GPUs and instance types that an account can deploy on, counting free capacity as placement does."""
+"""Lists the GPUs and instance types that an account can deploy on.
+
+Free capacity is counted by the same rules that are used to choose a cluster for a new instance.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -27,7 +30,7 @@ class AvailableCapacity(Candidate):
     """One instance type on one cluster, with its free capacity for an account."""
 
     instances: int
-    """How many more instances the account could start."""
+    """How many more instances of this type the account could start on this cluster now."""
 
 
 class ListingService:

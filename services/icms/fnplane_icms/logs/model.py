@@ -45,7 +45,7 @@ def time_of(line: bytes) -> bytes:
 
 
 def render(log: Log, microseconds: int, text: str | None) -> bytes:
-    """Return one log line as JSON. A `text` of None gives a notice that the agent dropped lines."""
+    """Return one log line as JSON. If `text` is None, the line is a notice that the agent dropped some lines."""
     time = format_time(_EPOCH + timedelta(microseconds=microseconds))
     return _notice(log, time, TOO_FAST_NOTICE) if text is None else _line(log, time, text)
 

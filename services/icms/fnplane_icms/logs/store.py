@@ -37,7 +37,7 @@ class InstanceLog(Record):
     written_at: datetime
     batch_id: str = ""
     place: str = ""
-    """The position in the runtime's own log from which the agent should resume."""
+    """How far the agent has read in the instance's original log on the cluster, so that it can resume there."""
     line_count: int = 0
     page_count: int = 0
     starts: list[int] = Field(default_factory=lambda: [0])
@@ -50,7 +50,10 @@ class InstanceLog(Record):
 
 
 class LogPage(Record):
-    """A compressed page of a log's earlier lines, in one slot of the log's ring buffer."""
+    """A compressed block of an instance log's older lines.
+
+    Each log has a fixed number of pages, numbered by `slot`. Once all are in use, a new page overwrites the oldest.
+    """
 
     table_name = "log_page"
     partition_key = ("log_id", "slot")
@@ -83,7 +86,10 @@ class LogStore:
         return await self.logs.save(log) is not None
 
     async def pages_newest_first(self, log: InstanceLog) -> AsyncGenerator[tuple[int, list[bytes]], None]:
-        """Yield the retained pages, newest first, each as the number of its first line and its lines."""
+        """Yield a log's retained lines in blocks (pages), newest block first.
+
+        Each item is a pair: the line number at which the block starts, and the block's lines.
+        """
         for index in reversed(range(len(log.starts))):
             if (lines := await self.page(log, index)) is None:
                 return

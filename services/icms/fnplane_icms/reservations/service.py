@@ -18,7 +18,7 @@ _MAX_PER_CLUSTER = 200
 
 
 class ReservationService:
-    """The operations on a cluster's GPU reservations."""
+    """Creates, lists and deletes reservations, which keep some of a cluster's GPUs for one account."""
 
     def __init__(self, store: ClusterStore, controller: InstanceController, clock: Clock) -> None:
         self._store = store

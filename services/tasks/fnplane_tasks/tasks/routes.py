@@ -133,7 +133,10 @@ async def read_task_log(
 async def list_results(
     task: Annotated[Task, _task_in_path(Scope.LIST_RESULTS)], tasks: TaskServiceDep, paging: Paging, request: Request
 ) -> TaskResultList:
-    """List a task's results, oldest first."""
+    """List a task's results, oldest first.
+
+    A result is a progress step that the task reported, with any output files that were uploaded for it.
+    """
     page, page_fields = paging.page(await tasks.store.results_of(task), lambda result: result.number)
     results = [TaskResultView.of(task, result, original_path(request.scope)) for result in page]
     return TaskResultList(results=results, results_pending=task.results_pending, **page_fields)

@@ -217,13 +217,16 @@ class TaskResultView(ApiModel):
     nca_id: str
     """The id of the account that owns the task."""
     name: str
-    """The name that the task reported. A result with files has its id appended."""
+    """The name that the task gave this result. If the result has files, `_` and the result's id are appended."""
     metadata: dict[str, JsonValue]
     """The metadata that the task reported, and its `percentComplete`."""
     created_at: datetime
     """When the result was recorded."""
     download_url: str | None = None
-    """The path of the result's zip archive, if it has files. Fetch it with the same credential."""
+    """The URL path of a zip archive of the result's files, if it has any.
+
+    Download it with the same credential that listed the results.
+    """
     part: int | None = None
     """The number of this part, if a set of output files was too large for one result and was split over several.
 
@@ -272,7 +275,7 @@ class TaskResultList(PagedResponse):
     results: list[TaskResultView]
     """The results, oldest first."""
     results_pending: bool
-    """Whether more results may come."""
+    """Whether the task may still add results, because it has not ended or is still uploading its files."""
 
 
 class TaskIds(ApiModel):

@@ -37,7 +37,7 @@ def _may_access(caller: Principal, id: UUID | None) -> bool:
 
 @dataclass(frozen=True)
 class TaskService:
-    """The operations on tasks, limited to those that the caller's credential covers."""
+    """Launches, reads, cancels and deletes tasks. A caller can reach only the tasks that its credential covers."""
 
     store: TaskStore
     quota: Quota

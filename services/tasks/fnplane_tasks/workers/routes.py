@@ -50,5 +50,9 @@ async def upload_archive(
     worker: WorkerAssertion,
     reports: ReportServiceDep,
 ) -> None:
-    """Upload a zip archive of a task's files. It becomes a result once a report names it."""
+    """Upload a zip archive of a task's files.
+
+    Users see the archive as one of the task's results only after the worker sends a progress report with the archive's
+    id.
+    """
     await reports.store_archive(worker, archive, request.stream())

@@ -1,4 +1,7 @@
-"""Handles the reports and uploads of a task's worker. After a task's end, only its files are still accepted."""
+"""Handles the progress reports and file uploads that a task's worker sends.
+
+Once a task has ended, its worker can still add output files, but can no longer change the task's status.
+"""
 
 from collections.abc import AsyncIterable
 from dataclasses import dataclass
@@ -73,7 +76,10 @@ class TaskReportService:
                 await self.archives.remove(task.id)
 
     async def _add_result(self, task: Task, progress: TaskProgress) -> bool:
-        """Write the task's next result. Return False if a different result already has that number."""
+        """Store a progress report as the task's next result. A task's results are numbered in sequence.
+
+        Return False if a different result is already stored under the next number.
+        """
         id = progress.archive or uuid4()
         result = TaskResult(
             task_id=task.id,
