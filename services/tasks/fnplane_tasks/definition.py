@@ -53,8 +53,7 @@ class TaskGpuSpecification(ExtensibleModel):
     configuration: Values | None = None
     """The Helm values for the task's chart."""
     helm_validation_policy: ChartPolicy | None = None
-    """The set of validation rules that the task's Helm chart must pass, and any extra object types that it may create.
-    """
+    """The validation rules that the task's Helm chart must pass, and any extra object types that it may create."""
 
 
 class TaskArtifact(ArtifactEntry):
