@@ -84,7 +84,7 @@ class AgentSettings(WorkerSettings, ServiceSettings):
 
     @property
     def maintenance_mode(self) -> MaintenanceMode:
-        """The `maintenance` setting as the status that heartbeats report."""
+        """The `maintenance` setting, converted to the value that the agent's heartbeats report to the control plane."""
         return _MAINTENANCE_MODES[self.maintenance]
 
 

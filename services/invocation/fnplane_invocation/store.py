@@ -21,7 +21,10 @@ class StoredResult(BaseModel, frozen=True):
     """The key of the response body in the blob store, or None if the body is stored elsewhere."""
     is_archive: bool = False
     parts: int = 0
-    """The number of `ResultPart` rows that hold the body."""
+    """The number of `ResultPart` rows across which the response body is split.
+
+    It is 0 if the body is stored elsewhere.
+    """
 
 
 class PendingCall(Record):

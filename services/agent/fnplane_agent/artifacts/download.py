@@ -63,7 +63,10 @@ async def download(
 
 
 async def _run_all(transfers: list[FileTransfer]) -> None:
-    """Run the transfers, a few at a time, and raise the first error."""
+    """Download the files, a few at a time.
+
+    If one download fails, cancel the others and raise its error.
+    """
 
     async def work(waiting: Iterator[FileTransfer]) -> None:
         for transfer in waiting:

@@ -58,7 +58,10 @@ async def run_steps(steps: Generator[bool, None, None]) -> None:
 
 
 def make_read_only(directory: Path) -> Generator[bool, None, None]:
-    """Make a tree readable by all and writable by none, and sync it to disk. Yields after each file."""
+    """Make a directory tree readable by everyone and writable by no one, and sync it to disk.
+
+    This is a generator that yields after each file or directory, so that the caller can cancel the work partway.
+    """
     for parent, _, names in os.walk(directory, topdown=False):
         for path, mode in (*((Path(parent, name), 0o444) for name in names), (Path(parent), 0o555)):
             descriptor = os.open(path, os.O_RDONLY)

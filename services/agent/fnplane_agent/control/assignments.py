@@ -34,7 +34,10 @@ class AssignmentPoller:
         self._next_poll_at = 0.0
 
     async def due_clusters(self) -> list[UUID]:
-        """Return a list with the cluster's id if it is time to poll, and otherwise an empty list."""
+        """Return `[cluster id]` if it is time to ask the control plane which instances to run, or else `[]`.
+
+        The result is a list because the agent's reconcile loop expects a list of the ids that need work.
+        """
         return [] if self.is_throttled and self._clock() < self._next_poll_at else [self._cluster_id]
 
     async def read(self) -> Assignments:

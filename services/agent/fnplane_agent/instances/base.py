@@ -30,7 +30,10 @@ class Instance(ABC):
         self._on_change: Callable[[], None] = lambda: None
         self._stop_requested = asyncio.Event()
         self._agent_stopping = asyncio.Event()
-        """Set when the agent is stopping, and leaves the instance for the agent's next run to take over."""
+        """An event that is set when the agent itself is stopping.
+
+        The agent then leaves this instance as it is, and takes it over again after restarting.
+        """
         self._keep_running = False
 
     @property
@@ -105,7 +108,7 @@ class Instance(ABC):
 
     @abstractmethod
     async def remove(self) -> None:
-        """Clean up after an instance whose end has been reported."""
+        """Delete what is left of this instance, after the control plane has been told that it ended."""
 
     def _reword_for_task(self, failure: Failure) -> Failure:
         """Return the failure, with "The function" changed to "The task" in its message if the instance is a task.

@@ -80,7 +80,7 @@ class _OpenLine:
         self.text = b""
         self.time_ns = 0
         self.cut_before = cut_before
-        """Whether the start of the line may be missing."""
+        """Whether the start of this log line may be missing, because reading may have begun in the middle of it."""
         self.fragment_ends: list[tuple[int, str]] = []
         """Where each of the raw pieces that make up this log line ends.
 
@@ -92,7 +92,10 @@ class _OpenLine:
         self.due_at: float | None = None
 
     def redraw(self, state: bytes, time_ns: int, now: float) -> None:
-        """Record a progress bar's current text, and schedule it to be emitted if it has changed."""
+        """Record the latest text of a progress bar, which is a log line that a program keeps overwriting.
+
+        If the text differs from what was last emitted as a log line, schedule the new text to be emitted.
+        """
         self.state, self.time_ns = state, max(self.time_ns, time_ns)
         if not state.strip() or state == self.shown:
             self.due_at = None
@@ -151,7 +154,11 @@ class LineAssembler:
         return min((line.due_at - now for line in self._open_lines.values() if line.due_at is not None), default=None)
 
     def due_lines(self, now: float) -> Iterator[LogLine]:
-        """Yield the current text of each progress bar whose next scheduled update has come."""
+        """Yield a log line with the current text of each progress bar that is due to be reported.
+
+        A progress bar is a line that a program keeps overwriting. It is due `REDRAW_SECONDS` after its text first
+        differs from what was last reported.
+        """
         for line in self._open_lines.values():
             if line.due_at is not None and line.due_at <= now:
                 line.shown, line.due_at = line.state, None

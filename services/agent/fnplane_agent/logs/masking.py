@@ -29,7 +29,10 @@ class SecretMasker:
 
     def __init__(self) -> None:
         self.values: list[Any] = []
-        """The secret values: the current ones first, then the replaced ones from newest to oldest."""
+        """The secret values to mask in the instance's output.
+
+        The instance's current values come first. Its former values follow, from newest to oldest.
+        """
         self.max_pattern_bytes = 0
         self._by_prefix: dict[bytes, set[bytes]] = {}
         self._count = 0
@@ -76,7 +79,10 @@ class SecretMasker:
         return merged
 
     def mask(self, excerpt: str) -> str:
-        """Return the text with its secrets masked, including a partial secret at either end."""
+        """Return a log excerpt with its secrets masked.
+
+        The excerpt may begin or end in the middle of a secret. Such a part of a secret is masked too.
+        """
         text = excerpt.encode(errors="replace")
         return mask_spans(text, self.find_spans(text, cut_before=True, cut_after=True))
 

@@ -34,13 +34,16 @@ _LINES_PER_YIELD = 100  # Yield to the event loop often, because workers may sha
 
 
 class _RateLimiter:
-    """A token bucket that allows a burst of batches, and then one batch every `_STEADY_SECONDS`."""
+    """Limits how often batches of log lines are sent to the control plane.
+
+    It is a token bucket: it allows a burst of batches, and then one batch every `_STEADY_SECONDS`.
+    """
 
     def __init__(self) -> None:
         self._next = -math.inf
 
     def reserve(self) -> float:
-        """Reserve one batch, and return the number of seconds to wait before sending it."""
+        """Count one batch of log lines against the rate limit, and return the seconds to wait before sending it."""
         now = time.monotonic()
         self._next = min(max(self._next, now - _BURST_BATCHES * _STEADY_SECONDS), now) + _STEADY_SECONDS
         return max(0, self._next - now)

@@ -106,7 +106,11 @@ class Runtime(Protocol):
         """
 
     async def watch(self, on_change: Callable[[], None]) -> None:
-        """Run the runtime's background work, and call `on_change` when `error` or `firewall_error` changes."""
+        """Run the runtime's background work, such as checking that the container engine responds.
+
+        Call `on_change` whenever the runtime's `error` (why it cannot start instances) or its `firewall_error` (why its
+        firewall rules are not in force) changes.
+        """
 
     async def start(self, request: StartRequest) -> RunningProgram:
         """Start an instance's process or container. If the call is cancelled, nothing is left behind.

@@ -176,7 +176,11 @@ class TaskReporter:
             await self._send(TaskReport(progress=step))
 
     async def _send_early_completion(self) -> None:
-        """Upload the remaining files of a task that is at 100% but still running, and report it as complete."""
+        """Handle a task that has reported 100% progress, but whose program is still running.
+
+        Upload the task's remaining files. If the program has still not exited, tell the control plane that the task is
+        complete.
+        """
         self._completed_while_running = True
         if self._uploader:
             await self._uploader.upload_remainder(self._percent, self._is_out_of_time)

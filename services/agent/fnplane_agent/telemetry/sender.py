@@ -54,7 +54,11 @@ class OtlpSender:
                 self._destinations = await self._secrets.destinations(assignment)
 
     async def send(self, signal: Signal, body: bytes) -> bool:
-        """Send one batch. Return True if it was accepted or permanently rejected, and False if it should be retried."""
+        """Send one batch of telemetry to its endpoint, and return whether the caller is done with the batch.
+
+        Return True if the endpoint accepted the batch, or rejected it so that a retry would not help. Return False if
+        the caller should retry.
+        """
         await self.refresh_destinations()
         telemetry_id = self._ids[signal]
         if (destination := self._destinations.get(telemetry_id)) is None:

@@ -138,7 +138,7 @@ class RequestContext:
         self._stream, self._attached = stream, True
 
     def detach(self) -> None:
-        """Close the call that is serving this request, so that the request can be retried with a new call."""
+        """Close the current attempt to call the function, but keep the client's HTTP request open for a retry."""
         if self._watcher and self._watcher.done():
             raise CallerDisconnected
         self.close()

@@ -26,7 +26,7 @@ _FINAL_SAVE_TIMEOUT_SECONDS = 10
 
 @dataclass(slots=True)
 class UsageCount:
-    """One account's usage of one function version since the last save."""
+    """One account's calls and LLM tokens for one function version, since usage was last saved to the store."""
 
     route: Route
     requests: int = 0

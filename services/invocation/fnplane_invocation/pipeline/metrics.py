@@ -43,7 +43,7 @@ class _VersionMetrics:
 
 @dataclass
 class HandlerMetrics:
-    """The in-flight count and the latencies of one handler and HTTP method."""
+    """The metrics of one request handler and HTTP method: the requests in progress, and latencies by status."""
 
     pending: int = 0
     by_status: defaultdict[int, LatencyHistogram] = field(default_factory=lambda: defaultdict(LatencyHistogram))

@@ -40,7 +40,11 @@ class Revocable(Protocol):
 
     @property
     def access(self) -> tuple[CallTarget, bool] | None:
-        """The function version in use, and whether an account other than the caller's owns it."""
+        """A pair: the function version that is being called, and whether it belongs to another account.
+
+        The second item is true if the caller's account does not own the function. The whole value is None until the
+        version is known.
+        """
 
     def revoke(self, error: DomainError) -> None:
         """End the call or session with an error. This may be called more than once."""

@@ -66,7 +66,11 @@ class WindowCounter:
 
     amount: float
     since: float
-    """The monotonic time at which a fixed window opened, or at which a token bucket last changed."""
+    """A time on the monotonic clock, whose meaning depends on the kind of rate limit counter.
+
+    For a counter of calls in fixed windows, it is when the current window opened. For a token bucket, it is when the
+    bucket last changed.
+    """
     size: int = 0
     """The number of tokens by which a token bucket refills during one window of its rate limit.
 
@@ -74,7 +78,7 @@ class WindowCounter:
     such a counter resets all at once instead of refilling gradually.
     """
     unsaved: float = 0
-    """The part of `amount` that has not been saved to the store yet."""
+    """How many of the calls or tokens that this counter has counted are not yet saved to the store."""
 
     def spent(self, seconds: int, now: float) -> float:
         """Return how much of the rate limit is used up at the time `now`.

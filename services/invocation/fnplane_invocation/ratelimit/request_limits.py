@@ -40,7 +40,10 @@ class FixedWindows(Counters):
         self._clock = clock
 
     def spend(self, budgets: Budgets) -> int:
-        """Count a call. Return 0 if it is allowed, or else the seconds until a call might be allowed."""
+        """Count a call against rate limits.
+
+        Return 0 if the call is allowed. Otherwise return the seconds until the exceeded limit's window ends.
+        """
         now = self._clock()
         for name, windows in budgets:
             wait = 0.0

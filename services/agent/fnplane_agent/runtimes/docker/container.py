@@ -175,7 +175,11 @@ class DockerContainer:
                 yield line
 
     async def _wait_for_exit(self) -> str | None:
-        """Wait for the container to exit and return the cause, or return None if the caller should try again."""
+        """Wait for the container to exit, and return a sentence that says how it ended.
+
+        Return None if the container engine failed to answer, or if the container is still running. The caller should
+        then call this again.
+        """
         name = self._directory.name
         try:
             # A container that was never started misleadingly has exit code 0.

@@ -55,7 +55,10 @@ class ImagePuller:
         self._secrets = secrets
         self._egress_guard = egress_guard
         self._last_pulls = last_pulls
-        """A directory that records the id of the image that was last pulled, in one file per account and image name."""
+        """A directory with one file for each account and image name, which holds the id of the image last pulled.
+
+        The files are needed only while a registry is down, to find the copy of an image that is already on the host.
+        """
         last_pulls.mkdir(mode=0o700, exist_ok=True)
 
     async def ensure_image(self, assignment: Assignment, record_event: Callable[[RuntimeEvent], None]) -> str:

@@ -21,7 +21,7 @@ _CPU_PERIOD = 100_000
 
 @dataclass(frozen=True)
 class ResourceLimits:
-    """The maximum CPU, memory (in bytes) and number of processes that one container may use."""
+    """The most that one container may use: CPU in cores, memory in bytes, and a number of processes."""
 
     cores: float
     memory: int

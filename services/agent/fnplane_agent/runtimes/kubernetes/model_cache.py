@@ -37,7 +37,7 @@ create_namespaced_resource("nvcf.nvidia.io", "v1", "ModelCacheBinding", "modelca
 
 
 class StorageClass(Object):
-    """A Kubernetes StorageClass, with the one field that the model cache reads."""
+    """A Kubernetes StorageClass. Only its `provisioner` is modelled, because the model cache needs no more."""
 
     api_version = "storage.k8s.io/v1"
 
@@ -66,7 +66,10 @@ class ModelCacheBinding(Object):
     spec: ModelCacheStorage
 
     def owned_metadata(self, name: str) -> Manifest:
-        """Return the metadata of an object that this binding owns, and that is deleted with it."""
+        """Return the metadata for a Kubernetes object named `name`, with this custom resource as its owner.
+
+        Kubernetes then deletes that object when this resource is deleted.
+        """
         return _METADATA | {"name": name, "ownerReferences": [self.owner_reference]}
 
 

@@ -22,7 +22,10 @@ SESSION_COOKIE = "nvcf-request-id"
 _INTERNAL, _UNAVAILABLE = 13, 14
 _GRPC_CODE_BY_HTTP_STATUS = {400: 3, 401: 16, 403: 7, 404: 5, 429: 8, 431: 8, 503: _UNAVAILABLE, 504: 4}
 SERVER_ERROR_TRAILERS = frozenset((b"grpc-status", b"%d" % code) for code in (2, 4, 8, 12, _INTERNAL, _UNAVAILABLE, 15))
-"""The `grpc-status` trailers that correspond to HTTP 429 or 5xx. They count as failed calls."""
+"""The `grpc-status` trailers whose codes correspond to HTTP 429 or 5xx.
+
+A call that ends with one of these trailers is counted as failed.
+"""
 _PRINTABLE = "".join(map(chr, range(0x20, 0x7F))).replace("%", "")
 _WEBSOCKET_CLOSE_SECONDS = 5
 

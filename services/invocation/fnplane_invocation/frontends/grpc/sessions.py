@@ -75,7 +75,7 @@ class StickySession:
     owner: bytes
     route: Route
     is_new: bool = True
-    """Whether the session cookie has yet to be sent on this connection."""
+    """Whether the cookie that identifies this sticky session still has to be sent to the client on this connection."""
     uses: dict[CredentialSource, _SessionUse] = field(default_factory=dict)
 
 

@@ -53,7 +53,10 @@ def unwrap(body: bytes) -> tuple[bytes, int, list[UUID]]:
 
 
 def wrap(request_id: str, response_start: ResponseStart, body: bytes) -> Response:
-    """Wrap a function's response in an `exec` envelope."""
+    """Convert a function's response to the format of the `exec` route.
+
+    That format is a JSON object (the envelope) with the request id, the call's status and the function's JSON response.
+    """
     response: Raw | UnsetType = UNSET
     with suppress(msgspec.DecodeError, ValueError, RecursionError):
         response = msgspec.json.decode(body, type=Raw)
@@ -75,7 +78,7 @@ def wrap(request_id: str, response_start: ResponseStart, body: bytes) -> Respons
 
 
 def wrap_link(request_id: str, url: str) -> Response:
-    """Return an `exec` envelope that has the download link of a large result."""
+    """Return the `exec` route's JSON response for a large result, with a download link in place of the result."""
     return _respond(200, _ExecResponse(request_id, "fulfilled", response_reference=url, percent_complete=100))
 
 

@@ -1,4 +1,7 @@
-"""Limits the cost of decoding a JSON body, which depends far more on its number of values than on its size."""
+"""Rejects JSON bodies that have too many strings, arrays and objects.
+
+The cost of decoding a body depends far more on its number of values than on its size in bytes.
+"""
 
 from fnplane_contracts.errors import Invalid
 

@@ -104,14 +104,18 @@ class Prompt:
     input_tokens: int
     """The number of input tokens, estimated without a tokenizer."""
     output_tokens: int = 0
-    """The request's limit on generated tokens."""
+    """The maximum number of tokens that the request asks the model to generate."""
     streams: bool = False
     wants_usage: bool = False
     session: bytes = b""
     """The session id to return to the caller, who sends it again to stay on the same instance."""
     affinity_key: bytes = b""
     prefix: bytes = b""
-    """The start of the text that the model reads, used for prefix-aware routing."""
+    """The start of the prompt's text.
+
+    Prefix-aware routing uses it to prefer an instance that recently got a prompt with the same start, and so may have
+    that text in its KV cache.
+    """
     choices: int = 1
     """The number of alternative completions (OpenAI's `choices`) that the response should contain."""
 

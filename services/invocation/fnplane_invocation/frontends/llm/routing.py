@@ -145,7 +145,10 @@ class LlmBalancingPolicy:
             state.publish_prefixes(added, worker.address.instance)
 
     def on_first_token(self) -> None:
-        """Update the instance's prefill rate from this prompt's time to first token."""
+        """Record that the model has produced its first token for this request.
+
+        The time that this took updates the estimate of how many prompt tokens the instance processes per second.
+        """
         if self._queued:
             stats, tokens, since = self._queued
             now = self._state.clock()
@@ -153,13 +156,16 @@ class LlmBalancingPolicy:
             self.release()
 
     def release(self) -> None:
-        """Stop counting this prompt's tokens as waiting to be processed at the instance that it was sent to."""
+        """Subtract this prompt's tokens from the count of prompt tokens that are waiting at its instance."""
         if self._queued:
             self._queued[0].queued_tokens -= self._tokens
             self._queued = None
 
     def exclude_last_worker(self) -> None:
-        """Avoid the worker that was last chosen, because its model server asked for a retry elsewhere."""
+        """Keep this request's retries away from the instance that was last chosen for it.
+
+        This is called when that instance's model server asks for the request to be retried elsewhere.
+        """
         self._tried.append(self._last)
         self.release()
 

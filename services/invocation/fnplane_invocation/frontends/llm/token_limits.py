@@ -71,7 +71,7 @@ class TokenBuckets(Counters):
         return TokenDecision(wait, size - math.ceil(deficit), deficit * seconds / size)
 
     def adjust(self, charge: TokenCharge) -> None:
-        """Take or refund tokens unconditionally, whatever the bucket's balance."""
+        """Count LLM tokens against a rate limit, or refund them, without checking whether the limit is exceeded."""
         now = self._clock()
         for seconds, size in charge.windows:
             deficit = self._deficit(charge, seconds, size, now)
@@ -87,7 +87,10 @@ class TokenBuckets(Counters):
 
 @dataclass(slots=True)
 class TokenReservation:
-    """Tokens that were taken for a request in advance, and the rate limit headers for its response."""
+    """The LLM tokens that were counted against a rate limit before a request ran.
+
+    It also holds the rate limit headers for the request's response.
+    """
 
     owner_replica: str
     charge: TokenCharge

@@ -116,14 +116,14 @@ class VanityEntry(VanitySection):
 
 
 class PathEntry(VanityEntry):
-    """An entry that is matched by the request's path."""
+    """An entry of the vanity file that maps one URL path to a function."""
 
     path: Annotated[str, Field(pattern=_PATH), AfterValidator(_validate_path)]
     """The path at which the function is served."""
 
 
 class ModelEntry(VanityEntry):
-    """An entry that is matched by the `model` in the body of an OpenAI API request."""
+    """An entry of the vanity file that maps a `model` name in OpenAI API requests to a function."""
 
     model_name: str
     """The model name that callers send."""
@@ -134,7 +134,10 @@ class ModelEntry(VanityEntry):
 
 
 class JsonEntry(ModelEntry):
-    """A model of a JSON endpoint, whose requests can also be copied to other (shadow) models."""
+    """A model's entry in the vanity file, for an OpenAI endpoint whose request bodies are JSON.
+
+    Such an entry can also have its requests copied to other models, which are called shadow models.
+    """
 
     shadow_model_names: list[str] = Field(default_factory=list)
     """Other models of the same endpoint that get a copy of each accepted request."""

@@ -1,4 +1,7 @@
-"""Changes a function's responses as the vanity file, which defines custom host names, says to."""
+"""Changes a function's responses on a custom (vanity) host name, as that host's configuration asks.
+
+The possible changes are a `Deprecation` header, and extra text in the message of a 429 response.
+"""
 
 from contextlib import suppress
 

@@ -35,4 +35,7 @@ class ChartTask(ChartInstance):
             await self._end(completed=True)
 
     def _check_startup_timeout(self, namespace: Namespace, reason: str) -> None:
-        """Do nothing, because the control plane limits how long a task may wait to be launched."""
+        """Do nothing, because the agent applies no start-up timeout to a task.
+
+        The control plane enforces its own limit on how long a task may wait to be launched.
+        """

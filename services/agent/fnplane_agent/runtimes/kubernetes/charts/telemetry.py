@@ -47,7 +47,11 @@ class ChartTelemetry:
                 group.create_task((await self._jobs.get())())
 
     def sync_pods(self, pods: Iterable[Pod]) -> None:
-        """Start exporters for the containers that have started, and flush those of containers that are gone."""
+        """Make the running telemetry exporters match the containers in the chart's current pods.
+
+        Start an exporter for each container that has started. When a container is gone, have its exporter send what it
+        has buffered and stop.
+        """
         if (telemetries := self._assignment.launch.telemetries) is None:
             return
         present = {(pod.metadata.uid, it.name) for pod in pods for it in pod.status.container_statuses}

@@ -48,7 +48,7 @@ class _NodeCapacity:
     node: Node
     devices: NodeDevices
     fraction: float
-    """The fraction of the node's CPU, memory and storage that goes with each device."""
+    """The share of the node's CPU, memory and storage that a pod gets for each device (such as a GPU) that it uses."""
     is_schedulable: bool
     """Whether new pods can be scheduled on this node. False if the node is cordoned or down.
 

@@ -90,7 +90,10 @@ class PodInstance(KubernetesInstance):
             self._fail(Failure(cause=f"The pod cannot be created. {error}"))
 
     def _may_start(self) -> bool:
-        """Return whether the pod's scheduling gate may be removed now."""
+        """Return whether the agent may now let Kubernetes schedule the pod, by removing its scheduling gate.
+
+        This is always true for a function. The subclass for tasks overrides it.
+        """
         return True
 
     @property
@@ -109,7 +112,10 @@ class PodInstance(KubernetesInstance):
         await self._delete_own_pod(FAILED_GRACE_SECONDS if self._failure else grace_seconds(self.assignment))
 
     async def _await_deletion(self, pod: Pod) -> None:
-        """Handle a pod that is being deleted, and force the deletion if its node is lost."""
+        """Report the instance as TERMINATING while its pod is being deleted, unless the instance has failed.
+
+        If the pod's grace period has passed and its node is down, force the deletion.
+        """
         # After a TERMINATING report, the control plane would treat a failure as a requested stop.
         if self._failure is None:
             self._ensure_state(InstanceState.TERMINATING)

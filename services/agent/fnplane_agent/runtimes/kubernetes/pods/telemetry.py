@@ -26,7 +26,7 @@ class PodTelemetry:
         self._is_flushed = False
 
     def check_started(self) -> None:
-        """Begin exporting if the container has started."""
+        """Begin exporting the pod's telemetry if its main container has started."""
         if not self._started.is_set() and (state := self._log.started_state):
             if isinstance(self._assignment.launch, TaskLaunch):
                 self._task_telemetry = TaskTelemetry(self._assignment, state.started_at or utc_now())
@@ -37,7 +37,7 @@ class PodTelemetry:
         await self._exporter.run(self._log.for_export(), self._task_telemetry.source if self._task_telemetry else None)
 
     async def flush(self, *, has_ended: bool, succeeded: bool = False) -> None:
-        """Export what is still buffered. Later calls do nothing."""
+        """Export the pod's telemetry that is still buffered. Calling this method a second time does nothing."""
         if self._started.is_set() and not self._is_flushed:
             self._is_flushed = True
             if self._task_telemetry and has_ended:

@@ -58,7 +58,10 @@ class SidecarConfig(ApiModel):
 
     @classmethod
     def for_instance(cls, assignment: Assignment, location: ClusterLocation) -> Self:
-        """Return the config for an instance, without its environment variables and chart values."""
+        """Return the config that the agent gives to an instance's sidecar.
+
+        It holds the description of the instance, with the user's environment variables and Helm values left out.
+        """
         chart = assignment.launch.chart and assignment.launch.chart.changed(configuration={})
         launch = assignment.launch.changed(environment={}, chart=chart)
         stripped = assignment.changed(state=InstanceState.STARTING, launch=launch)

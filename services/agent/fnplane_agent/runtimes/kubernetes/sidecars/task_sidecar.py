@@ -55,7 +55,10 @@ class ChartTaskSidecar:
             await self._stop.wait()  # The kubelet would restart a sidecar that exited sooner.
 
     async def _begin_grace_period(self, request: Request) -> Response:
-        """Serve the preStop hook, which starts the task's grace period."""
+        """Handle the HTTP request of the pod's preStop hook, which means that the pod is stopping.
+
+        This starts the grace period: the time that the task's processes have to exit before they are killed.
+        """
         self._is_stopping.set()
         return Response()
 

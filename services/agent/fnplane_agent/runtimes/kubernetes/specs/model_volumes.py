@@ -68,5 +68,8 @@ def with_models(
 
 
 def _extended(manifest: Manifest, **lists: list[Manifest]) -> Manifest:
-    """Return a copy of the manifest with items appended to the named lists."""
+    """Return a copy of a Kubernetes manifest with items appended to some of its list fields.
+
+    Each keyword argument names a field, and gives the items to append to it.
+    """
     return manifest | {name: [*(manifest.get(name) or ()), *extra] for name, extra in lists.items()}

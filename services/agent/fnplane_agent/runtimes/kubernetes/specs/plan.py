@@ -190,7 +190,10 @@ class InstancePlan(ABC):
 
     @property
     def scheduler(self) -> Manifest:
-        """The pod spec fields that select the KAI scheduler, if it is enabled."""
+        """The pod spec fields that select KAI, NVIDIA's GPU scheduler.
+
+        Empty if the cluster's settings do not enable it.
+        """
         return {"schedulerName": "kai-scheduler"} if self.settings.pods.kai_scheduler else {}
 
     def environment(self, *, has_gpus: bool) -> dict[str, str]:
