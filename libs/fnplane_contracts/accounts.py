@@ -19,7 +19,7 @@ class AccountLimits(ApiModel):
     max_functions_allowed: int = 1000
     """The maximum number of function versions, counted across all of the account's functions."""
     max_tasks_allowed: int = 1000
-    """The maximum number of tasks."""
+    """The maximum number of tasks that the account may have at once."""
     max_telemetries_allowed: int = 50
     """The maximum number of telemetries (saved destinations for logs, metrics and traces)."""
     max_registry_credentials_allowed: int = 50

@@ -179,7 +179,10 @@ class LogPosition(ApiModel):
 
 
 class AssertionPurpose(CaseInsensitiveEnum):
-    """What an instance's assertion may be used for. An assertion is a signed token that grants one narrow right."""
+    """The purpose for which an instance gets an assertion, such as reading its secrets or using the bus.
+
+    An assertion is a signed token that grants one narrow right.
+    """
 
     BUS = "bus"
     SECRETS = "secrets"
@@ -197,7 +200,7 @@ class AgentHealth(ApiModel):
     message: str | None = None
     """Why the agent is not healthy."""
     gpu_usage: dict[str, dict[str, int]] = Field(default_factory=dict)
-    """Counts of GPUs and their use, by GPU type."""
+    """The `capacity`, `allocated` and `available` numbers of GPUs, by GPU type."""
     kubernetes_version: str | None = None
     """The cluster's Kubernetes version."""
     instances: int = 0

@@ -117,7 +117,11 @@ class AssertionOrigin(ApiModel):
     instance_id: str | None = None
     """The instance that the assertion was issued for."""
     account: str | None = None
-    """The account that owns the instance. If it stops using the cluster, the assertion is revoked."""
+    """The account that owns the instance.
+
+    If this account stops using the cluster, the assertion (the signed token that was issued for the instance) is
+    revoked.
+    """
 
 
 class ClusterAssertion(ExtensibleModel):

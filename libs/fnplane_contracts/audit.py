@@ -33,7 +33,7 @@ class AuditLogEntry(ExtensibleModel):
     service: str
     """The service that handled the request."""
     operation: str
-    """The name of the route."""
+    """The name of the API operation that was requested, such as `delete_version`."""
     method: str
     """The HTTP method."""
     path: str

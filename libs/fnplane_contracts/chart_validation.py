@@ -34,7 +34,10 @@ class RegistryAuthConfig(ApiModel):
     """The registry credentials to try when fetching a chart or checking its images."""
 
     k8s_secrets: Annotated[list[DockerConfig], Field(max_length=256)] = Field(default_factory=list, alias="k8sSecrets")
-    """Docker configurations. Every credential that matches a registry is tried."""
+    """Sets of registry credentials, each in the format of Docker's `config.json`.
+
+    If several credentials match a registry, each is tried.
+    """
 
     @classmethod
     def of(cls, by_host: Mapping[str, Iterable[str]]) -> Self:

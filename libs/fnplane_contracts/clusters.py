@@ -49,7 +49,7 @@ class ClusterUpdate(ApiModel):
     custom_attributes: list[Label] = Field(default_factory=list)
     """Additional labels that the cluster's owner defines. A deployment can require them, like those in `attributes`."""
     cluster_source: ClusterSource = "ngc-managed"
-    """How the cluster's agent is installed and managed."""
+    """NVCF's label for how the cluster's agent is installed: `ngc-managed` or `helm-managed`."""
     gpus: None = None
     """Must be absent or empty, because the cluster's agent reports its GPUs."""
 
@@ -75,7 +75,7 @@ class ClusterView(ApiModel):
     cluster_description: str | None = None
     """A description of the cluster."""
     cluster_source: str | None = None
-    """How the cluster's agent is installed and managed."""
+    """NVCF's label for how the cluster's agent is installed: `ngc-managed` or `helm-managed`."""
     nca_id: str
     """The account that owns the cluster."""
     authorized_nca_ids: list[str] = Field(alias="authorizedNCAIds")

@@ -124,7 +124,11 @@ class Program(ExtensibleModel):
         return artifacts_of(self.models, self.resources)
 
     def check_command(self) -> None:
-        """Raise `ValueError` unless the image, its arguments and its environment are valid together."""
+        """Check the image, arguments and environment variables, and raise `ValueError` if they break a rule.
+
+        A `process://` image needs an absolute directory, and a command in the arguments. The environment variables must
+        fit a size limit, and their names must be unique and not reserved for the platform.
+        """
         if self.is_process and not (self.container_image or "").startswith(f"{PROCESS_SCHEME}/"):
             raise ValueError(f"containerImage must be {PROCESS_SCHEME} and an absolute directory")
         if self.is_process and not any(shlex.split(self.container_args or "")[:1]):

@@ -108,7 +108,7 @@ class WorkloadView(ApiModel):
     This is an age instead of a timestamp, so that the reader's clock need not agree with that of `icms`.
     """
     removed: bool = False
-    """Whether the workload has been removed."""
+    """Whether `icms` has been told to remove this workload, and so to stop all of its instances."""
     completed: bool = False
     """Whether this workload runs a task, and the task's program exited with code 0.
 
@@ -153,11 +153,11 @@ class KnownWorkers(ApiModel):
     """
 
     revisions: dict[UUID, str] = Field(default_factory=dict)
-    """The revision of the caller's cached list of trusted workers, for each cluster id."""
+    """For each cluster id, the revision of the caller's cached list of the instances that may receive calls."""
 
 
 class ClusterWorkers(ApiModel):
-    """The instances of one cluster whose workers may be sent calls."""
+    """The instances in one cluster that may receive function calls."""
 
     revision: str
     """Identifies the current content of this cluster's list of the instances that may receive calls.
@@ -165,14 +165,14 @@ class ClusterWorkers(ApiModel):
     A caller sends this value back in its next request. If the list has not changed, the response then omits it.
     """
     instance_ids: list[str] | None = None
-    """The ids of the instances. Absent if the caller already has this revision."""
+    """The ids of the instances that may receive calls. Absent if the caller's cached copy of this list is current."""
 
 
 class TrustedWorkersResponse(ApiModel):
-    """The workers that may be sent calls, in all clusters."""
+    """The instances that may receive function calls, in all clusters."""
 
     clusters: dict[UUID, ClusterWorkers]
-    """The instances whose workers may be sent calls, by cluster id."""
+    """The instances that may receive function calls, by cluster id."""
 
 
 class VersionIds(ApiModel):
@@ -183,7 +183,10 @@ class VersionIds(ApiModel):
 
 
 class VersionFingerprints(ApiModel):
-    """A fingerprint of each version's workloads, for finding the versions that changed."""
+    """A checksum of each function version's desired state and instances.
+
+    A caller compares the checksums with earlier ones to find the versions that have changed.
+    """
 
     marks: dict[UUID, int]
     """A checksum of each function version's state, by version id.

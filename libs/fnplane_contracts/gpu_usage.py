@@ -36,9 +36,9 @@ class InstanceBounds(NamedTuple):
 
 class _UsageSums(ApiModel):
     current_min_usage: int
-    """The sum of the requested minimum numbers of instances."""
+    """The minimum instance counts of the account's workloads that this entry covers, added together."""
     current_max_usage: int
-    """The sum of the requested maximum numbers of instances."""
+    """The maximum instance counts of the account's workloads that this entry covers, added together."""
 
 
 class ClusterUsage(_UsageSums):

@@ -152,7 +152,7 @@ class BaseLaunch(Timeouts):
 
     @property
     def runtimes(self) -> set[RuntimeKind]:
-        """The runtimes that can run this launch."""
+        """The runtimes (process, Docker or Kubernetes) that can run this function's or task's image or Helm chart."""
         if self.chart:
             return {RuntimeKind.KUBERNETES}
         is_process = self.image.startswith(PROCESS_SCHEME)
@@ -175,7 +175,10 @@ class BaseLaunch(Timeouts):
 
 
 class FunctionLaunch(BaseLaunch, InstanceSettings):
-    """The launch of a function version, whose instances take calls until they are stopped."""
+    """Everything that an agent needs to start an instance of a function version.
+
+    Such an instance takes calls until it is stopped.
+    """
 
     kind = "function"
     runs_once = False
@@ -218,7 +221,7 @@ class TaskOptions(ExtensibleModel):
 
 
 class TaskLaunch(BaseLaunch):
-    """The launch of a task, whose one instance runs until its program exits."""
+    """Everything that an agent needs to start a task's one instance, which runs until its program exits."""
 
     kind = "task"
     runs_once = True

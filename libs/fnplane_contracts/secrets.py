@@ -21,7 +21,7 @@ SecretData = dict[str, Any]
 
 
 class SecretWriteOptions(BaseModel):
-    """The options of a write to a secret."""
+    """A condition for writing a secret: the version that must still be its latest (check-and-set)."""
 
     cas: UUID | None = None
     """Check-and-set: write only if this is the id of the secret's latest version.
@@ -36,7 +36,7 @@ class SecretWriteRequest(BaseModel):
     data: SecretData = Field(repr=False)
     """The secret's content, as a JSON object."""
     options: SecretWriteOptions | None = None
-    """The conditions of the write."""
+    """Makes the write conditional on which version of the secret is the latest (check-and-set)."""
 
 
 class SecretMetadata(BaseModel):

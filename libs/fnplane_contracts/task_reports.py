@@ -18,23 +18,23 @@ Percent = Annotated[int, Field(ge=0, le=100)]
 
 
 class TaskProgress(ApiModel):
-    """A task's progress, and the result that it has produced at that point."""
+    """A task's progress, and its result at that point: a name, metadata and any uploaded archive of files."""
 
     percent: Percent
     """How much of the task is done, in percent."""
     name: Annotated[Text, Field(max_length=256)] = ""
-    """The name of the result."""
+    """The name of the result (the output that the task has produced at this point)."""
     metadata: dict[str, JsonValue] = Field(default_factory=dict)
     """The metadata that the task attached to its progress."""
     archive: UUID | None = None
-    """The id of the archive that was uploaded with the result's files."""
+    """The id of the uploaded zip archive that holds the task's output files, if there is one."""
     as_of: Integer = 0
     """When any of the files in the uploaded archive was last modified, in nanoseconds since 1970.
 
     Only the task workers of fnplane 0.1 send this field.
     """
     digest: Annotated[Text, Field(max_length=64)] = ""
-    """A hash that identifies the archived files and their state when the archive was made."""
+    """A hash of the task's output files as they were when the archive was made. It changes if any of them changes."""
     part: Annotated[Integer, Field(ge=1)] = 1
     """Which part of a task's result this upload is, counting from 1.
 

@@ -48,7 +48,7 @@ class UsagePeriod(ApiModel):
     out.
     """
     until: AwareDatetime | None = None
-    """When the account was deleted, if it was."""
+    """When the account whose usage is requested was deleted. Absent if the account still exists."""
 
     @model_validator(mode="after")
     def _check_length(self) -> Self:
@@ -74,7 +74,7 @@ class UsageLine(ApiModel):
     shared: bool = False
     """Whether the function belongs to another account."""
     requests: int = 0
-    """The number of calls."""
+    """The number of calls that the account made to the version, in this line's hour or else in the whole period."""
     input_tokens: int = 0
     """The number of LLM input tokens."""
     output_tokens: int = 0

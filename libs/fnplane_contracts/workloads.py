@@ -200,7 +200,7 @@ class ScalingSettings(ExtensibleModel):
     max_instances: MaxInstances
     """The maximum number of instances."""
     scale_to_zero_after: Timeout = timedelta(minutes=30)
-    """The idle time before the instance count falls to the minimum, as an ISO 8601 duration."""
+    """How long a version must go without calls before it is scaled to its minimum, as an ISO 8601 duration."""
 
 
 class InstanceState(CaseInsensitiveEnum):
@@ -244,11 +244,11 @@ class Hardware(ExtensibleModel):
     driver_version: str | None = None
     """The version of the GPU driver."""
     storage: str | None = None
-    """The amount of disk space."""
+    """The disk space of one instance, as a Kubernetes quantity such as `100Gi`."""
     system_memory: str | None = None
-    """The amount of system memory."""
+    """The system memory (RAM) of one instance, as a Kubernetes quantity such as `64Gi`."""
     gpu_memory: str | None = None
-    """The amount of GPU memory."""
+    """The total memory of all the GPUs of one instance, such as `160Gi`."""
 
 
 class InstanceType(Hardware):

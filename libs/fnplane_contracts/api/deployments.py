@@ -182,7 +182,7 @@ class GpuSpecReplacement(ApiModel):
     This request cannot change the group, so the value must be the one that the deployment already has.
     """
     clusters: list[ShortString] | None = None
-    """The names of the clusters. They must be the same as when the version was deployed."""
+    """The names of the clusters to run on. They cannot differ from those given when the version was deployed."""
 
 
 class DeploymentReplacement(ApiModel):

@@ -28,7 +28,10 @@ class WriteIntent(Record):
 
     bucket: int
     id: UUID
-    """Unique to each operation, so that concurrent operations do not delete each other's intents."""
+    """The id of this record, which marks one operation as in progress.
+
+    Each operation uses a new id, so that an operation that finishes does not delete the record of a concurrent one.
+    """
     since: datetime
 
 

@@ -29,7 +29,11 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class AccountCleaner:
-    """Cleans up after deleted accounts, first during the delete request and then in a periodic job that retries."""
+    """Removes the credentials and resources of deleted accounts.
+
+    The first attempt is made during the request that deletes the account. A periodic job retries any cleanup that did
+    not finish.
+    """
 
     accounts: AccountStore
     resources: AccountResources

@@ -20,7 +20,7 @@ from fnplane_core.clock import Clock
 
 @dataclass(frozen=True)
 class AccountService:
-    """The admin operations on accounts and their clients."""
+    """The admin operations on accounts, and on the OAuth clients whose tokens act for them."""
 
     accounts: AccountStore
     gpu_limits: GpuLimitSync

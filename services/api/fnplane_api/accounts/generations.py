@@ -18,7 +18,10 @@ from fnplane_core.service.admin_routes import admin_route_of
 
 @dataclass(frozen=True)
 class AccountGeneration:
-    """One account's period of using an account id. An id can be reused after its account is deleted."""
+    """The period during which an account id belonged to one particular account.
+
+    An id can have several such periods, because a new account can reuse the id of a deleted one.
+    """
 
     number: int
     since: datetime | None

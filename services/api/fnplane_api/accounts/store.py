@@ -48,7 +48,10 @@ class Account(Record):
     changes, with the same counter.
     """
     gpu_limit_told: int = 0
-    """The last `gpu_limit_serial` that `icms` is known to have received."""
+    """The serial number of the last GPU limit that the `icms` service is known to have received.
+
+    It is compared with `gpu_limit_serial` to find out whether the account's current limit still has to be sent.
+    """
     deletions: list[datetime] = Field(default_factory=list)
     """When each account that has had this id was deleted, oldest first."""
     cleanup: CleanupState = CleanupState.NONE

@@ -35,7 +35,10 @@ def next_status(status: FunctionStatus, workloads: list[WorkloadView]) -> Functi
 
 
 def health_of(workloads: list[WorkloadView]) -> list[HealthInfo]:
-    """Return one health entry for each workload that has a failure."""
+    """Return a `HealthInfo` for each of a deployment's failing GPU specifications, which says why it fails.
+
+    `workloads` holds the state that `icms` reports for each GPU specification.
+    """
     return [
         HealthInfo(
             icms_request_id=workload.id,

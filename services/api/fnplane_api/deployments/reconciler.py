@@ -59,7 +59,10 @@ class DeploymentReconciler:
             self.loop.wake(version.deployment.id)
 
     async def reconcile(self, deployment_id: UUID) -> float | None:
-        """Run one reconcile pass. Return the seconds until the next pass, or None to wait for a change."""
+        """Take the next step to bring a deployment, its instances in `icms` and its status into agreement.
+
+        Return the seconds until this should run again, or None if it need not run until something changes.
+        """
         # Read the index entry before the version. If the entry is confirmed, the version had the deployment before we
         # read it, so a missing deployment has been removed and is not merely unwritten.
         entry = await self._store.deployment_entry(deployment_id)

@@ -140,7 +140,10 @@ def _find(credentials: list[RegistryCredential], id: UUID) -> RegistryCredential
 
 
 def _require_unchanged(credentials: list[RegistryCredential], expected: RegistryCredential) -> list[RegistryCredential]:
-    """Return `credentials`, or raise `Conflict` if the entry for `expected` has changed since it was read."""
+    """Check that no other request has changed a registry credential, and return `credentials` as it is.
+
+    `expected` is the credential as it was read earlier. Raise `Conflict` if its entry in `credentials` now differs.
+    """
     if _find(credentials, expected.id) != expected:
         raise Conflict(f"Registry credential {expected.id} has just been changed by another request.")
     return credentials

@@ -11,9 +11,10 @@ from fnplane_relay.protocol.call_stats import CallStats
 
 class CallsView(ApiModel):
     calls: int
-    """The number of calls."""
+    """The number of calls in the time covered: one point's interval, or the whole period for a version's totals."""
     errors: int
-    """The number of calls that failed."""
+    """The number of failed calls in the time covered: one point's interval, or the whole period for a version's totals.
+    """
     p50_ms: float | None = None
     """The median call latency in milliseconds, or null if there were no calls."""
     p95_ms: float | None = None

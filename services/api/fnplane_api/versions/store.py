@@ -84,7 +84,10 @@ class DeploymentIndex(Record):
 
 
 class VersionStore:
-    """The tables of versions, their sharing, traffic splits and indexes, and the queries that span them."""
+    """The database tables of function versions, and the queries that read several of them.
+
+    Besides the versions, the tables hold sharing with other accounts, traffic splits, and indexes for lookups.
+    """
 
     def __init__(self, keyspace: Keyspace) -> None:
         self.versions = keyspace.table(FunctionVersion)
@@ -121,7 +124,10 @@ class VersionStore:
         return split.restricted_to({version.id for version in versions})
 
     async def has_traffic(self, version: FunctionVersion) -> bool:
-        """Return whether this version may get the calls that do not specify a version."""
+        """Return whether the function's traffic split lets this version get calls that name no version.
+
+        This is true if the function has no split, or if the split gives this version a weight above 0.
+        """
         split = await self.split_of(version.function_id, await self.versions.list(version.account, version.function_id))
         return not split.weights or bool(split.weights.get(version.id))
 
@@ -147,7 +153,10 @@ class VersionStore:
         return [version for version in versions if not parties.isdisjoint(sharing.parties_of(version.id))]
 
     async def index_owner(self, version: FunctionVersion) -> bool:
-        """Index the version's function by its id. Return True if the entry was missing and has been added."""
+        """Record which account owns the version's function, so that the function can be found by its id alone.
+
+        Return True if the record was missing and has been added.
+        """
         if await self.owners.get(version.function_id):
             return False
         return bool(await self.owners.insert(FunctionOwner(function_id=version.function_id, account=version.account)))

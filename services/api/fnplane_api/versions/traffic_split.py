@@ -49,6 +49,9 @@ class TrafficSplit(Record):
     """
 
     def restricted_to(self, versions: Collection[UUID]) -> "TrafficSplit":
-        """Return the split limited to `versions`. The percentages of any other versions are divided among these."""
+        """Return a copy of this traffic split that includes only `versions`.
+
+        The percentages of the versions that are left out are divided among the versions that remain.
+        """
         previous = self.previous and (rescale_to(self.previous, versions) or None)
         return self.changed(weights=rescale_to(self.weights, versions), previous=previous)

@@ -91,7 +91,10 @@ class KeyAccount(Record):
     generation: int = 0
     deleted: bool = False
     swept: bool = False
-    """Whether the records of the API keys that were revoked by the account's deletion have been removed."""
+    """Whether the API keys of the deleted account have been removed from the store.
+
+    Deleting an account revokes its keys at once, but their records are removed afterwards.
+    """
 
     def is_current(self, record: ApiKey | KeyOwner) -> bool:
         """Return whether `record`, an API key or a key's owner, belongs to the live account that has this id now.
@@ -120,7 +123,11 @@ class KeyStore:
         self._digests = keyspace.table(KeyDigest)
 
     async def get_account(self, id: str) -> KeyAccount:
-        """Return an account's record, or a default one if the account has never been deleted."""
+        """Return the record that says whether an account is deleted.
+
+        A record is stored only once an account with this id has been deleted. Until then, return a default record,
+        which says that the account is not deleted.
+        """
         return await self.accounts.get(id) or KeyAccount(id=id)
 
     async def add(self, key: ApiKey) -> ApiKey | None:
