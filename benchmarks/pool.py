@@ -63,7 +63,7 @@ class SimulatedServer:
 
 
 class Simulation:
-    """One simulated run of a routing method. The constructor runs it to its end."""
+    """One simulated run of an LLM routing method. The constructor runs the whole simulation."""
 
     def __init__(self, method: RoutingMethod, *, replicas: int = 1, sessions: bool = False, calls: int = CALLS) -> None:
         random.seed(0)  # The router uses the global random generator.

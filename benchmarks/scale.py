@@ -125,7 +125,10 @@ def _timed(work: Callable):
 
 
 def compare(harness: Harness, samples: dict, sizes: list[FleetSize], sweeps: int) -> None:
-    """Measure two sizes of installation in turns, and print a table of the results and their ratios."""
+    """Compare a small installation with a large one, and print a table of the measurements and their ratios.
+
+    Both installations run at the same time, and each round measures first one and then the other.
+    """
     # Start the larger one first, because it takes longer to settle.
     pair = [Installation(harness, samples, size) for size in reversed(sizes)][::-1]
     for installation in pair:

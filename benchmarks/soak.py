@@ -35,7 +35,7 @@ SCALE_TO_ZERO = {"minInstances": 0, "scaleToZeroAfter": "PT1S", "drainTimeout": 
 
 
 class ResourceUsage(NamedTuple):
-    """The resources that the `fnplane up` process holds."""
+    """The memory, tasks, file descriptors, threads and child processes that `fnplane up` has at one moment."""
 
     mib: float
     """Resident memory in MiB, not counting memory-mapped files.

@@ -19,7 +19,7 @@ ROOT = Path("/secrets")
 
 
 class ExposureSettings(Settings):
-    """The settings that decide who can reach the Compose services, and who can become an admin."""
+    """The host address on which Compose publishes its ports, and whether becoming an admin needs a credential."""
 
     open_admin: bool
     """Whether a local caller becomes an admin without credentials."""

@@ -89,7 +89,7 @@ def _sections() -> Iterator[tuple[str, str, Iterable[Metric | MetricWrapperBase]
 
 
 def _with_mock_state(collector_class: type[Collector]) -> Collector:
-    """Construct a collector with a mock for each argument."""
+    """Construct a Prometheus collector with a mock for each argument, so that its metrics can be listed."""
     return collector_class(*(MagicMock() for _ in signature(collector_class).parameters))
 
 

@@ -67,7 +67,7 @@ class SelfManaged(StrictOptions):
 
 
 class NgcConfig(StrictOptions):
-    """The source of the cluster's configuration. Only a self-hosted control plane is supported."""
+    """The Helm value that says which kind of control plane manages the cluster. It must be a self-hosted one."""
 
     cluster_source: Literal["self-managed", "self-hosted"]
 

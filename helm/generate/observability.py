@@ -30,7 +30,7 @@ class Dcgm(StrictOptions):
 
 
 class Monitors(StrictOptions):
-    """The scrape interval, and the optional scrape targets."""
+    """The Helm values for how often metrics are scraped, and whether GPU metrics are scraped too."""
 
     # At most 60 s, because the alert rules take rates over two minutes.
     interval: str = Field(pattern=r"^([1-9]|[1-5]\d|60)s$")
@@ -70,13 +70,13 @@ class ComponentValues(StrictOptions):
 
 
 class CollectorValues(ComponentValues):
-    """The OpenTelemetry collector."""
+    """The Helm values of the OpenTelemetry collector: its image, its resources and where it sends traces."""
 
     traces_endpoint: Url
 
 
 class VictoriaMetrics(ComponentValues):
-    """The metrics database that the chart can install."""
+    """The Helm values of VictoriaMetrics, the metrics database that the chart can install."""
 
     retention: str = Field(pattern=r"^[1-9]\d*[dwy]$")
     storage_size: Quantity
@@ -84,7 +84,7 @@ class VictoriaMetrics(ComponentValues):
 
 
 class Alerts(ComponentValues):
-    """The evaluation of alert rules, and the Alertmanager that receives the alerts."""
+    """The Helm values for alerts: whether their rules are evaluated, and which Alertmanager receives them."""
 
     enabled: bool
     alertmanager_url: Url = Field(alias="alertmanagerURL")

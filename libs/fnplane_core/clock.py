@@ -39,7 +39,7 @@ class ClockStepLog:
         self._spans = deque([_SteadySpan(-math.inf, now, wall() - now)], maxlen=_MAX_SPANS)
 
     def observe(self) -> float:
-        """Return the wall time in Unix seconds, and record a step if the clock has jumped since the last reading."""
+        """Return the wall time in Unix seconds. If the clock has jumped since the last call, record that jump."""
         before, wall, now = self._monotonic(), self._wall(), self._monotonic()
         last = self._spans[-1]
         seen_until, last.end = last.end, now

@@ -100,7 +100,11 @@ class ResyncTracker(Generic[K]):
     def __init__(self, unchanged_per_sweep: int) -> None:
         self._unchanged_per_sweep = unchanged_per_sweep
         self._visited: dict[K, object] = {}
-        """The fingerprint of each key at its last visit, with the least recently visited key first."""
+        """For each key, the fingerprint that it had when the background loop last checked it for work.
+
+        A fingerprint is a value that changes when the key may need work. The key that was checked longest ago comes
+        first.
+        """
 
     def due(self, fingerprints: Mapping[K, object]) -> list[K]:
         """Return the keys that a background loop should check for work now.
@@ -121,7 +125,7 @@ class ResyncTracker(Generic[K]):
         self._visited[key] = fingerprint
 
     def mark_due(self, key: K) -> None:
-        """Make the next call of `due` return this key, even if the key appears unchanged."""
+        """Make the background loop check this key in its next periodic pass, even if the key appears unchanged."""
         self._visited.pop(key, None)
 
 

@@ -190,7 +190,7 @@ class KubernetesClient:
 
     @contextmanager
     def _translating_errors(self) -> Iterator[None]:
-        """Count a request's outcome, and turn an HTTP error into the matching domain error."""
+        """Count the block's request as a success or a failure, and convert an HTTP error to one of fnplane's errors."""
         try:
             yield
         except httpx.HTTPError as error:

@@ -162,7 +162,7 @@ class ChartOptions(StrictOptions):
     """
 
     name: ChartPolicyName = ChartPolicyName.DEFAULT
-    """The most permissive set of rules that a chart may be validated against."""
+    """The name of the most permissive Helm chart validation policy that a deployment may request on this cluster."""
     extra_kubernetes_types: ExtraTypes = Field(default_factory=list)
     """The additional Kubernetes object types that charts may create."""
 
@@ -190,7 +190,7 @@ class PodOptions(StrictOptions):
     scheduling_timeout: Duration = timedelta(seconds=10)
     """How long a pod may stay unschedulable. The agent then reports it, and another cluster is tried."""
     enforce_shares: bool = True
-    """Whether each instance is limited to a proportional share of its node's resources."""
+    """Whether an instance's share of its node's resources is limited in proportion to its share of the GPUs."""
     node_reserve: Annotated[float, Field(ge=0, lt=1)] = 0.1
     """The fraction of each node's resources that is withheld from instances and left for daemon sets."""
     worker_resources: ResourceRequirements = ResourceRequirements()
@@ -204,12 +204,12 @@ class PodOptions(StrictOptions):
     model_cache: ModelCacheOptions = ModelCacheOptions()
     """The options of model downloads and their cache."""
     helm_validation_policy: ChartOptions = ChartOptions()
-    """The most permissive Helm chart validation that a deployment may request."""
+    """The most permissive Helm chart validation policy that a deployment may request on this cluster."""
     kai_scheduler: bool = False
     """Whether instances' pods are scheduled by the KAI scheduler."""
     checkpoints: bool = False
-    """Whether instances' pods use NvSnap's checkpoint and restore."""
+    """Whether to use NvSnap, which saves a checkpoint of a warmed-up pod and starts later pods from it."""
     restore_from: dict[UUID, Annotated[str, Field(min_length=1)]] = Field(default_factory=dict)
-    """The hash of the NvSnap checkpoint to restore from, by function version id."""
+    """For each function version id, the hash of the saved pod (an NvSnap checkpoint) that its pods start from."""
     gpu_profiling: ProfilingOptions = ProfilingOptions()
     """Which functions' pods are labelled for GPU profiling."""

@@ -98,7 +98,7 @@ class AccountMethods:
         )
 
     async def keys(self, *, owner: str = DEFAULT_OWNER) -> list[Key]:
-        """List the API keys that were created under the owner name `owner`."""
+        """List the API keys that belong to `owner`, the user name that was given when they were created."""
         response = await self._session.request_json("GET", "/v1/keys", headers=self._key_owner_headers(owner))
         return [Key.of(item) for item in response["keys"]]
 
@@ -168,7 +168,7 @@ class AccountMethods:
         )
 
     async def delete_account(self, id: str) -> None:
-        """Delete an account. It must have no tasks, no clusters and no functions (its own or shared)."""
+        """Delete an account. It must have no functions, tasks or clusters, and no functions shared with it."""
         await self._session.request_json("DELETE", f"/v2/nvcf/accounts/{path_segment(id)}")
 
     async def _account_segment(self) -> str:

@@ -60,7 +60,7 @@ async def _run_inline(work: Callable[[], T]) -> T:
 
 
 def _run_sync(awaitable: Awaitable[T]) -> T:
-    """Run an awaitable that never suspends, and return its result."""
+    """Run an awaitable without an event loop, and return its result. Raise `RuntimeError` if it suspends."""
     try:
         next(awaitable.__await__())
     except StopIteration as stop:

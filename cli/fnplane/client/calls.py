@@ -164,7 +164,10 @@ def _large_result_path(response: httpx.Response) -> str | None:
 
 
 def _poll_header(deadline: float) -> dict[str, str]:
-    """Return the header that asks the server to hold the request open until the deadline."""
+    """Return the header that tells the server how long to wait for a call's result before it responds with 202.
+
+    The wait is the time left until `deadline`, from 1 second up to `_MAX_POLL_SECONDS`.
+    """
     return {"nvcf-poll-seconds": str(max(1, math.ceil(min(deadline - time.monotonic(), _MAX_POLL_SECONDS))))}
 
 

@@ -161,7 +161,7 @@ class Traffic(ResponseModel, frozen=True, kw_only=True):
 
 
 class Stats(ResponseModel, frozen=True, kw_only=True):
-    """A version's recent calls, errors and latency."""
+    """A version's call count, error count and latency percentiles, over the period that was requested."""
 
     version_id: str = field(name="functionVersionId")
     calls: int
@@ -203,7 +203,7 @@ class Task(ResponseModel, frozen=True, kw_only=True):
 
 
 class Result(ResponseModel, frozen=True, kw_only=True):
-    """A result that a task has reported."""
+    """One output that a task has reported, such as a checkpoint: a name, metadata and any files to download."""
 
     id: str = field(name="resultId")
     task_id: str

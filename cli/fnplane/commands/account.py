@@ -12,7 +12,7 @@ app = typer.Typer()
 
 _UNLIMITED = 2**31 - 1
 
-AccountId = Annotated[str, argument("The account's id, such as vision.", "ID")]
+AccountId = Annotated[str, argument("The account's id, such as `vision`.", "ID")]
 AccountName = Annotated[str | None, option("The account's display name.", "NAME", "--name")]
 MaxGpus = Annotated[int | None, option("Maximum GPUs that the account may use at once.", "NUMBER")]
 MaxFunctions = Annotated[int | None, option("Maximum function versions that the account may have.", "NUMBER")]
@@ -78,7 +78,7 @@ def update_account(
 
 @app.command(cls=ApiCommand)
 def delete(context: typer.Context, id: AccountId, yes: Yes = False) -> None:
-    """Delete an account with no functions (own or shared), tasks or clusters."""
+    """Delete an account. It must have no functions, tasks or clusters, and no functions shared with it."""
     output.confirm(f"Delete the account {id}?", yes)
     connect(context).delete_account(id)
     report(context, {"deleted": id}, f"Deleted the account {id}.")

@@ -109,7 +109,10 @@ def open_cluster(
         str, argument("The new list of accounts, comma-separated: * for all, or '' for none.", "ACCOUNTS")
     ],
 ) -> None:
-    """Set which other accounts may run containers on a cluster. Each account must accept, unless you are an admin."""
+    """Set which other accounts may run containers on a cluster.
+
+    Unless you are an admin, each must then run `fnplane cluster accept`.
+    """
     client = connect(context)
     client.open_cluster(cluster := _find_cluster(client, name), split_commas(accounts))
     cluster = _find_cluster(client, cluster.id)
@@ -175,10 +178,10 @@ def register(
     data_dir: Annotated[
         Path | None, option("Register with the local `fnplane up` that uses this data directory.", "DIR")
     ] = None,
-    account: Annotated[str | None, option("The account that owns the cluster. Default: nvcf-default.", "ID")] = None,
+    account: Annotated[str | None, option("The account that owns the cluster. Default: `nvcf-default`.", "ID")] = None,
     open_to: OpenTo = None,
     runtime: Annotated[
-        str | None, option(f"Use {either(RuntimeKind)}. Default: process, or kubernetes with --context.", "KIND")
+        str | None, option(f"Use {either(RuntimeKind)}. Default: `process`, or `kubernetes` with --context.", "KIND")
     ] = None,
     context: KubeContext = None,
     agent_server: Annotated[str | None, option("The control plane's address as the cluster reaches it.", "URL")] = None,
@@ -188,7 +191,8 @@ def register(
     region: Annotated[str | None, option("The cluster's region, which deployments can select.", "NAME")] = None,
     replace_key: Annotated[bool | None, flag("--replace-key", "Give an existing cluster a new key.")] = None,
     keep_workers: Annotated[
-        bool | None, flag("--keep-workers", "With --replace-key: keep instances running, as the old key did not leak.")
+        bool | None,
+        flag("--keep-workers", "With --replace-key: keep instances running. Use only if the old key did not leak."),
     ] = None,
     ca_file: CaFile = None,
     allow_plaintext: AllowPlaintext = None,

@@ -42,7 +42,7 @@ def _complete_function_names(context: typer.Context) -> list[str]:
 FunctionName = Annotated[
     str, typer.Argument(metavar="FUNCTION", help="The function's name or id.", autocompletion=_complete_function_names)
 ]
-VersionId = Annotated[str | None, option("A version: an id prefix, or latest.", "ID", "--version", "-v")]
+VersionId = Annotated[str | None, option("A version: an id prefix, or `latest`.", "ID", "--version", "-v")]
 
 
 def _declare_shared_options(

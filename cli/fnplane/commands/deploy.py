@@ -17,8 +17,13 @@ from fnplane.commands.options import argument, duration_option, flag, option
 FILE_NAME = "fnplane.yaml"
 _STARTER_DIR = Path(__file__).with_name("starter")
 
-KeepWarm = Annotated[timedelta | None, duration_option("Keep the old version running this long, for a fast rollback.")]
-Replace = Annotated[bool, flag("--replace", "If no GPUs are spare, take the old version's, one instance at a time.")]
+KeepWarm = Annotated[
+    timedelta | None, duration_option("Keep the outgoing version running this long, for a fast rollback.")
+]
+Replace = Annotated[
+    bool,
+    flag("--replace", "If no GPUs are spare, free some by stopping the outgoing version's instances one at a time."),
+]
 DryRun = Annotated[bool, flag("--dry-run", "Print the steps, and change nothing.")]
 
 app = typer.Typer()
@@ -71,7 +76,7 @@ def deploy(
     replace: Replace = False,
     dry_run: DryRun = False,
 ) -> None:
-    """Deploy a function from its description file. Calls keep succeeding, unless you use --replace."""
+    """Deploy a function from its description file. Calls keep succeeding, but --replace may delay or fail some."""
     _check_options(keep_warm, {"--canary": canary, "--keep-warm": keep_warm, "--replace": replace})
     from fnplane.deploy import rollout
     from fnplane.deploy.plan import RolloutOptions
@@ -108,7 +113,7 @@ def rollback(
 
 
 def _check_options(keep_warm: timedelta | None, exclusive_options: dict[str, object]) -> None:
-    """Check the range of `--keep-warm`, and that at most one of the mutually exclusive options is set."""
+    """Reject a `--keep-warm` outside 1s to 364d, and reject more than one of `exclusive_options` being set."""
     if keep_warm is not None and not timedelta(0) < keep_warm <= timedelta(days=364):
         raise typer.BadParameter("--keep-warm must be from 1s to 364d.")
     if len(chosen := [name for name, value in exclusive_options.items() if value]) > 1:

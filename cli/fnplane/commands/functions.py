@@ -142,7 +142,9 @@ def scale(
     max_instances: Annotated[int | None, option("The maximum number of instances.", "NUMBER", "--max")] = None,
     idle: Annotated[timedelta | None, duration_option("Idle time before scaling down to the minimum.")] = None,
     version: VersionId = None,
-    gpu: Annotated[str | None, option("The GPU or instance type to change, if there are several.", "NAME")] = None,
+    gpu: Annotated[
+        str | None, option("Which GPU or instance type to scale, if the deployment has several.", "NAME")
+    ] = None,
 ) -> None:
     """Change a function's minimum and maximum instances."""
     fields = {
@@ -201,7 +203,7 @@ def traffic(
     context: typer.Context,
     name: FunctionName,
     shares: Annotated[
-        list[str] | None, argument("Shares that sum to 100, such as 3f9a=90 latest=10.", "VERSION=PERCENT")
+        list[str] | None, argument("Shares that sum to 100, such as `3f9a=90 latest=10`.", "VERSION=PERCENT")
     ] = None,
     clear: Annotated[bool, flag("--clear", "Remove the split, so that any deployed version takes calls.")] = False,
 ) -> None:

@@ -20,7 +20,13 @@ _ROLES = {
     "deploy": [*_CALL_SCOPES, *_READ_SCOPES, *_WRITE_SCOPES, "launch_task", "cancel_task", "delete_task"],
 }
 
-Owner = Annotated[str | None, option("The keys' owner, who may have up to 8. Default: nvcf-cli's.", "NAME")]
+Owner = Annotated[
+    str | None,
+    option(
+        "The user name that the keys belong to (8 keys at most). Default: `svc@nvcf-api.local`, as in NVIDIA's CLI.",
+        "NAME",
+    ),
+]
 
 
 def _owner_kwargs(owner: str | None) -> dict[str, str]:
@@ -32,7 +38,7 @@ def create(
     context: typer.Context,
     name: Annotated[str, argument("A name that says what the key is for.", "NAME")],
     can: Annotated[
-        str, option("Roles (call, read, deploy) or scopes, comma-separated. Default: call.", "LIST")
+        str, option("Roles (`call`, `read`, `deploy`) or scopes, comma-separated. Default: `call`.", "LIST")
     ] = "call",
     function: Annotated[list[str] | None, option("Limit the key to this function. Repeatable.", "NAME")] = None,
     expires: Annotated[timedelta | None, duration_option("The key's lifetime, up to 365d. Default: 90d.")] = None,

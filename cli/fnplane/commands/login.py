@@ -21,7 +21,11 @@ def login(
     server: Annotated[str, argument("The control plane's address, such as https://plane.example.com.", "SERVER")],
     name: Annotated[str | None, option("The context's name. Default: the server's host.", "NAME", "--name")] = None,
     bootstrap_secret: Annotated[
-        bool, flag("--bootstrap-secret", "Log in with the bootstrap secret instead of a token.")
+        bool,
+        flag(
+            "--bootstrap-secret",
+            "Log in with the bootstrap secret (the control plane's admin password) instead of a token.",
+        ),
     ] = False,
     issuer: Annotated[str | None, option("Log in at this OpenID provider, in a browser.", "URL")] = None,
     client_id: Annotated[
@@ -29,7 +33,9 @@ def login(
     ] = "fnplane",
     scope: Annotated[str, typer.Option(help="The OpenID scopes to request.", metavar="TEXT")] = "openid offline_access",
     audience: Annotated[str | None, option("The token's audience, for a provider that requires it.", "NAME")] = None,
-    id_token: Annotated[bool, flag("--id-token", "Use the ID token, if access tokens are opaque.")] = False,
+    id_token: Annotated[
+        bool, flag("--id-token", "Use the provider's ID token, if its access tokens are not JWTs.")
+    ] = False,
     account: Annotated[str | None, option("The account to act for (admins only).", "ID")] = None,
     ca_file: CaFile = None,
     allow_plaintext: AllowPlaintext = None,

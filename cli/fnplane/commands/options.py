@@ -107,12 +107,16 @@ Vault = Annotated[str | None, option("An OpenBao or Vault server, with VAULT_TOK
 Server = Annotated[str | None, option("The control plane's address.", "URL")]
 KubeContext = Annotated[str | None, option("The kube context. Default: the current one.", "NAME")]
 WaitSeconds = Annotated[int | None, option("Seconds to wait for completion. Default: 600.", "NUMBER")]
-FakeGpus = Annotated[str | None, option("Offer simulated GPUs, such as H100=8.", "NAME=N")]
-Gpus = Annotated[str | None, option("Offer only these of the machine's GPUs, such as 0,1.", "LIST")]
+FakeGpus = Annotated[str | None, option("Offer simulated GPUs, such as `H100=8`.", "NAME=N")]
+Gpus = Annotated[str | None, option("Offer only these of the machine's GPUs, such as `0,1`.", "LIST")]
 KeepInstances = Annotated[bool | None, flag("--keep-instances", "On exit, leave functions running.")]
 OpenTo = Annotated[str | None, option("Other accounts that may run containers on the cluster, or * for all.", "LIST")]
 AllowProcess = Annotated[
-    bool | None, flag("--allow-process", "Run process:// functions even if other machines can deploy them.")
+    bool | None,
+    flag(
+        "--allow-process",
+        "Let users on other machines deploy `process://` functions, which can run anything as this user.",
+    ),
 ]
 Yes = Annotated[bool, flag("--yes", "Do not ask for confirmation.", "-y")]
 Follow = Annotated[bool, flag("--follow", "Keep printing new lines.", "-f")]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-IsTask = Annotated[bool, flag("--task", "The name is that of a task, not a function.")]
+IsTask = Annotated[bool, flag("--task", "Treat FUNCTION as a task's name.")]
 
 
 def _secret_owners(client: "Client", name: str, version: str | None, is_task: bool) -> "list[Version | Task]":

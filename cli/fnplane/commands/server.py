@@ -51,7 +51,7 @@ def up(
     keep_instances: KeepInstances = None,
     store: Store = None,
     bus: Annotated[
-        str | None, option("A NATS server's URL, or spawn to run one for other machines.", "URL|spawn")
+        str | None, option("A NATS server's URL, or `spawn` to run one for other machines.", "URL|spawn")
     ] = None,
     bus_port: Annotated[int | None, option("The port of the spawned NATS server. Default: 4222.", "NUMBER")] = None,
     vault: Vault = None,

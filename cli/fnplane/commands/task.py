@@ -45,11 +45,20 @@ TaskName = Annotated[str, argument("The task's id or name. A name selects the ne
 def run(
     context: typer.Context,
     name: Annotated[str, argument("The task's name.", "NAME")],
-    command: Annotated[list[str] | None, argument("After --, the command or the image's arguments.", "COMMAND")] = None,
-    image: Annotated[
-        str | None, option("The container image. Default: a process in this directory.", "IMAGE", "--image")
+    command: Annotated[
+        list[str] | None, argument("The command to run, or the image's arguments. Put it after `--`.", "COMMAND")
     ] = None,
-    gpu: Annotated[str | None, option("The GPUs to use, such as H100 or H100=2. Default: none.", "NAME[=N]")] = None,
+    image: Annotated[
+        str | None,
+        option(
+            "The container image. Without one, COMMAND runs as a plain process in the current directory.",
+            "IMAGE",
+            "--image",
+        ),
+    ] = None,
+    gpu: Annotated[
+        str | None, option("The GPUs to use, such as `H100` or `H100=2`. Default: none.", "NAME[=N]")
+    ] = None,
     env: Annotated[
         list[str] | None, option("Set an environment variable. Repeatable.", "NAME=VALUE", "--env", "-e")
     ] = None,

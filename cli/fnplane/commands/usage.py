@@ -18,7 +18,7 @@ _AMOUNTS = ("requests", "gpuSeconds", "inputTokens", "outputTokens")
 
 
 class GroupBy(StrEnum):
-    """What each row of the usage report stands for."""
+    """What the usage report's rows are grouped by: function, version or hour."""
 
     FUNCTION = "function"
     VERSION = "version"
@@ -52,7 +52,9 @@ def usage(
         _time_option("--from", "The start: a UTC date, or an age such as 7d. Default: this month's start."),
     ] = None,
     end: Annotated[datetime | None, _time_option("--to", "The end, in the same form as --from. Default: now.")] = None,
-    by: Annotated[GroupBy, option("Group rows by function (default), version or hour.", "KIND")] = GroupBy.FUNCTION,
+    by: Annotated[
+        GroupBy, option("Group rows by `function` (default), `version` or `hour`.", "KIND")
+    ] = GroupBy.FUNCTION,
     as_csv: Annotated[bool, flag("--csv", "Print CSV, for a spreadsheet.")] = False,
 ) -> None:
     """Show the account's requests, GPU time and tokens."""

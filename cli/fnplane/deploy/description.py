@@ -92,7 +92,7 @@ class LlmDescription(ApiModel):
     routing: RoutingMethodOrBlank | None = None
     """The method that chooses an instance for each LLM request."""
     token_limit: TokenRateOrBlank | None = None
-    """The rate limit on the LLM tokens that callers use."""
+    """The limit on the LLM tokens that callers use in a period, such as `5000-M` for 5,000 a minute."""
     priority: Priority | None = None
     """The priority of each calling account, which decides the order of queued requests."""
 
@@ -188,7 +188,7 @@ class FunctionDescription(ApiModel):
     concurrency: Concurrency = 1
     """The maximum number of calls that an instance handles at once."""
     scale_to_zero_after: ShortDuration | None = None
-    """How long the function may be idle before it scales to zero."""
+    """How long the function may be idle before it scales down to `minInstances`, even if that is above zero."""
     startup_timeout: ShortDuration | None = None
     """How long an instance may take to become healthy."""
     drain_timeout: ShortDuration | None = None

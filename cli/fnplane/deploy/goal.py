@@ -44,7 +44,7 @@ class RolloutGoal:
 
 
 def immutable_part(definition: FunctionDefinition) -> FunctionDefinition:
-    """Return a definition without the fields that can be changed on an existing version."""
+    """Return the part of a function's definition that can be changed only by creating a new version."""
     models = [
         model.changed(
             llm_config=model.llm_config and model.llm_config.changed(routing_method=None, token_rate_limit=None)

@@ -35,7 +35,11 @@ from fnplane_contracts.routing import FunctionStatus
 
 @dataclass(frozen=True)
 class RolloutOptions:
-    """The options that control what happens to the old version during a rollout."""
+    """The options `--canary`, `--keep-warm` and `--replace` of a deploy or rollback.
+
+    They say whether the old version keeps some of the calls, stays running for a while after it loses its calls, or
+    gives up its GPUs to the new version.
+    """
 
     canary: int | None = None
     """If set, the new version gets only this percentage of the calls, and the old version keeps the rest."""

@@ -82,7 +82,7 @@ class RolloutAnnotation(ExtensibleModel):
     replaces: UUID | None = None
     """The version that this one replaced, to which `fnplane rollback` returns."""
     stage: RolloutStage | None = None
-    """The version's role in an unfinished rollout."""
+    """Whether an unfinished deploy or rollback is bringing this version into service, or retiring it."""
     fallback: UUID | None = None
     """The version that serves if this version's rollout fails."""
 

@@ -151,7 +151,10 @@ class ExpiringBlobStore:
 
 
 def blob_name_of(token: str) -> str:
-    """Return the name under which a token's blob is stored: the expiry time and the token's hash."""
+    """Return the name of the blob that a secret token gives access to.
+
+    The name is the token's expiry time followed by the token's hash, so it does not reveal the token.
+    """
     return f"{token.partition('-')[0]}-{hashlib.sha256(token.encode()).hexdigest()}"
 
 

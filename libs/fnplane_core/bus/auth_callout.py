@@ -52,7 +52,7 @@ class CalloutRequest:
 
 
 def new_seed() -> str:
-    """Generate the seed of a new NATS account key."""
+    """Generate a new private key for a NATS account, in the text form that NATS calls a seed."""
     return str(nkeys.encode_seed(os.urandom(32), nkeys.PREFIX_BYTE_ACCOUNT).decode())
 
 

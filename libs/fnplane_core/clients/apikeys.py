@@ -25,7 +25,7 @@ from fnplane_core.identity.tokens import parse_key_set
 
 
 class ApiKeysClient(ServiceClient):
-    """Calls `apikeys`. It implements `ApiKeyChecker`."""
+    """The client of `apikeys`, the service that checks API keys and issues tokens. It implements `ApiKeyChecker`."""
 
     service = "apikeys"
 

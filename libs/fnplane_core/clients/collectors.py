@@ -10,7 +10,10 @@ _USAGE_DEADLINE_SECONDS = 60
 
 
 class _Collector(ServiceClient):
-    """The base class of clients for an HTTP route that several services serve. `for_service` picks the service."""
+    """The base class of clients that call the same HTTP route on any one of several services.
+
+    Call `for_service` to choose the service.
+    """
 
     def for_service(self, service: str) -> Self:
         """Point this client at a service, and return it."""

@@ -68,7 +68,7 @@ class Authenticator:
         self._accounts = accounts
         self._principals: Cache[str, Principal] = Cache()
         self._keys_by_reference: Cache[str, Principal] = Cache()
-        """Caches each API key's principal under the key's reference, a hash that does not reveal the key."""
+        """Caches the caller (account and scopes) that each API key stands for, by a hash of the key (its reference)."""
         self._valid_sources: Cache[CredentialSource, CredentialSource] = Cache()
         """A cache of recent successful checks that nothing behind a token has been revoked.
 

@@ -72,7 +72,7 @@ class TrustedIssuer(BaseModel):
     one issuer may set this.
     """
     scopes: Scopes = _DEFAULT_USER_SCOPES
-    """The scopes that a token can obtain by listing them in its own claims. Any other scope in it is ignored."""
+    """The scopes that this issuer's tokens may claim. If a token lists any other scope, that scope is ignored."""
     groups_claim: str = Field("groups", min_length=1)
     """The name of the claim that lists a token's groups."""
     groups: dict[str, IssuerGroup] = Field(default_factory=dict)

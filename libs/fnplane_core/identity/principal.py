@@ -73,7 +73,7 @@ class Principal:
 
     @property
     def origin(self) -> CredentialSource:
-        """The account, API key and issuer behind the caller's credential."""
+        """Where the caller's credential comes from: its account, its subject, and any API key or external issuer."""
         return CredentialSource(self.account, self.generation, self.subject, self.key, self.issuer)
 
     @property

@@ -1,1 +1,1 @@
-"""Networking helpers: the egress guard, TLS trust and HTTP/2 streams."""
+"""Networking helpers: limits on which hosts outbound connections may reach, trusted CAs and HTTP/2 streams."""

@@ -26,7 +26,7 @@ class ClientConnection:
     def __init__(self) -> None:
         self.is_closed = False
         self.is_broken = False
-        """Whether the connection ended against the client's will: it was reset, or the server closed it."""
+        """Whether the connection was reset or was closed by the server, rather than closed normally by the client."""
         self.on_close: list[Callable[[], None]] = []
 
     def close(self, *, broken: bool) -> None:

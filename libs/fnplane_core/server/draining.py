@@ -1,4 +1,4 @@
-"""The stages of a graceful shutdown, which a process's server shares with its services."""
+"""Tracks the progress of a graceful shutdown, for both a process's HTTP server and the services that it runs."""
 
 import asyncio
 import math
@@ -28,18 +28,18 @@ class DrainState:
         """How many seconds queued function calls may keep waiting for an instance once a shutdown has begun."""
         self.begun = asyncio.Event()
         self.began_at = math.inf
-        """When the drain began, on the monotonic clock."""
+        """When the graceful shutdown began, on the monotonic clock. It is infinity until then."""
         self.closing = asyncio.Event()
-        """Set when the drain is over, and the ports are about to close."""
+        """Set when a graceful shutdown has stopped waiting for open requests, and the ports are about to close."""
         self.not_awaited: set[asyncio.Task[object] | None] = set()
-        """The tasks of the requests that the drain does not wait for."""
+        """The asyncio tasks of the requests that a graceful shutdown does not wait for."""
 
     def begin(self) -> None:
         self.began_at = time.monotonic()
         self.begun.set()
 
     async def check(self) -> None:
-        """Raise `Unavailable` once the drain has begun."""
+        """A readiness check that raises `Unavailable` once a graceful shutdown has begun."""
         if self.begun.is_set():
             raise Unavailable("fnplane is stopping.")
 

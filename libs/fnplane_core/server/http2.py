@@ -163,7 +163,7 @@ class Http2Connection(http2.Connection):
             self.transport.write(GoAwayFrame(last_stream_id=_MAX_STREAM_ID).serialize())
 
     def drain(self) -> None:
-        """Send new requests elsewhere and end idle gRPC streams, because the server is stopping."""
+        """Because the server is stopping, tell the client to open no more streams here, and end idle gRPC streams."""
         self._is_stopping = True
         self.retire(within=0)
 

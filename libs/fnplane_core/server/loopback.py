@@ -1,4 +1,8 @@
-"""Protects a loopback port from other users of the same machine."""
+"""Protects a loopback port from other Unix users of the same machine.
+
+It finds out which user made a local connection. It also reserves an IPv4 listener's port on `::1`, so that another user
+cannot listen there.
+"""
 
 import errno
 import socket

@@ -68,19 +68,27 @@ class FrameFilter:
         self._frames = FrameScanner()
         self._close_frame: bytes | None = None
         self.is_closed = False
-        """Whether the close frame has been passed on."""
+        """Whether the filter has finished closing this direction of the WebSocket, and so forwards no more bytes."""
 
     @property
     def sender_has_closed(self) -> bool:
         return self._frames.has_seen_close
 
     def close(self, code: int, reason: str) -> bytes:
-        """Start closing. Return the close frame if the stream is between frames, and otherwise no bytes."""
+        """Start closing this direction of the WebSocket, and return the bytes to send now.
+
+        Between two frames, those bytes are the close frame. In the middle of a frame there are none, and `filter`
+        returns the close frame once that frame has ended.
+        """
         self._close_frame = close_frame(code, reason, masked=self._masked)
         return self.filter(b"")
 
     def filter(self, data: bytes) -> bytes:
-        """Take the sender's next bytes, and return the bytes to pass on."""
+        """Take the next bytes from one end of a WebSocket, and return the bytes to forward to the other end.
+
+        Until `close` is called, all bytes are forwarded. After that, only the rest of the current frame is forwarded,
+        followed by a close frame.
+        """
         passed = b""
         if self._close_frame is None:
             passed = data

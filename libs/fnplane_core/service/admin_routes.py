@@ -40,7 +40,7 @@ class AdminRoute:
 
     account: str
     path: str
-    """The path as the client sent it, before it was rewritten."""
+    """The URL path that the admin requested, before it was rewritten to the path of the ordinary route."""
 
     def acting_principal(self, admin: Principal) -> Principal:
         """Return the identity and scopes with which an admin's request runs when it acts for another account.

@@ -36,7 +36,7 @@ class Guard(SecurityBase):
     scheme_name = "bearer"
 
     async def admit(self, request: Request) -> object:
-        """Return the caller if the request is allowed, and otherwise raise a domain error."""
+        """Return the caller if the request is allowed. Otherwise raise an error such as `Forbidden`."""
         raise NotImplementedError
 
     async def __call__(self, request: Request) -> object:

@@ -157,7 +157,7 @@ class Service(AsyncExitStack):
         return self._wiring.vault()
 
     def client(self, kind: type[C]) -> C:
-        """Return a client of another service that authenticates as this service."""
+        """Return a client of class `kind` for calling another service. Its requests carry this service's credential."""
         return kind(self._wiring.http, self._credential)
 
     def authenticator(

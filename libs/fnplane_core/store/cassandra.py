@@ -86,7 +86,7 @@ class _Condition(NamedTuple):
 class _Outcome(NamedTuple):
     applied: bool
     stored: Row
-    """The stored revision and expiry, if the condition failed."""
+    """If a conditional write was not applied, the revision and expiry time that the row actually has."""
 
 
 class CassandraStore:

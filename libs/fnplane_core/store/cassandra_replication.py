@@ -66,7 +66,10 @@ def next_step(current: Replication, members: Mapping[str, int]) -> Replication |
 
 
 async def keep_replicated(session: CassandraSession, keyspace: str) -> None:
-    """Raise a keyspace to the default replication, now and whenever the ring grows. Runs until cancelled."""
+    """Keep raising a keyspace's replication factor to fnplane's default as nodes are added, until cancelled.
+
+    The default is three replicas in each datacenter, or one for each node in a smaller datacenter.
+    """
     failures = 0
     while True:
         try:

@@ -19,7 +19,7 @@ class Migration:
 
     number: int
     adds: tuple[type[Record], ...]
-    """The record types that are new, or that have new fields."""
+    """The record types whose tables this migration creates, or adds columns to."""
     oldest_code: int = 1
     """The lowest schema version that a release must support to use the store after this migration.
 

@@ -18,7 +18,7 @@ _MAX_CREATION_TIME = timedelta(minutes=1)
 
 
 class QuotaUse(ExtensibleModel):
-    """The amount of a quota that one resource uses, and when it was claimed."""
+    """How much of an account's quota one resource, such as a task, uses, and since when."""
 
     amount: int = 1
     since: datetime
@@ -61,7 +61,10 @@ def quota_reached_error(account: str, resource_name: str, limit: int) -> Invalid
 
 
 class Quota:
-    """One named quota, for all accounts. The service's schema must include `QuotaLedger`."""
+    """Tracks each account's use of one kind of quota, such as its number of tasks.
+
+    The use is stored in `QuotaLedger` rows, so the service's schema must include that record type.
+    """
 
     def __init__(self, keyspace: Keyspace, name: str) -> None:
         self._ledgers = keyspace.table(QuotaLedger)
@@ -71,7 +74,10 @@ class Quota:
         return await self._ledgers.get(self._name, account) or QuotaLedger(quota=self._name, account=account)
 
     async def claim(self, account: str, id: str, use: QuotaUse, limit: int) -> None:
-        """Record a resource's use of the quota, or raise `QuotaExceeded`. Safe to repeat."""
+        """Record how much of an account's quota the resource `id` uses. Repeating a claim is safe.
+
+        Raise `QuotaExceeded` if the account's total would exceed `limit`.
+        """
 
         def add(ledger: QuotaLedger | None) -> QuotaLedger:
             ledger = ledger or QuotaLedger(quota=self._name, account=account)

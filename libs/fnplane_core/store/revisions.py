@@ -15,12 +15,15 @@ _RANDOM_CHARACTERS = 24
 
 
 def next_revision(previous: str = "") -> str:
-    """Return a new revision that replaces `previous`, or a row's first revision."""
+    """Return the revision for a row's next write. `previous` is its current revision, or empty for a new row."""
     return secrets.token_hex(_RANDOM_CHARACTERS // 2) + previous[:_RANDOM_CHARACTERS]
 
 
 def follows(revision: object, previous: object) -> bool:
-    """Return whether `revision` directly replaced `previous`. Either may be None, meaning that there is no row."""
+    """Return whether a row went from the revision `previous` to `revision` in a single write.
+
+    Either may be None, meaning that there is no row. The result is then False.
+    """
     if not (isinstance(revision, str) and isinstance(previous, str) and previous):
         return False
     return revision[_RANDOM_CHARACTERS:] == previous[:_RANDOM_CHARACTERS]

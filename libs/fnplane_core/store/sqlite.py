@@ -72,7 +72,7 @@ class _Statements:
         parts = [table.c[name] == sql.bindparam(f"_key_{n}") for n, name in enumerate(layout.key)]
         page = table.select().where(unexpired).order_by(*table.primary_key)
         self.select = [page.where(*parts[:n]).limit(layout.page_rows(layout.key[:n])) for n in range(len(parts) + 1)]
-        """The SELECT statements, indexed by the number of key columns that are given."""
+        """The table's SELECT statements. The one at index `n` filters on the first `n` columns of the primary key."""
         unchanged = [unexpired, *parts, table.c[REVISION] == sql.bindparam("_revision")]
         self.insert = table.insert().prefix_with("OR IGNORE")
         self.update = table.update().where(*unchanged)

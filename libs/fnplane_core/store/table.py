@@ -115,7 +115,10 @@ class CachedProjection(Generic[R, V]):
         self._table = table
         self._project = project
         self._by_revision: dict[Cell, V] = {}
-        """The results of the last listing, by row revision."""
+        """The value computed from each row in the last listing, by the row's revision.
+
+        The next listing reuses the value if the row's revision has not changed.
+        """
 
     async def list(self, partitions: Iterable[Key]) -> list[V]:
         """Return the result of `project`, the function given to the constructor, for each record in `partitions`.

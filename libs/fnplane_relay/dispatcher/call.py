@@ -96,11 +96,11 @@ class Call(CallStream):
         return header_bytes + len(request.body) + self.buffered_bytes
 
     def is_overdue(self, now: float) -> bool:
-        """Return whether the deadline and its grace period have passed with no response headers."""
+        """Return whether no response has started, although the call's deadline passed over `GRACE_SECONDS` ago."""
         return not self.received and now > self.deadline + GRACE_SECONDS
 
     def mark_slow(self) -> None:
-        """Run the `on_slow` callback, unless it has already run."""
+        """Report that the call was not answered quickly, by running its `on_slow` callback at most once."""
         if callback := self.on_slow:
             self.on_slow = None
             callback()

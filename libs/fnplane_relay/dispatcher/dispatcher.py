@@ -99,7 +99,10 @@ class Dispatcher:
                     call.close(error_for(account))
 
     async def run(self) -> None:
-        """Drive timeouts, heartbeats and load reports until cancelled, then send a final load report."""
+        """Until cancelled, time out overdue calls, and send heartbeats and load reports.
+
+        On cancellation, send a last load report, which says that this dispatcher is stopping.
+        """
         try:
             for ticks in itertools.count():
                 self._tick(ticks)

@@ -190,7 +190,10 @@ class WorkerPool:
         self._last_sample, self._sample = self._sample, self._call_seconds()
 
     def load(self) -> Load | None:
-        """Return the pool's load over the last two heartbeat intervals, or None if there was none."""
+        """Return how many calls are queued and running now, with their recent peak and mean.
+
+        Return None if the pool has had no call in the last two heartbeat intervals (about two seconds).
+        """
         if not (peak := max(self._peak, self._last_peak)):
             return None
         busy = frozenset(worker.address.instance for worker in self.worker_states.values() if worker.streams)

@@ -6,11 +6,11 @@ from fnplane_relay.protocol.link import Link
 from fnplane_relay.protocol.subjects import WorkerAddress
 
 PROBE_AFTER = 2
-"""The number of missed heartbeats at which a worker is asked for its status."""
+"""After a worker has missed this many heartbeats, the dispatcher asks it for its status."""
 _UNRESPONSIVE_AFTER = 3
-"""The number of missed heartbeats at which a worker gets no more calls until it responds."""
+"""After a worker has missed this many heartbeats, the dispatcher sends it no calls until it responds."""
 REMOVE_AFTER = 6
-"""The number of missed heartbeats beyond which a worker is removed from its pool."""
+"""After a worker has missed more than this many heartbeats, the dispatcher removes it from the pool."""
 
 
 class WorkerState(Link):

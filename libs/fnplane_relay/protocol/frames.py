@@ -26,7 +26,7 @@ The headers and the first chunk of the body must fit in one bus message together
 
 
 class CallMode(IntEnum):
-    """How a worker handles a call."""
+    """What a worker is to do with a call, such as stream the response, buffer it, or look up an earlier result."""
 
     STREAM = 0  # Stream the function's response back unchanged.
     COLLECT = 1  # Buffer the whole response and replace error bodies, as `pexec` requires.
@@ -37,7 +37,7 @@ class CallMode(IntEnum):
 
 
 class Outcome(IntEnum):
-    """The kind of response that a `ResponseStart` begins."""
+    """Whether a worker's response is the function's own, a notice that the call still runs, or a zip of outputs."""
 
     RESPONSE = 0
     PENDING = 1  # The call is still running. The worker holds it and expects a poll.
@@ -225,7 +225,7 @@ class LeaveSession(Frame, tag=13):
 
     session_id: str
     broken: bool
-    """Whether the connection was cut unintentionally, so that the client may reconnect."""
+    """Whether the connection broke, rather than being closed by the client. If so, the client may reconnect."""
 
 
 class AssetRequestStart(Frame, tag=14):

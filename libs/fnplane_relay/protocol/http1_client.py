@@ -209,7 +209,11 @@ class HttpConnection(asyncio.Protocol):
 
 
 class ConnectionPool:
-    """Keep-alive connections to one address. The pool never exceeds the peak number of concurrent requests."""
+    """Keep-alive connections to one address.
+
+    A connection is opened only when none is idle. So the pool never holds more connections than the peak number of
+    concurrent requests.
+    """
 
     def __init__(self, host: str, port: int, tls: ssl.SSLContext | None = None) -> None:
         self._tls = tls

@@ -99,7 +99,7 @@ class CallStream:
         await self._writer
 
     def give_credit(self) -> None:
-        """Allow the other end to send up to `WINDOW_BYTES` beyond what this end has read."""
+        """Tell the other end that it may send up to `WINDOW_BYTES` more body bytes than this end has read so far."""
         if self.link:
             self.credit_given = self._consumed + WINDOW_BYTES
             self.link.send(Credit(self.id, self.credit_given))
@@ -179,7 +179,7 @@ class Link:
 
     @property
     def is_silent(self) -> bool:
-        """Whether the other end has sent nothing for several heartbeats while calls were open."""
+        """Whether the other end has sent nothing for several heartbeat intervals while calls were open."""
         # Count heartbeats instead of seconds, so that a stall of this process is not blamed on the other end.
         return self._missed_heartbeats >= _MAX_MISSED_HEARTBEATS
 

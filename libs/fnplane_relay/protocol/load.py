@@ -19,7 +19,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Load(msgspec.Struct, frozen=True):
-    """The number of calls that one function version has, at one dispatcher or summed over several."""
+    """The queued and running calls of one function version, at one dispatcher or summed over several."""
 
     queued: int = 0
     running: int = 0
@@ -45,7 +45,7 @@ class Load(msgspec.Struct, frozen=True):
 
     @property
     def average(self) -> float:
-        """The mean number of concurrent calls, or the current number if the report has no mean."""
+        """The recent mean number of concurrent calls or, if no mean was reported, the number queued or running now."""
         return self.queued + self.running if self.mean is None else self.mean
 
     def __add__(self, other: "Load") -> "Load":
@@ -147,7 +147,10 @@ class LoadAggregator:
         return Load(running=calls, peak=calls, busy=frozenset(held), sure_peak=calls)
 
     async def fresh_load(self, version_id: UUID, instances: Set[str] | None = None) -> Load | None:
-        """Ask every dispatcher to report now, and then return the version's load as `load` does."""
+        """Ask every dispatcher for a new load report, and return a version's calls summed over all dispatchers.
+
+        The arguments and the result are those of the `load` method.
+        """
         await self.refresh()
         return self.load(version_id, instances)
 

@@ -69,7 +69,7 @@ def held(worker: WorkerAddress) -> str:
 
 
 def position(call_id: str) -> str:
-    """Return the subject on which replicas are asked for a call's position in their queues."""
+    """Return the bus subject for asking the `invocation` service's replicas where a call is in their queues."""
     return f"relay.v1.position.{call_id}"
 
 

@@ -20,7 +20,10 @@ ASSETS_DIR_NAME = "inputAssets"
 
 
 class AssetDirs:
-    """Creates and removes each call's asset directory. All names are UUIDs, which rules out path traversal."""
+    """Creates and removes the directory that holds each call's assets (its input files).
+
+    The directories and files are all named by UUIDs, so no name can lead outside the root directory.
+    """
 
     def __init__(self, root: Path, root_in_function: Path) -> None:
         self._root = root
@@ -50,7 +53,7 @@ class AssetDirs:
             shutil.rmtree(request_id, ignore_errors=True, dir_fd=root)
 
     def clear(self) -> None:
-        """Remove all asset directories, which a killed worker may have left behind."""
+        """Remove the asset directories of all calls. A worker that was killed may have left some behind."""
         with suppress(OSError), open_directory(str(self._root)) as root, os.scandir(root) as entries:
             for entry in list(entries):
                 self.remove(entry.name)

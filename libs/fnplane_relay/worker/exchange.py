@@ -124,7 +124,10 @@ class Exchange(CallStream):
             self.sent = 1
 
     async def send_result(self, result: BufferedResult, held_seconds: float = 0) -> None:
-        """Send a complete result and end the exchange. Raises `CallAborted` if the other end leaves first."""
+        """Send a fully buffered response to the dispatcher, and end this request.
+
+        Raises `CallAborted` if the dispatcher abandons the request before all of the response is sent.
+        """
         chunks = result.chunks()
         self.start_response(result.status, result.headers, *next(chunks), result.outcome, held_seconds)
         for body, end in chunks:

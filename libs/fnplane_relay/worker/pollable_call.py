@@ -63,7 +63,10 @@ class PollableCall:
         self._set_waiting(exchange)
 
     async def handle_response(self, connection: HttpConnection, output_dir: str) -> None:
-        """Buffer the function's response while serving polls, and then deliver the result."""
+        """Buffer the function's whole response, and then deliver it to the caller.
+
+        Until the response is complete, answer the caller's polls with 202 (still running).
+        """
         with ExitStack() as cleanup:
             result = cleanup.enter_context(closing(BufferedResult()))
             collecting = asyncio.create_task(

@@ -68,7 +68,7 @@ class WorkerSession:
         self._ended.set()
 
     def start(self, exchange: Exchange, work: Coroutine[Any, Any, None]) -> None:
-        """Run one of the session's calls in a task, which is aborted if the session ends first."""
+        """Run one call of this sticky session in an asyncio task. The call is aborted if the session ends first."""
         task = exchange.task = asyncio.create_task(work)
         task.add_done_callback(self._on_done)
         self._calls[task] = exchange

@@ -30,7 +30,10 @@ class SlotAllocator:
         self._turn_count = 0
 
     def admit(self, dispatcher: str) -> bool:
-        """Give the dispatcher its reserved slot or a free one. Return False if there is neither."""
+        """Take a slot for a dispatcher's call: the slot reserved for that dispatcher, or else a free one.
+
+        Return False if there is neither.
+        """
         if self._reservations.pop(dispatcher, None) is None and not self.has_free:
             return False
         self.in_use += 1

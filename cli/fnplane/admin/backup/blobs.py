@@ -75,7 +75,10 @@ class BlobCopier:
                 await self.copy("results", name)
 
     async def task_is_deleted(self, id: UUID) -> bool:
-        """Return whether the task is gone from the live store. If it is, record that for the restore."""
+        """Return whether a task has been deleted from the store that is being backed up.
+
+        If so, add its id to `deleted_tasks`, so that a restore of this backup deletes the task too.
+        """
         if id not in self.deleted_tasks:
             index_entry = await self._get_task_row(TaskIndexEntry, bucket_of(id), id)
             if index_entry and await self._get_task_row(Task, index_entry["account"], id):

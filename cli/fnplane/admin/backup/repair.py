@@ -72,7 +72,7 @@ class RestoredTables:
 
 
 class RestoreRepairer:
-    """Applies the repairs to the restored tables of all services."""
+    """Repairs a restored backup's rows: it marks unfinished tasks as failed, and makes related tables agree."""
 
     def __init__(self, store: Store, revision_prefix: str, taken_at: datetime) -> None:
         self._api, self._apikeys, self._icms, self._tasks = (
@@ -109,7 +109,7 @@ class RestoreRepairer:
         return len(unfinished)
 
     async def make_tables_consistent(self) -> None:
-        """Fix the inconsistencies between tables that the backup read at different times."""
+        """Repair restored tables that disagree with each other, because the backup read them at different times."""
         await self._repair_api_keys()
         await self._repair_gpu_limits()
         await self._repair_registries()

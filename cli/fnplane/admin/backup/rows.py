@@ -109,7 +109,10 @@ class RowCopier:
                     self._write_page(layout, page)
 
     async def copy_rows_with_blobs(self) -> None:
-        """Copy the rows that `copy_tables` deferred, each with its blob."""
+        """Write to the backup the rows that may refer to blobs (stored files), together with those blobs.
+
+        `copy_tables` has already read these rows, and held them back for this method.
+        """
         for compressed in self._deferred_pages:
             layout, page = decode_page(zlib.decompress(compressed), self._layouts)
             self._write_page(layout, [copied for row in page if (copied := await self._copy_blob_of(layout, row))])

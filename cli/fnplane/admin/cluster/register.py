@@ -47,7 +47,7 @@ class RegisterSettings(ClientSettings):
     token: SecretStr | None = None
     """The token with which to register the cluster."""
     bootstrap_secret: SecretStr | None = None
-    """The bootstrap secret with which to get an admin token, if no token is given."""
+    """The control plane's admin password, which is exchanged for an admin token if no token is given."""
     account: AccountId = DEFAULT_ACCOUNT
     """The account that owns the cluster."""
     open_to: registration.OpenTo = None

@@ -13,4 +13,4 @@ class Finding:
     """One word that identifies the check, for scripts."""
     text: str
     mend: str = ""
-    """How to fix the problem, if there is one."""
+    """How to fix the problem that the check found. Empty if there is nothing to suggest."""

@@ -90,7 +90,7 @@ class ServiceSecrets:
 
 
 def add_backup_store(credentials: ServiceSecrets, host: str) -> None:
-    """Give the backup container the superuser's credentials for the bundled Cassandra."""
+    """Add a store URL to the backup container's secrets, which logs in to Cassandra at `host` as the superuser."""
     password = quote(credentials.get_or_create("cassandra", "cassandra.password"), safe="")
     credentials.files[BACKUP_HOLDER]["fnplane_store"] = f"cassandra://cassandra:{password}@{host}"
 

@@ -63,7 +63,7 @@ class UpSettings(HostAgentSettings, ListenSettings, BackendSettings, TelemetrySe
     demo: bool = False
     """Deploy an example function and call it."""
     allow_process: bool = False
-    """Run `process://` functions even when listening on an address other than loopback."""
+    """Run `process://` functions, which are not isolated, even when listening on an address other than loopback."""
     open_to: registration.OpenTo = None
     """Other accounts that may run instances here, comma-separated, or `*` for all.
 
@@ -72,7 +72,10 @@ class UpSettings(HostAgentSettings, ListenSettings, BackendSettings, TelemetrySe
     open_admin: bool = True
     """Give this Unix user and root an admin token without a credential. It applies only when listening on loopback."""
     bootstrap_secret: SecretStr | None = None
-    """The secret that is exchanged for an admin token. By default one is generated and kept in the data directory."""
+    """The admin password, which is exchanged for an admin token.
+
+    By default one is generated and kept in the data directory.
+    """
     blobs: str | None = None
     """Where large results, assets and task results are kept. The default is `blobs` in the data directory."""
     bus_port: int = Field(4222, ge=0, le=65535)

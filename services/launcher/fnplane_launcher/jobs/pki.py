@@ -34,7 +34,11 @@ class KeyPair:
 
     @classmethod
     def parse(cls, files: dict[str, str], source: str) -> Self:
-        """Parse and check the `tls.crt` and `tls.key` of a Secret. `source` names the Secret in errors."""
+        """Parse the `tls.crt` and `tls.key` of a Kubernetes Secret. `source` names the Secret in errors.
+
+        Raise `Misconfigured` if either is missing or malformed, if the key is weak or is neither ECDSA nor RSA, or if
+        the key does not match the certificate.
+        """
         try:
             chain = x509.load_pem_x509_certificates(files["tls.crt"].encode())
             key = load_pem_private_key(files["tls.key"].encode(), None)
