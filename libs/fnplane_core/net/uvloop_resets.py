@@ -1,0 +1,26 @@
+"""Makes httpx report a connection that was reset as soon as it opened as a connection error, under uvloop.
+
+When httpcore wraps a new connection, it asks for the connection's socket. uvloop has no socket to give once the peer
+has reset the connection, so httpcore fails with an `AttributeError`. Callers would neither retry that nor try another
+replica, although it happens whenever a server exits with connections waiting to be accepted.
+"""
+
+from functools import cache
+from typing import Any
+
+import httpcore2 as httpcore
+from httpcore2._backends.anyio import AnyIOStream
+
+
+@cache
+def report_early_resets() -> None:
+    """Patch httpcore for the whole process, which also covers the clients that other libraries create."""
+    wrap = AnyIOStream.__init__
+
+    def wrap_if_open(self: AnyIOStream, stream: Any) -> None:
+        try:
+            wrap(self, stream)
+        except AttributeError as error:
+            raise httpcore.ConnectError("Connection reset by peer") from error
+
+    AnyIOStream.__init__ = wrap_if_open  # type: ignore[method-assign]
