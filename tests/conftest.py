@@ -21,6 +21,15 @@ The Kubernetes tests need this, because only one Kubernetes cluster can run on a
 _LONG_GROUPS = ("kubernetes", "servers", "containers")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def fork_server():
+    """Fork the tests' server commands from one process. The benchmarks and the drill program start new ones."""
+    from tests.support.commands import forking_server_commands
+
+    with forking_server_commands():
+        yield
+
+
 @pytest.fixture(scope="session")
 def cassandra_server():
     """A Cassandra server for the whole session. A test must use its own keyspace prefix and leave it running."""

@@ -5,15 +5,18 @@ import re
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
+from tests.support.fork_server import ForkServer
 from tests.support.plane import Plane, processes_in
 from tests.support.waiting import DEADLINE, until
 
 FNPLANE = [sys.executable, "-m", "fnplane"]
+_SERVER_COMMANDS = ("up", "serve", "agent", "migrate", "backup", "restore")
+_fork_servers = []
 
 
 def environment(**settings):
@@ -28,10 +31,38 @@ def environment(**settings):
     return inherited | {name if name.isupper() else f"FNPLANE_{name.upper()}": str(it) for name, it in settings.items()}
 
 
+@contextmanager
+def forking_server_commands():
+    """Start the server commands from a fork server during the block, which saves the time of their imports."""
+    with closing(ForkServer(environment())) as server:
+        _fork_servers.append(server)
+        try:
+            yield
+        finally:
+            _fork_servers.remove(server)
+
+
+def _start(command, variables, directory, stdout, stderr):
+    """Start a process. It is forked if it is a server command that a fork server can start."""
+    program, arguments = command[: len(FNPLANE)], command[len(FNPLANE) :]
+    if program == FNPLANE and arguments and arguments[0] in _SERVER_COMMANDS:
+        for server in _fork_servers:
+            if server.can_start(variables):
+                return server.start(arguments, variables, directory, stdout, stderr)
+    return subprocess.Popen(command, env=variables, cwd=directory, stdout=stdout, stderr=stderr)
+
+
 def fnplane(*arguments, **settings):
     """Run an `fnplane` command to completion, and return the finished process with its output."""
     command = [*FNPLANE, *map(str, arguments)]
-    return subprocess.run(command, env=environment(**settings), capture_output=True, text=True, timeout=4 * DEADLINE)
+    with tempfile.NamedTemporaryFile() as stdout, tempfile.NamedTemporaryFile() as stderr:
+        process = _start(command, environment(**settings), Path.cwd(), stdout, stderr)
+        try:
+            code = process.wait(4 * DEADLINE)
+        finally:
+            process.kill()
+            process.wait()
+        return subprocess.CompletedProcess(command, code, *(Path(it.name).read_text() for it in (stdout, stderr)))
 
 
 def error_line(result):
@@ -57,9 +88,7 @@ class Daemon:
     def start(self):
         with tempfile.NamedTemporaryFile(dir=self.directory, suffix=".log", delete=False) as log:
             self._log = Path(log.name)
-            self.process = subprocess.Popen(
-                self.command, env=environment(**self.settings), cwd=self.directory, stdout=log, stderr=log
-            )
+            self.process = _start(self.command, environment(**self.settings), self.directory, log, log)
         return self
 
     def until_output_matches(self, pattern):

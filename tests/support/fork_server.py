@@ -1,0 +1,177 @@
+"""Starts `fnplane` server commands by forking a process that has already imported the services.
+
+Importing them takes about two seconds of CPU time, and the tests start hundreds of such processes. A forked process
+runs the real command, with its own arguments, environment, directory, output and network namespace.
+
+The server forks a waiter for each request. The waiter forks the command, and sends its process id and later its exit
+code on the request's socket.
+"""
+
+import ctypes
+import gc
+import json
+import os
+import runpy
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+
+_CLONE_NEWNET = 0x40000000
+_MAX_REQUEST_BYTES = 1 << 20
+_PRELOADED = (
+    "fnplane.main",
+    "fnplane.admin.backup.create",
+    "fnplane.admin.backup.restore",
+    "fnplane_core.bus.nats",
+    "fnplane_core.store.cassandra",
+    "fnplane_core.store.sqlite",
+    "fnplane_core.vault.openbao",
+    "fnplane_launcher.cluster.agent",
+    "fnplane_launcher.control_plane.serve",
+    "fnplane_launcher.control_plane.up",
+    *(
+        f"fnplane_{name}.app"
+        for name in ("api", "apikeys", "autoscaler", "ess", "icms", "invocation", "reval", "tasks")
+    ),
+    "fnplane_ui.app",
+)
+
+
+class ForkedProcess:
+    """A forked command, with the methods of `subprocess.Popen` that the tests use."""
+
+    def __init__(self, arguments, waiter):
+        self.args = arguments
+        self.pid = int(waiter.recv(32))
+        self.returncode = None
+        self._waiter = waiter
+        self._lock = threading.Lock()
+
+    def poll(self):
+        with self._lock:
+            if self.returncode is None and self._has_exited(0):
+                self.returncode = int(self._waiter.recv(32))
+                self._waiter.shutdown(socket.SHUT_RDWR)
+            return self.returncode
+
+    def wait(self, timeout=None):
+        if self.poll() is None and not self._has_exited(timeout):
+            raise subprocess.TimeoutExpired(self.args, timeout)
+        return self.poll()
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+    def _has_exited(self, timeout):
+        (poller := select.poll()).register(self._waiter, select.POLLIN)
+        return bool(poller.poll(None if timeout is None else timeout * 1000))
+
+    def __del__(self):
+        self._waiter.close()
+
+
+class ForkServer:
+    """A fork server, which starts on first use. `environment` is the one in which it imports the services."""
+
+    def __init__(self, environment):
+        self._environment = environment
+        self._lock = threading.Lock()
+        self._requests = self._process = None
+
+    def can_start(self, environment):
+        """Return whether a forked command would behave like a new process with this environment.
+
+        Python and the dynamic linker read some variables only at start-up, such as LD_PRELOAD. The environment may
+        therefore differ from the server's only in variables that fnplane reads later.
+        """
+        changed = {name for name, _ in environment.items() ^ self._environment.items()}
+        return all(name.startswith(("FNPLANE_", "VAULT_", "PYTEST_")) or name == "PATH" for name in changed)
+
+    def start(self, arguments, environment, directory, stdout, stderr):
+        """Start `fnplane` with these arguments, in the calling thread's network namespace."""
+        request = json.dumps([arguments, environment, str(directory)]).encode()
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with self._lock, theirs, Path("/proc/thread-self/ns/net").open("rb") as network:
+            if self._process is None:
+                self._launch()
+            socket.send_fds(self._requests, [request], [it.fileno() for it in (theirs, network, stdout, stderr)])
+        return ForkedProcess(arguments, ours)
+
+    def close(self):
+        if self._process:
+            self._requests.close()
+            self._process.wait()
+
+    def _launch(self):
+        self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            # Without -P, the modules beside this script would hide installed modules of the same name.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", __file__],
+                env=self._environment,
+                stdin=theirs,
+                stdout=subprocess.DEVNULL,
+                cwd="/",
+            )
+
+
+def _serve(requests):
+    """Fork for each request until the tests close the socket. Only a command's process returns, with its request."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the waiters.
+    while True:
+        request, descriptors, *_ = socket.recv_fds(requests, _MAX_REQUEST_BYTES, 4)
+        if not request:
+            sys.exit()
+        if os.fork() == 0:
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            if (pid := os.fork()) == 0:
+                return json.loads(request), descriptors
+            try:
+                os.write(descriptors[0], b"%d" % pid)
+                os.write(descriptors[0], b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+            finally:
+                os._exit(0)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def _main():
+    gc.disable()
+    for module in _PRELOADED:
+        import_module(module)
+    gc.freeze()  # The collector would otherwise write to every object, and so make each fork copy its pages.
+    gc.enable()
+    requests = socket.socket(fileno=0)
+    (arguments, environment, directory), descriptors = _serve(requests)
+    _, network, stdout, stderr = descriptors
+    if not os.path.samestat(os.fstat(network), Path("/proc/self/ns/net").stat()):
+        assert ctypes.CDLL(None).setns(network, _CLONE_NEWNET) == 0
+    requests.close()
+    os.set_inheritable(os.open(os.devnull, os.O_RDONLY), True)  # This becomes standard input, the lowest free number.
+    os.dup2(stdout, 1)
+    os.dup2(stderr, 2)
+    for descriptor in descriptors:
+        os.close(descriptor)
+    os.chdir(directory)
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.argv[1:] = arguments
+    runpy.run_module("fnplane", run_name="__main__")
+
+
+if __name__ == "__main__":
+    _main()
