@@ -203,7 +203,7 @@ def test_agent_without_a_firewall_runs_only_its_owners_containers(rig, tmp_path)
             until(lambda: rig.agent_host.cluster().get("firewallTrouble"))
             ok(other_function.try_deploy(**H100))
             ok(rig.function(image).deploy(**H100).call())
-            assert "Operation not supported" in until(other_function.trouble)
+            assert "Operation not supported" in until(other_function.health_error)
             assert not other_function.events("Scheduled")
         finally:
             agent.settings = original
@@ -223,7 +223,7 @@ def test_each_failure_shows_with_its_cause(rig):
     assert sorted(log) == ["loading the model", "weights are missing"]
 
     refused(memory_hog.until_status("ACTIVE").call("/eat"), 500, "The function failed")
-    error = until(memory_hog.trouble)
+    error = until(memory_hog.health_error)
     assert all(words in error for words in ("ran out of memory", "code 137", "eating memory")), error
 
 

@@ -148,7 +148,7 @@ def test_chart_failures_appear_in_health_info(rig):
     for function, more, _ in cases:
         ok(function.try_deploy(**H100, **more))
     for function, _, message in cases:
-        assert message in until(function.trouble)
+        assert message in until(function.health_error)
     rig.plane.clear()
     until_nothing_is_left(rig)
 

@@ -143,7 +143,7 @@ def test_out_of_memory_function_is_reported_and_replaced(rig):
     function = rig.function().deploy(**H100)
     boot = ok(function.call())["boot"]
     assert function.call("/eat").status_code == 500
-    error = until(function.trouble)
+    error = until(function.health_error)
     assert "ran out of memory" in error
     assert "eating memory" in error
     assert ok(function.call())["boot"] != boot

@@ -62,7 +62,7 @@ def test_account_isolation_keeps_accounts_off_each_others_nodes(rig):
         ok(own_function.try_deploy(**A100, minInstances=5, maxInstances=5))
         (free,) = {"a1", "a2"} - {other_pod["spec"]["nodeName"]}
         assert Counter(pod["spec"]["nodeName"] for pod in until_placed(rig, own_function, 4)) == {free: 4}
-        assert "anti-affinity" in until(own_function.trouble)
+        assert "anti-affinity" in until(own_function.health_error)
         team_b.clear()
     team_b.close()
 
@@ -195,7 +195,7 @@ def test_a_cordoned_cluster_keeps_its_instances_and_a_drained_one_does_not(rig):
     assert "nvcf-custom-storage" not in rig.cluster.kubectl("get", "networkpolicies", "--all-namespaces")
     late = rig.function()
     ok(late.try_deploy(**H100))
-    assert "cordon" in until(late.trouble).lower()
+    assert "cordon" in until(late.health_error).lower()
     assert ok(function.call())["boot"] == boot
 
     configure_agent(rig, gates=["CordonAndDrainMaintenance"])
