@@ -87,7 +87,7 @@ def cycle_from_zero(function: Function) -> int:
 def cycle_with_kill(function: Function) -> int:
     """Start an instance, kill it, call the instance that replaces it, and scale the function to zero.
 
-    Return the number of instances that were started.
+    Always return 2, the number of instances started, for `repeat_until` to add up.
     """
     function.patch(minInstances=1)
     (first,) = until(lambda: function.instances("RUNNING"))

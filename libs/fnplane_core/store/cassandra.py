@@ -206,7 +206,7 @@ class CassandraStore:
         await self._session.close()
 
     async def _keep_replicated(self, keyspace: str, *, check_system_auth: bool) -> None:
-        """Keep a keyspace at the default number of replicas as the Cassandra ring grows, until cancelled.
+        """Raise a keyspace's replication factor as Cassandra nodes join, up to three per datacenter, until cancelled.
 
         With `check_system_auth`, first warn if `system_auth`, the keyspace of Cassandra's logins, has too few replicas.
         """

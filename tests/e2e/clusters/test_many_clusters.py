@@ -19,7 +19,7 @@ SILENCE = 10
 
 
 class AgentHost(Daemon):
-    """The agent process of a newly registered cluster with two fake GPUs."""
+    """An agent process with two fake GPUs. The constructor registers its cluster, and `start` runs the agent."""
 
     def __init__(self, up, name):
         key, _, *arguments = shlex.split(fnplane("cluster", "register", name, "--data-dir", up.data_dir).stdout)
