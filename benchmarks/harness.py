@@ -89,6 +89,8 @@ class Harness(ExitStack):
 class BenchmarkedControlPlane:
     """A running `fnplane up` for a benchmark to call.
 
+    The constructor starts it and waits until it is ready. It is stopped when `harness` exits.
+
     If `over_nats` is true, calls cross a real NATS server, which `fnplane up` starts. The functions then run on an
     agent in a separate process.
     """

@@ -36,7 +36,11 @@ _SETTLING_SECONDS = 1800
 
 
 class Installation:
-    """One real `fnplane up` process, filled with a given number of simulated functions and clusters."""
+    """One real `fnplane up` process, filled with a given number of simulated functions and clusters.
+
+    The constructor fills the store, and starts the process and the fake agents, which stop when `harness` exits. Call
+    `settle()` before measuring: it makes the agents poll for work, and deploys the function that the benchmark calls.
+    """
 
     def __init__(self, harness: Harness, samples: dict, size: FleetSize) -> None:
         self.harness, self.size = harness, size

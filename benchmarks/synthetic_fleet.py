@@ -69,7 +69,7 @@ class FleetSize:
 
 
 def sample_records(directory: Path) -> dict:
-    """Run one function on a real control plane, and return a sample of each kind of record that it stored.
+    """Deploy one function to a fake cluster, and return a sample of each kind of record that `fnplane up` stored.
 
     The benchmark copies these samples to simulate many functions.
     """
@@ -158,6 +158,8 @@ def _deployed_function_records(
 
 class FakeAgents:
     """Fake cluster agents, which report every instance as started or stopped at once, without running any.
+
+    They run only inside `with agents.running(url)`, and they ask for work only while `polling` is true.
 
     They send heartbeats and poll the control plane for work as often as real agents do, and through the same code.
     """

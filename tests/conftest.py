@@ -23,7 +23,10 @@ _LONG_GROUPS = ("kubernetes", "servers", "containers")
 
 @pytest.fixture(scope="session", autouse=True)
 def fork_server():
-    """Fork the tests' server commands from one process. The benchmarks and the drill program start new ones."""
+    """Make the tests start server commands, such as `fnplane up`, by forking a process that has done the imports.
+
+    The benchmarks and `make drill` do not run under pytest, so they start each command as a new Python process.
+    """
     from tests.support.commands import forking_server_commands
 
     with forking_server_commands():

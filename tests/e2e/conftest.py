@@ -34,6 +34,8 @@ def distributed(tmp_path_factory, cassandra_server, vault_server):
 def extra_replica(distributed):
     """A callable that starts one more replica of a service in the distributed control plane.
 
+    It returns the replica's `Daemon` without waiting for it to be ready. The replica is killed after the test.
+
     The gateway does not know the new replica, so a test must send requests to the replica's own `url`.
     """
     with ExitStack() as stack:

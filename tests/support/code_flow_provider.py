@@ -16,7 +16,7 @@ CLIENT_ID, CLIENT_SECRET = "fnplane", "a-client-secret"
 class CodeFlowProvider(IdentityProvider):
     """A fake identity provider that issues opaque access tokens, and ID tokens that hold `claims`.
 
-    Each authorization code can be redeemed only once.
+    It serves requests only inside a `with` block. Each authorization code can be redeemed only once.
     """
 
     def __init__(self, **claims):

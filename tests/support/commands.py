@@ -73,7 +73,11 @@ def error_line(result):
 
 
 class Daemon:
-    """A command that runs in the background until it is stopped, with its output captured in a file."""
+    """A command to run in the background, with its output captured in a file.
+
+    The constructor starts nothing. `start()` starts the process without waiting for it to be ready, and `output` holds
+    only what was printed since the latest start. The caller must end the process with `stop()` or `kill()`.
+    """
 
     def __init__(self, directory, *arguments, program=FNPLANE, **settings):
         self.directory = directory
@@ -124,7 +128,14 @@ def kill_all_in(directory):
 
 
 class Up(Daemon):
-    """An `fnplane up` process. It keeps its port across restarts, so the API client in `self.plane` stays usable."""
+    """An `fnplane up` process, and an API client for it in `self.plane`.
+
+    The constructor starts nothing, and leaves `plane` as None. `start()` or a `with` block starts the process, waits
+    until it is up, and sets `plane`. The port is kept across restarts, so that client stays usable.
+
+    Leaving the block kills the process, and every other process whose working directory is under `directory`. Call
+    `stop()` first to shut down gracefully and assert a clean exit.
+    """
 
     def __init__(self, directory, *arguments, **settings):
         self.data_dir = directory / "data"

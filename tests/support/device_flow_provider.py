@@ -11,6 +11,8 @@ from tests.support.identity_provider import DiscoveryHandler, IdentityProvider
 class DeviceFlowProvider(IdentityProvider):
     """A fake identity provider for the OAuth device flow.
 
+    It serves requests only inside a `with` block.
+
     A test can put OAuth error codes in `refusals`. Each poll of the token endpoint gets the next of these errors, and
     gets tokens once none is left.
     """

@@ -25,6 +25,10 @@ def status_of(url):
 class DistributedStack(ExitStack):
     """A context manager that runs every service as separate processes.
 
+    The constructor generates the secrets and chooses the ports, but starts no server, so a test can still change a
+    daemon's settings. The `with` block starts NATS, the services, the gateways and an agent, waits until they are
+    ready, and sets `plane` and `agent`. It kills them all on exit. The caller starts and stops `cassandra` and `vault`.
+
     `replicas[service]` lists a service's daemons, each of which has a `url`. `settings` are passed to every service.
     """
 

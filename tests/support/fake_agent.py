@@ -31,6 +31,9 @@ def registration(key, **fields):
 class FakeCluster:
     """A registered cluster whose agent is simulated by the test.
 
+    The constructor registers the cluster and reports its capacity once. Nothing runs in the background, so the cluster
+    sends no heartbeats, and an instance is reported as running only when the test calls `report()` or `run()`.
+
     By default it offers a GPU type with a random name, so no other test's instances are placed on it.
     """
 

@@ -53,7 +53,8 @@ def call_headers(function):
 def http2_reads(frontend, client):
     """Connect the HTTP/2 state machine `client` (from the `h2` library) to the server at the URL `frontend`.
 
-    After each read from the socket, yield the list of HTTP/2 events that arrived. Fail if the server disconnects.
+    This is a generator, so it connects only when the first item is requested. After each read from the socket, yield
+    the list of HTTP/2 events that arrived. Fail if the server disconnects.
     """
     with socket.create_connection((frontend.host, frontend.port), timeout=DEADLINE) as connection:
         while True:
@@ -85,7 +86,8 @@ def settled_count(count):
 class GrpcClient:
     """A client that calls the gRPC test function over a connection that no other client shares.
 
-    The keyword arguments of its calls are sent as gRPC metadata. A value of None omits that key.
+    The constructor creates the channel, and a `with` block only closes it. The keyword arguments of its calls, except
+    `timeout`, are sent as gRPC metadata, with hyphens in place of underscores. A value of None omits that key.
     """
 
     def __init__(self, frontend, function, credentials=None):

@@ -25,7 +25,11 @@ from tests.support.builders import NOW, workload_spec
 
 
 class IcmsRig:
-    """The services and stores of `icms`, wired together, with shortcuts for common steps."""
+    """The services and stores of `icms`, wired together, with shortcuts for common steps.
+
+    No background loop runs. The controller acts only when a test calls `settle()`, or a method that calls it, such as
+    `deploy()` or `view()`. The clock moves only when the test moves it.
+    """
 
     def __init__(self, store):
         self.now, self.store = NOW, store

@@ -10,7 +10,10 @@ from joserfc.jwk import KeySet, RSAKey
 
 
 class IdentityProvider(ThreadingHTTPServer):
-    """An HTTP server that publishes an OpenID discovery document and its keys, and signs tokens for tests."""
+    """An HTTP server that publishes an OpenID discovery document and its keys, and signs tokens for tests.
+
+    The constructor opens the port, so `url` and `token()` work at once. Requests are served only inside a `with` block.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), DiscoveryHandler)

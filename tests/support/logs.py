@@ -53,8 +53,9 @@ def check_prints_and_progress_bar(plane, task, release):
 class LogFollower(threading.Thread):
     """A thread that collects the entries of a streaming log response.
 
-    It stops when the response ends. A test can stop it earlier by setting `is_wanted` to False, which takes effect when
-    the next line or keep-alive arrives.
+    The constructor does not start the thread, but `follow_logs` yields one that is running. It stops when the response
+    ends. A test can stop it earlier by setting `is_wanted` to False, which takes effect when the next line or
+    keep-alive arrives.
     """
 
     def __init__(self, response):

@@ -25,7 +25,11 @@ def ip(*arguments):
 
 
 class NamespaceHost:
-    """A simulated host: a new network namespace that starts with only a loopback interface."""
+    """A simulated host: a new network namespace that starts with only a loopback interface.
+
+    The constructor creates the namespace, but leaves the calling thread where it was. Use `with host.entered()` to work
+    on the host, and `close()` to release the namespace.
+    """
 
     def __init__(self):
         with self._restoring_namespace():

@@ -53,7 +53,10 @@ class Export:
 class OtlpSink(ThreadingHTTPServer):
     """An OTLP/HTTP server that stores the exports that it accepts.
 
-    A test can replace `answer`, a callback that takes the request handler and returns whether to accept the export.
+    The constructor opens the port and sets `url`. Requests are served only inside a `with` block.
+
+    A test can replace `answer`, a callback that takes the request handler and returns whether to accept the export. If
+    it returns false, the only response is whatever the callback itself sent with the handler's `reply()`.
     """
 
     def __init__(self, address="127.0.0.1", port=0, tls=None):

@@ -83,7 +83,11 @@ def deploy_all(*functions, **specification):
 
 
 class Plane:
-    """A client of a running control plane. `http` sends an admin token, and `anonymous` sends no credential."""
+    """A client of a running control plane. `http` sends an admin token, and `anonymous` sends no credential.
+
+    The constructor requests that token, so the control plane must already be up. `close()` only closes the client.
+    `clear()` deletes the functions and tasks that were created through it.
+    """
 
     def __init__(self, url, directory, *, bootstrap_secret=None, verify=None):
         self.url = url

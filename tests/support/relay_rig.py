@@ -46,6 +46,9 @@ class LossyBus(MemoryBus):
 class RelayRig:
     """A test setup for the relaying of calls, with real dispatchers and workers but a fake function.
 
+    Get one from `open_relay_rig`, which starts the fake function. The constructor alone starts nothing. Each call of
+    `worker()` or `dispatcher()` starts one more, which runs until the block of `open_relay_rig` ends.
+
     A dispatcher sends a call over the bus, and a worker passes it to the function. The function responds to `GET
     /<size>/<tag>` with `size` bytes, once the event `gate` is set. The tag identifies the call. `began` lists the tags
     of the calls that reached the function. `closed` lists the tags of the calls whose connection closed before the

@@ -12,6 +12,8 @@ CONFIGURATION = "/.well-known/openid-configuration"
 class ScriptedProvider(IdentityProvider):
     """A fake identity provider whose response to each URL path is set by the test.
 
+    It serves requests only inside a `with` block.
+
     `responses` maps a path to a status and a body, which is text or a JSON document. `requests` maps a path to the form
     and the `Authorization` header of the last request to it.
     """

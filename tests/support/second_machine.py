@@ -13,7 +13,11 @@ PLANE_ADDRESS, AGENT_ADDRESS = "10.77.0.1", "10.77.0.2"
 
 
 class TlsUp(Up):
-    """An `fnplane up` that serves TLS at `PLANE_ADDRESS` and spawns its own NATS server."""
+    """An `fnplane up` that serves TLS at `PLANE_ADDRESS` and spawns its own NATS server.
+
+    The constructor only makes the certificates. `start()` or a `with` block starts the process. If it is still running
+    at the end of the block, it is stopped gracefully and must exit cleanly, whereas a plain `Up` is killed.
+    """
 
     def __init__(self, directory):
         self.certificates = tls = make_certificates(directory / "tls", PLANE_ADDRESS)

@@ -50,8 +50,11 @@ def routes_of(plane):
 class SeededAccount:
     """An account named `lab` that owns one resource of every kind.
 
-    `ids` maps each path parameter's name to the id of a resource. `bodies` maps each route's name to a valid request
-    body.
+    The constructor creates the account and the resources. It waits until two functions are active and a task has a
+    result, and it leaves them running.
+
+    `ids` maps the name of each path parameter that identifies one of these resources to its id, and `words` has values
+    for the other path parameters. `bodies` maps a route's name to a valid request body.
     """
 
     def __init__(self, plane):

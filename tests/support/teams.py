@@ -14,9 +14,9 @@ CALLER_SCOPES = ("invoke_function", "list_functions_details", "queue_details")
 class Team:
     """A new account for a test, with an API key that has `scopes`, or by default every scope that a key can have.
 
-    `headers` authenticate with that key, and the methods `send`, `get` and `ask` use them. `path` is the URL prefix of
-    the routes through which an admin acts for the account. With `made=False`, the key is created but the account is
-    not.
+    The constructor creates the account and the key. `headers` authenticate with that key, and the methods `send`, `get`
+    and `ask` use them. `path` is the URL prefix of the routes through which an admin acts for the account. With
+    `made=False`, the key is created but the account is not.
     """
 
     def __init__(self, plane, id=None, *, made=True, scopes=KEY_SCOPES, **fields):

@@ -9,7 +9,11 @@ from tests.support.servers.programs import conda_environment
 
 
 class ComposeProject:
-    """Runs `docker compose` on the repository's docker-compose.yaml. Only the images are replaced."""
+    """Runs `docker compose` on the repository's docker-compose.yaml. Only the images are replaced.
+
+    The constructor starts nothing, and `engine` must already be running. `up()` starts the services and waits for them.
+    Calling the object runs any Compose command, asserts that it succeeds, and returns its output.
+    """
 
     def __init__(self, engine, variables):
         self._engine = engine
@@ -53,6 +57,8 @@ def compose_program():
 
 
 class ComposeEngine(DockerEngine):
+    """A `DockerEngine` with Compose. The constructor installs Compose, and a `with` block starts the engine."""
+
     def __init__(self):
         super().__init__()
         self.compose_program = compose_program()

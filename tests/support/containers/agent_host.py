@@ -14,6 +14,9 @@ from tests.support.waiting import until
 class AgentHost(ExitStack):
     """A simulated machine: a network namespace that runs a container engine and, after `join`, an agent.
 
+    The constructor only installs the engine's packages. A `with` block creates the machine and starts the engine.
+    `join()` then registers the machine as a cluster and starts the agent. Leaving the block ends both processes.
+
     The machine is linked to the control plane's host by a private network. `subnet` gives the first three octets of
     that network's addresses. This machine's address ends in .2, and that of the control plane's host ends in .1. This
     machine can reach any address of the control plane's host, and no other host.

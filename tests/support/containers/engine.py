@@ -33,6 +33,10 @@ _COMMAND_SECONDS = 900
 class DockerEngine(ExitStack):
     """A Docker daemon for one set of tests, isolated from any Docker that the machine already runs.
 
+    The constructor only installs missing Debian packages. A `with` block starts the daemon in a new network namespace,
+    sets `host`, `url` and `directory`, and removes everything on exit. `start()` works only inside that block, where it
+    starts the daemon again after a stop.
+
     The daemon pulls from `registries` over plain HTTP. Its containers keep running while the daemon is stopped.
     """
 
@@ -154,6 +158,8 @@ class DockerEngine(ExitStack):
 
 class PodmanEngine(DockerEngine):
     """A Podman service for one set of tests, controlled with Docker's command-line client.
+
+    As with `DockerEngine`, the constructor only installs packages, and a `with` block starts the service.
 
     Podman reads Container Device Interface (CDI) files, which describe GPUs, from `cdi` under `self.directory`.
     """

@@ -14,7 +14,11 @@ _OCI = "application/vnd.oci.image"
 
 
 class Registry(ServerProcess):
-    """A Docker registry. `logins` maps user names to passwords, and without any the registry is public."""
+    """A Docker registry. `logins` maps user names to passwords, and without any the registry is public.
+
+    The constructor installs the program and sets `host`, which includes the port. `start()` or a `with` block starts
+    the registry, which must be running before `push()`.
+    """
 
     def __init__(self, address="127.0.0.1", port=None, logins=None):
         install_debian_packages({"docker-registry": "docker-registry", "htpasswd": "apache2-utils"})

@@ -33,7 +33,10 @@ gets at most about 512 MiB, a limit that a test can exceed quickly.
 
 @dataclass
 class ContainerRig:
-    """A control plane, an agent's host and two registries, for tests of the container runtime."""
+    """A control plane, an agent's host and two registries, for tests of the container runtime.
+
+    It starts and stops nothing. The `shared_rig` fixture in tests/system/containers passes it parts that already run.
+    """
 
     agent_host: AgentHost
     plane: Plane
@@ -77,7 +80,10 @@ class ContainerRig:
 
 
 class PlaintextUp(Up):
-    """An `fnplane up` that listens on every address without TLS, so that another host can join it."""
+    """An `fnplane up` that listens on every address without TLS, so that another host can join it.
+
+    The constructor does not start it. `start()` or a `with` block does.
+    """
 
     def __init__(self, directory):
         options = ["--host", "0.0.0.0", "--domain", CONTROL_PLANE_ADDRESS, "--allow-plaintext", "--bus", "spawn"]

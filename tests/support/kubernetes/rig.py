@@ -38,6 +38,9 @@ until = partial(waiting.until, within=2 * waiting.DEADLINE, every=0.3)
 class KubernetesRig(ExitStack):
     """A control plane, a Kubernetes cluster, and registries for images and charts.
 
+    The constructor starts nothing. A `with` block starts every part, but the cluster is not registered and has no
+    agent until the test calls `join()`.
+
     Inside the `with` block, this thread is in the network namespace of the control plane's host.
     """
 

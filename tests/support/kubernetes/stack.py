@@ -50,7 +50,10 @@ VALUES["nats"]["service"] = {"type": "NodePort", "nodePort": NATS_PORT}
 
 
 class HelmStack(ExitStack):
-    """A cluster on which the charts are installed as `make k3d-up` installs them.
+    """A Kubernetes cluster on which a test can install the charts as `make k3d-up` installs them.
+
+    The constructor starts nothing. A `with` block starts the cluster, with DNS and volumes but no chart. `bring_up()`
+    then installs the control plane and the compute plane, and sets `plane`.
 
     Inside the `with` block, this thread is in the network namespace of the cluster's node.
     """

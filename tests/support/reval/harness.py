@@ -11,6 +11,8 @@ from tests.support.plane import ok
 class HttpsSite(ThreadingHTTPServer):
     """An HTTPS server on loopback that records the path and Authorization header of each request.
 
+    The constructor starts serving at once. A `with` block only stops the server on exit.
+
     `pages` maps a path to a function that takes the request's headers and returns a status, headers and a body.
     """
 

@@ -18,7 +18,10 @@ _LOGGING = """<configuration>
 
 
 class CassandraServer(ServerProcess):
-    """A single Cassandra node. `url` includes the superuser's password, and the certificate names only `localhost`."""
+    """A single Cassandra node. `url` includes the superuser's password, and the certificate names only `localhost`.
+
+    The constructor does not start it. `start()` or a `with` block does.
+    """
 
     user = password = "cassandra"
     _flags: tuple[str, ...] = ()
@@ -121,7 +124,8 @@ class CassandraServer(ServerProcess):
 class CassandraMember(CassandraServer):
     """One node of a ring in which every node holds all the data.
 
-    Launch every node before waiting for any, because logging in needs a quorum.
+    `CassandraMember.ring` creates the nodes but does not start them. Launch every node before waiting for any, because
+    logging in needs a quorum.
     """
 
     _flags = (

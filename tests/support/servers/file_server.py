@@ -24,6 +24,8 @@ class RecordedRequest:
 class FileServer(ThreadingHTTPServer):
     """Serves `files`, which maps paths to bytes, and records each request in `asked`.
 
+    The constructor opens the port and sets `url`. Requests are served only inside a `with` block.
+
     The files under `acme/tiny/` also form a Hugging Face repository, and those under `bucket/` an S3 bucket.
     """
 

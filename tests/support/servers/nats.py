@@ -10,7 +10,10 @@ from tests.support.servers.programs import nats_program
 
 
 class NatsServer(ServerProcess):
-    """A single NATS server. `config` is its configuration without the address, and is reread at each start."""
+    """A single NATS server. `config` is its configuration without the address, and is reread at each start.
+
+    The constructor does not start it. `start()` or a `with` block does.
+    """
 
     def __init__(self, config: str = "", *, tls: Certificates | None = None) -> None:
         super().__init__()
@@ -28,7 +31,7 @@ class NatsServer(ServerProcess):
 
 
 class NatsMember(NatsServer):
-    """One server of a NATS cluster. Create the members with `NatsMember.cluster`."""
+    """One server of a NATS cluster. `NatsMember.cluster` creates the members, and the caller must start each one."""
 
     def __init__(self, config: str) -> None:
         super().__init__(config)

@@ -42,8 +42,9 @@ def free_port() -> int:
 class ServerProcess(ABC):
     """A server in a child process. A `with` block starts it, and afterwards kills it and deletes its data.
 
-    A method that starts the server waits until it is ready, and a method that stops it waits until it has exited. Only
-    `launch` does not wait.
+    The constructor only chooses the port and creates the data directory. Without a `with` block, call `start()`, and
+    `remove()` at the end. A method that starts the server waits until it is ready, and a method that stops it waits
+    until it has exited. Only `launch` does not wait.
     """
 
     def __init__(self, host: str = "127.0.0.1", port: int | None = None) -> None:

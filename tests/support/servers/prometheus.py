@@ -13,6 +13,8 @@ from tests.support.servers.programs import prometheus_program
 class PrometheusServer(ServerProcess):
     """A real Prometheus server. If `plane_url` is given, it scrapes the `invocation` service of that `fnplane up`.
 
+    The constructor does not start it. `start()` or a `with` block does.
+
     With `tls`, clients must present a certificate that is signed by the certificate authority in `tls`.
     """
 

@@ -42,6 +42,8 @@ def path_of(function):
 def stored_values(plane, subjects):
     """Return the current state of each function, task and API key that exists, by name.
 
+    Only the functions that `Writers` registered are included, and only the keys whose names are in `subjects`.
+
     A state is a short text such as "deployed tagged". `Writers` records the same texts for its writes, so that the two
     can be compared.
     """
@@ -56,7 +58,7 @@ def stored_values(plane, subjects):
 
 
 def instance_counts(plane, directory):
-    """Return an `InstanceCount` for each function name.
+    """Return an `InstanceCount` for each function that wants an instance or has a process, by function name.
 
     It holds how many instances are wanted, which ones the API lists, and which ones have a running process.
     """

@@ -34,7 +34,11 @@ def definition(name, directory):
 class Callers:
     """Sends bursts of calls at a fixed rate, and records each call's outcome.
 
-    A burst does not wait for earlier calls to finish, so a fault that stalls calls does not reduce the load.
+    The constructor only creates an API key. `run(done)` sends the bursts, and blocks until the event `done` is set and
+    the calls have ended.
+
+    A burst does not wait for earlier calls to finish, so a fault that stalls calls does not reduce the load until
+    `_MAX_OPEN_CALLS` calls are open.
     """
 
     def __init__(self, site, history, function_id):

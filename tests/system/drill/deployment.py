@@ -26,6 +26,9 @@ SILENCE_SECONDS = 20
 class DrillDeployment(DistributedStack):
     """A distributed control plane whose processes can be targeted by faults.
 
+    The constructor starts no server. A `with` block starts the services, the gateways, NATS and two agents. The agents
+    are missing from `parts` until then. The caller starts `cassandra` and `vault`.
+
     `parts` maps each role, such as `gateway` or `nats`, to its processes. If a firewall is given, these processes can
     also be cut off from the network.
     """

@@ -32,6 +32,12 @@ until_recovered = partial(until, within=_RECOVERY_SECONDS, every=0.2)
 
 
 class Drill:
+    """One fault-injection run on `site`, a `DrillDeployment` that is already running.
+
+    The constructor registers the test function, but neither deploys nor calls it. `with drill.under_load()` does both.
+    Call `inject()` inside that block, and `audit()` after it. `clear()` then frees the site for another run.
+    """
+
     def __init__(self, site, seed):
         self.site = site
         self.history = History(tuple(frontend.name for frontend in site.parts["invocation"]), CONCURRENCY_LIMIT)
@@ -45,7 +51,7 @@ class Drill:
 
     @contextmanager
     def under_load(self):
-        """Keep sending function calls and management requests for the duration of the `with` block.
+        """Deploy the test function, and keep sending calls and management requests until the `with` block ends.
 
         If the control plane does not recover from a fault, the block ends early. The error is not raised, but is added
         to the run's history, the record that is checked afterwards.
@@ -66,7 +72,11 @@ class Drill:
                 loop.result()
 
     def inject(self, step):
-        """Inject the fault that `step` describes, wait for recovery, and add the fault to the record of the run."""
+        """Inject the fault that `step` describes, wait for recovery, and add the fault to the record of the run.
+
+        If one cluster then has more than half of the instances, this stops instances there until it no longer does.
+        Each of those stops is recorded as one more fault.
+        """
         self._inject(step, self._victims(step))
         # Rebalance the instances over the clusters, so that a later fault in either cluster affects some.
         while (fullest := Counter(it.cluster for it in self.instances()).most_common()[0])[1] > INSTANCES / 2:
@@ -152,7 +162,10 @@ class Drill:
         until_recovered(lambda: len(self.runs()) >= known + INSTANCES, every=0.01)
 
     def _apply_fault(self, action, victims):
-        """Apply a fault, and return a context manager whose exit undoes it."""
+        """Return a context manager inside which the fault is in effect, and whose exit undoes it.
+
+        A network cut begins only when the block is entered. Any other fault is applied before this method returns.
+        """
         if action in (Action.CUT, Action.LOSE):
             return self.site.cutting(victims)
         undo = ExitStack()

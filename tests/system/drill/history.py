@@ -112,10 +112,11 @@ class Fault:
     management: int | None = None
     """The HTTP status of a management request that was sent while the fault had a whole service down.
 
-    The request is one that needs that service. This is None if the fault left every service running.
+    The request is one that needs that service. It is sent only in an outage of `api`, `apikeys`, `icms` or Cassandra.
+    For any other fault, this is None.
     """
     replaced: float | None = None
-    """If the fault cut a cluster off, the time by which replacement instances were running on the other cluster."""
+    """For `Action.LOSE`, the time by which replacement instances were running on the other cluster. Otherwise None."""
 
     def __str__(self) -> str:
         return f"{self.action} {', '.join(sorted(self.victims))}"

@@ -19,6 +19,11 @@ class Part:
 
 
 class DaemonPart(Part):
+    """One of fnplane's own daemons. Wrap it before it starts, because the constructor changes its directory.
+
+    The daemon then runs and logs in `logs/<name>` under its original directory.
+    """
+
     def __init__(self, name, daemon):
         self.name = name
         self.daemon = daemon

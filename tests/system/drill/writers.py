@@ -18,6 +18,9 @@ _NO_FUNCTION = str(uuid4())
 class Writers:
     """Keeps creating and deleting functions, tasks and API keys, and records each request and its outcome.
 
+    The constructor sends nothing. `churn_functions`, `launch_tasks`, `churn_keys` and `watch_frontend` each loop until
+    the event `done` is set, and `Drill.under_load` runs each in its own thread.
+
     After a request fails, its resource is not changed again. The final check can then see what state the failure left.
     """
 
