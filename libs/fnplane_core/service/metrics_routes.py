@@ -1,6 +1,7 @@
 """The `/metrics` route and its access control.
 
-The route is not public, because the metrics' labels reveal every account and function.
+The metrics' labels reveal every account and function. The route therefore needs a credential, except on a private port
+(one that users cannot reach).
 """
 
 import secrets

@@ -103,7 +103,11 @@ class InstanceRecord(Record):
     failures: int = 0
     """How many instances in a row have failed in this position (`slot`) of the workload."""
     retry_at: datetime | None = None
-    """The earliest time at which a replacement may be placed. It is set only while instances keep failing to start."""
+    """The earliest time at which a replacement may be placed.
+
+    It is set when an instance fails to start, or when several in a row crash soon after becoming ready. It is cleared
+    once a replacement is ready.
+    """
     failed_on: list[UUID] = Field(default_factory=list)
     """The ids of the clusters on which this instance and its predecessors failed, with the most recent last.
 
