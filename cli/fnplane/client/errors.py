@@ -2,7 +2,11 @@
 
 
 class Error(Exception):
-    """The base class of the client's errors. `status` is the HTTP status, or None if no response arrived."""
+    """The base class of the client's errors.
+
+    `status` is the HTTP status of the error response. It is None if the client found the error itself, such as a lost
+    connection or a name that matches nothing.
+    """
 
     def __init__(
         self, message: str, *, status: int | None = None, request_id: str | None = None, retry_after: int | None = None
@@ -34,7 +38,10 @@ class Conflict(Error):
 
 
 class Unavailable(Error):
-    """The control plane is overloaded or partly down. The request may succeed after `retry_after` seconds."""
+    """The control plane is overloaded or partly down, or a rate limit was reached.
+
+    The request may succeed later. If the response said how many seconds to wait, `retry_after` holds that number.
+    """
 
 
 class TimedOut(Error):

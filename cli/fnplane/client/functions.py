@@ -74,7 +74,7 @@ class FunctionMethods:
         return Deployment.of((await self._nvcf_request("GET", f"deployments/{version_path(version)}"))["deployment"])
 
     async def deployments(self) -> list[Deployment]:
-        """List the account's deployments."""
+        """List the account's deployments, except those that are being undeployed gracefully."""
         return [Deployment.of(item) for item in (await self._nvcf_request("GET", "deployments"))["deployments"]]
 
     async def scale(self, deployment: Deployment, specification: Specification, changes: Json) -> None:
@@ -87,7 +87,10 @@ class FunctionMethods:
         await self._nvcf_request("PATCH", path, json=changes)
 
     async def undeploy(self, version: Version, *, graceful: bool = True) -> None:
-        """Undeploy a version. Running calls always finish, but queued calls fail unless `graceful` is true."""
+        """Undeploy a version.
+
+        Running calls may finish within the deployment's `drainTimeout`. Queued calls fail unless `graceful` is true.
+        """
         await self._nvcf_request("DELETE", f"deployments/{version_path(version)}", params={"graceful": graceful})
 
     async def traffic(self, function: Function | str) -> Traffic:

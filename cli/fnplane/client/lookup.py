@@ -30,7 +30,8 @@ def is_uuid(text: str) -> bool:
 def find_one(items: Sequence[N], name_or_id: str, kind: str) -> N:
     """Return the item that has the given name or, if there is none, the item whose id starts with that text.
 
-    Raise `NotFound` if nothing matches, and `Conflict` if several items match.
+    An id prefix must have at least `_MIN_PREFIX_LENGTH` characters. Raise `NotFound` if nothing matches, and `Conflict`
+    if several items match.
     """
     matches = [item for item in items if item.name == name_or_id]
     if not matches and len(name_or_id) >= _MIN_PREFIX_LENGTH:

@@ -65,7 +65,7 @@ class Version(ResponseModel, frozen=True, kw_only=True):
     secrets: list[str] = []
     """The names of the version's secrets.
 
-    This field and `instances` are filled in only on a `Version` that the client's `describe` method returned.
+    Only the client's `describe` and `register` methods fill in this field. Only `describe` fills in `instances`.
     """
 
 

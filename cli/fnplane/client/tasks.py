@@ -92,7 +92,8 @@ class TaskMethods:
     async def set_secrets(self, of: Version | Task, secrets: Mapping[str, Any]) -> None:
         """Add or replace secrets of a function version or a task, by name. Its other secrets are kept.
 
-        Running instances receive the new values without a restart.
+        Running instances receive the new values without a restart. A version must be undeployed to get its first
+        secret. A task must not have ended, and must have been created with at least one secret.
         """
         if isinstance(of, Task):
             path = f"{self._session.account_root('/v1/nvct')}/secrets/tasks/{path_segment(of.id)}"

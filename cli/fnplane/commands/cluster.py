@@ -210,7 +210,8 @@ def register(
 def _context_settings(options: dict[str, Any]) -> dict[str, Any]:
     """Return the server, token and other connection settings of the user's current login.
 
-    Return an empty dict if an option or an environment variable already says which control plane to use.
+    If the current context is the local `fnplane up`, return only its data directory. Return an empty dict if an option
+    or an environment variable already gives a server, a data directory or a secrets directory.
     """
     from fnplane.client import config, contexts
     from fnplane.client.blocking import client_for_context

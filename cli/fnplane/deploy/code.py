@@ -1,9 +1,11 @@
 """Copies the code of a function that runs as a local process, rather than in a container.
 
-Each version runs from a copy, so editing the source directory does not change existing versions. The copy's directory
-is named after a hash of the code, and the version's `containerImage` field holds that path. Changed code therefore
-gives `containerImage` a new value, which makes `fnplane deploy` create a new version, just as a new container image
-would.
+Each version runs from a copy, so editing the source code does not change existing versions. Large files, symlinked
+directories and files that are not code are linked instead of copied, so existing versions do see changes to those.
+
+The copy's directory is named after a hash of the code, and the version's `containerImage` field holds that path.
+Changed code therefore gives `containerImage` a new value, which makes `fnplane deploy` create a new version, just as a
+new container image would.
 """
 
 import hashlib
@@ -88,9 +90,10 @@ class CodeSnapshot:
 
 
 def _walk(root: Path, directory: Path, ignore: Sequence[str], skipped: set[Path]) -> Iterator[tuple[Path, bool]]:
-    """Yield each file and directory under `directory`, with whether it counts as code.
+    """Yield the files and directories under `directory`, each with whether it counts as code.
 
-    Hidden files, logs, virtual environments and anything that matches `ignore` do not count as code.
+    Hidden files, logs, `node_modules`, virtual environments and anything that matches `ignore` do not count as code,
+    and their contents are not listed. Paths in `skipped`, and names that match `_EXCLUDED`, are not yielded at all.
     """
     for path in sorted(directory.iterdir()):
         if path in skipped or any(fnmatchcase(path.name, pattern) for pattern in _EXCLUDED):

@@ -44,7 +44,8 @@ class DesiredState:
     specs: Specs
     """The deployment specifications (instance types and counts) that the user's files ask for.
 
-    If the files give none, this is empty, and the function keeps its current specifications.
+    If the files give none, this is empty. The function then keeps its current specifications. If no version is serving,
+    it gets the default of 0 to 1 CPU instances.
     """
     secrets: SecretData = field(default_factory=dict, repr=False)
     code: CodeSnapshot | None = None

@@ -144,7 +144,8 @@ def _start_alongside(
     """Plan to start the version that is being rolled out, while the version that it replaces keeps running.
 
     The plan starts as many instances as the old version has, so that they can take over its load. A rollback starts
-    only the minimum number of instances instead, so that it finishes sooner.
+    only the minimum number of instances instead, so that it finishes sooner. In both cases the count stays within the
+    goal's minimum and maximum, and is at least 1.
     """
     if function.stable is goal.version and not goal.version.stage:
         return

@@ -43,9 +43,12 @@ class RolloutRunner:
         self._health_confirmed = False
 
     def run(self, before: FunctionState, options: RolloutOptions) -> None:
-        """Run the deploy or rollback. If it fails, restore the versions that served before it.
+        """Run the deploy or rollback.
 
-        A failure raises `RolloutFailed`.
+        If the version fails to start or the API rejects a step, try to restore the versions that served before. Then
+        raise `RolloutFailed`, or `Forbidden` if the credential was refused. Nothing is undone if the version is not
+        registered yet, or if the plan has no more waits for healthy instances. An outage or a `Conflict` is not undone
+        either. In those cases the original error is raised.
 
         `options.replace` allows stopping the old version's instances to free their GPUs. Even then, the first attempt
         uses only spare GPUs. The old instances are stopped early only if that attempt finds no room.

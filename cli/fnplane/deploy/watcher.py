@@ -24,7 +24,7 @@ _MAX_FAILURES_PER_INSTANCE = 3
 
 
 class RolloutFailed(Exception):
-    """A rollout has failed. The message gives the cause, with the instance's last log lines."""
+    """A rollout has failed. The message gives the cause, with the last log lines if an instance failed."""
 
 
 class NoCapacity(RolloutFailed):

@@ -52,10 +52,11 @@ class InstallSettings(UninstallSettings):
 
 
 async def install(file: Path, options: Mapping[str, Any]) -> None:
-    """Install fnplane on a Kubernetes cluster, and wait until the cluster's agent is healthy.
+    """Install fnplane on a Kubernetes cluster.
 
     `file` is the handoff file that `fnplane cluster register` wrote. This applies the Kubernetes operator, and the
-    `NVCFBackend` custom resource from which the operator sets up the agent.
+    `NVCFBackend` custom resource from which the operator sets up the agent. It then waits until the agent is healthy,
+    unless the setting `wait_seconds` is 0.
     """
     settings, handoff = load(InstallSettings, **options), HandoffFile.read(file)
     manifests, backend = _operator_manifests(settings), _backend_manifest(handoff, settings)

@@ -39,7 +39,7 @@ class RegisterSettings(ClientSettings):
     name: ClusterName
     """The cluster's name, a lower-case DNS label."""
     server: Origins | None = None
-    """The control plane's URL. By default, the `fnplane up` in the data directory is used."""
+    """The control plane's URL. The default is the current login, or the local `fnplane up`."""
     agent_server: Origins | None = None
     """The URL at which the cluster reaches the control plane. The default is `FNPLANE_SERVER`."""
     data_dir: Path = Field(default_factory=lambda: local_paths.default_data_dir(os.environ))

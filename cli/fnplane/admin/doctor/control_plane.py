@@ -60,7 +60,7 @@ def check_control_plane(options: Mapping[str, Any]) -> Iterator[Finding]:
 def _check_connection(name: str | None, context: Context) -> Generator[Finding, None, bool]:
     """Check the connection, version, certificate and clock, and yield each check's result.
 
-    The generator's return value is whether a fnplane control plane responded.
+    The generator's return value is whether a fnplane control plane responded. Any 503 response counts as one.
     """
     server, options = context.server, http_options(context.server, context.ca_file)
     try:
