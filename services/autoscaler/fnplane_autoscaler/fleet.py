@@ -42,7 +42,7 @@ def is_cold(fleet: list[WorkloadView]) -> bool:
 
 
 def is_warming_up(fleet: list[WorkloadView]) -> bool:
-    """Return whether a function version's first instances are starting, and none has become ready yet.
+    """Return whether a function version has instances starting, and none that is running (healthy or not).
 
     The autoscaler must not count this period as idle time. A model can take so long to load that all callers give up.
     If the time without calls counted, the instances would be stopped before they had served any call.

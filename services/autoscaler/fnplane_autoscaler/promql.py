@@ -82,7 +82,10 @@ class PromqlSource:
         self._failures = 0
 
     def read(self, version_id: UUID) -> LoadReading | None:
-        """Return a function version's latest load, or None if the data is stale or missing."""
+        """Return a function version's latest load, or None if the store has given no recent data.
+
+        A version that is absent from recent data has a load of zero.
+        """
         return self._readings.get(version_id, LoadReading()) if time.monotonic() < self._fresh_until else None
 
     async def poll(self, on_load: Callable[[UUID], None]) -> None:

@@ -33,7 +33,7 @@ class Settings(ServiceSettings):
     timeseries_db_url: Url | None = None
     """The URL of a PromQL store that scrapes `invocation`, without `/api/v1`.
 
-    If set, load is read from this store instead of from the reports on the bus.
+    If set, load is read from this store. Cold starts still use the bus's reports.
     """
     timeseries_db_poll_seconds: float = Field(5, ge=0.1, le=600)
     """The seconds between queries to the PromQL store. One query covers all functions."""

@@ -133,7 +133,8 @@ def _grow(fleet: list[WorkloadView], total: int, reason: str) -> list[ScaleChang
     """Return the changes that add instances until `total` are running or can be expected to start.
 
     `fleet` lists a function version's workloads (groups of identical instances). The workloads with the lowest
-    `preferred_order` get the new instances first.
+    `preferred_order` get the new instances first. No workload grows past its maximum, or while some of its instances
+    cannot start, so the changes may fall short of `total`.
     """
     missing = total - sum(map(viable_count, fleet))
     changes = []
@@ -149,7 +150,8 @@ def _shrink(fleet: list[WorkloadView], total: int, reason: str) -> list[ScaleCha
     """Return the changes that reduce a function version to `total` ready instances.
 
     `fleet` lists the version's workloads (groups of identical instances). Instances that are not ready are removed
-    first. Ready ones are then removed from the workloads with the highest `preferred_order` first.
+    first. Ready ones are then removed from the workloads with the highest `preferred_order` first. No workload goes
+    below its minimum.
     """
     surplus = sum(map(ready_count, fleet)) - total
     changes = []

@@ -75,6 +75,8 @@ class TimeseriesClient:
     async def query(self, promql: str) -> list[Series]:
         """Run a PromQL query for the present moment and return its series, or raise Unavailable.
 
+        Raise Misconfigured instead if the connection fails and the client certificate is no longer usable.
+
         The query is sent as a range query that starts and ends now. NVCF's proxy, which is used with token
         authentication, does not serve instant queries.
         """

@@ -99,9 +99,9 @@ class TaskReconciler:
         return due
 
     async def _stop(self, task: Task, entry: TaskIndexEntry) -> float | None:
-        """Stop an ended task's instance.
+        """Stop an ended task's instance, and schedule the task's expiry.
 
-        Once the instance has stored its files and exited, schedule the task's expiry.
+        If the task uploads files, the expiry is scheduled only once the instance is gone.
         """
         await self.icms.remove_workload(task.id, task.id)
         if task.definition.telemetries:

@@ -75,7 +75,7 @@ class Task(Record):
     waiting: str | None = None
     """Why the task has no running instance yet."""
     heard_at: datetime | None = None
-    """When the task's worker last reported."""
+    """When the task's worker last reported. Reports after the task has ended do not count."""
     latest: TaskProgress | None = None
     """The latest progress report, without its metadata."""
     results: int = 0
@@ -156,9 +156,9 @@ class TaskIndexEntry(Record):
     since: datetime
     """When the task was created."""
     rests_until: datetime | None = None
-    """When the task expires. The background loop skips the task until then.
+    """When the task expires. The background loop skips the task until then, unless a user deletes it.
 
-    This is None until the task has ended and its instance is gone.
+    This is None until the task has ended and its instance can upload no more files.
     """
     kept_since: datetime | None = None
     """When the task ended. This is set only on a task that has expired, but is kept because it has stored files.

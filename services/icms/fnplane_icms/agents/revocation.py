@@ -58,7 +58,8 @@ async def check_assertion(
     """Check whether the instance's access token in `Authorization` has been revoked.
 
     Such a token is called an assertion. It is revoked when the instance's cluster is deleted, the cluster's keys are
-    revoked, or the instance's account withdraws from the cluster.
+    revoked, or the instance's account withdraws from the cluster. A withdrawal does not revoke the token with which a
+    task reports its progress and uploads its files.
     """
     return AssertionValidity(revoked=await _is_revoked(origin, clusters))
 

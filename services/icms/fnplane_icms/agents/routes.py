@@ -58,7 +58,7 @@ async def get_assignments(
 async def report_instance(
     instance_id: str, body: InstanceReport, cluster: AgentCluster, agents: AgentServiceDep
 ) -> None:
-    """Report an instance's state. A late or repeated report, or one for an unknown instance, is ignored."""
+    """Report an instance's state. A repeated report, or one for an ended or unknown instance, is ignored."""
     await agents.record_report(cluster, instance_id, body)
 
 
@@ -93,7 +93,7 @@ async def issue_assertion(
 ) -> TokenGrant:
     """Issue a token for one instance and one purpose.
 
-    The token lets the instance's worker log in to the bus, fetch its secrets or registry credentials, render its Helm
-    chart, or report a task's progress.
+    The agent or the instance's worker can request a token to log in to the bus, fetch secrets or models, or report a
+    task's progress. Only the agent can request one to fetch registry credentials or render a Helm chart.
     """
     return await access.issue_assertion(cluster, instance_id, purpose)

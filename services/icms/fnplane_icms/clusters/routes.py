@@ -115,7 +115,7 @@ async def delete_cluster(
     """Delete a cluster.
 
     Returns 409 if the cluster still has instances and its agent is connected. If the agent has gone silent, or has not
-    connected since the cluster's keys were replaced, the instances are marked as ended and the cluster is deleted.
+    connected since the cluster's keys were revoked, the instances are marked as ended and the cluster is deleted.
     """
     cluster = await clusters.get(None, cluster_id)
     if cluster.account != account:
@@ -163,8 +163,8 @@ async def replace_cluster_keys(
     """Replace the public keys that verify a cluster's tokens.
 
     The cluster's agent may rotate the keys, using a token that the current keys verify. A user with the cluster
-    management scope may also replace them. If that user removes a key, every token and bus login that was obtained with
-    the old keys is revoked, and the cluster's function instances are replaced. Set `keepInstances` to prevent both.
+    management scope may also replace them. If that user removes a key, the cluster's existing instances lose their
+    access to secrets and calls, and its function instances are replaced. Set `keepInstances` to prevent both.
     """
     by_agent = isinstance(caller, Cluster)
     if isinstance(caller, Principal):

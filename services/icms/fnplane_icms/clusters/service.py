@@ -76,7 +76,8 @@ class ClusterService:
     async def offer_to(self, cluster: Cluster, accounts: list[str], *, by_admin: bool) -> None:
         """Replace the list of other accounts that the cluster is offered to.
 
-        If an admin makes the request, all of these accounts can use the cluster without accepting the offer.
+        If an admin makes the request, these accounts can use the cluster without accepting the offer. An account that
+        has withdrawn from the cluster stays withdrawn.
         """
         await self._change(cluster, lambda current: with_offers(current, accounts, accounts if by_admin else []))
 
@@ -95,8 +96,9 @@ class ClusterService:
     async def replace_keys(self, cluster: Cluster, request: ClusterKeys, *, by_agent: bool) -> None:
         """Replace the public keys that verify the cluster's tokens.
 
-        If a user removes a key, every token and bus login that was obtained with the old keys is revoked. Nothing is
-        revoked if the request sets `keep_instances`, or comes from the cluster's own agent.
+        If a user removes a key, the tokens for secrets and task reports that were obtained with the old keys are
+        revoked, and the cluster's existing workers get no more calls. Nothing is revoked if the request sets
+        `keep_instances`, or comes from the cluster's own agent.
         """
         issuer = (request.oidc_issuer or "").strip() or cluster.issuer
         if not issuer:

@@ -1,7 +1,8 @@
 """Computes the free capacity for one GPU type across all clusters.
 
 If an account has reserved GPUs on a cluster that becomes unhealthy, GPUs on healthy clusters are set aside for that
-account instead. These are called backup GPUs, and they do not count as free for other accounts.
+account instead, unless the reservation opts out. These are called backup GPUs, and they do not count as free for other
+accounts.
 """
 
 from collections import Counter

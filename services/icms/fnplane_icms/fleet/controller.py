@@ -177,9 +177,10 @@ class InstanceController:
     async def _sync_with_clusters(self, spec: WorkloadSpec, instances: list[InstanceRecord]) -> bool:
         """Update the records of a workload's instances to reflect the state of their clusters.
 
-        An instance is marked as ended if its cluster is deleted, or if no GPUs are allocated to it there. It is stopped
-        if its cluster is no longer trusted to run it, for example after the cluster's key was revoked. It is marked to
-        be moved if its cluster is being drained, or is lost (its agent has gone silent).
+        An instance is marked as ended if its cluster is deleted, or if it is pending or terminating, is over a minute
+        old, and has no GPUs allocated there. It is stopped if its cluster is no longer trusted to run it, for example
+        after the cluster's key was revoked. It is marked to be moved if its cluster is being drained, or is lost (its
+        agent has gone silent).
 
         Return False if any record needed a change, so that the caller reads the records again.
         """

@@ -52,10 +52,10 @@ def displacement(cluster: Cluster) -> Displacement | None:
 def displaced_to_stop(workload: Workload, instances: list[InstanceRecord]) -> list[InstanceRecord]:
     """Return the instances on lost or draining clusters that should be stopped now.
 
-    An instance that is serving calls keeps running until its replacement is ready. If no replacement is coming, the
-    outcome depends on the cluster. Instances on a draining cluster are stopped anyway, because the cluster's
-    administrator asked for that. Instances on a lost cluster are kept: they may still be serving, and their models are
-    already loaded if the cluster returns.
+    A task's instance is stopped at once. A function's instance that is serving calls keeps running until its
+    replacement is ready. If no replacement is coming, the outcome depends on the cluster. Instances on a draining
+    cluster are stopped anyway, because the cluster's administrator asked for that. Instances on a lost cluster are
+    kept: they may still be serving, and their models are already loaded if the cluster returns.
     """
     if workload.is_task:
         return [instance for instance in instances if instance.is_displaced]
@@ -130,7 +130,8 @@ def is_backing_off(instance: InstanceRecord, now: datetime) -> bool:
 def after_report(instance: InstanceRecord, report: InstanceReport, now: datetime) -> InstanceRecord:
     """Return the instance with an agent's report applied, including any failure count and back-off.
 
-    An instance never returns to an earlier stage of its life, so a late or repeated report changes nothing.
+    An instance can switch between running and unhealthy, but never returns to an earlier stage of its life. A report of
+    an earlier stage, or of the current state, changes nothing.
     """
     state = report.state
     stopping = instance.state is InstanceState.TERMINATING

@@ -124,6 +124,6 @@ async def terminate_for_api(
 async def terminate_instance(
     instance_id: str, account: Annotated[str, account_in_path(Scope.INSTANCE_REQUEST)], workloads: WorkloadServiceDep
 ) -> TerminationResponse:
-    """Terminate an instance. It finishes its running calls and stops, and a new instance replaces it."""
+    """Terminate an instance. It finishes its running calls and stops. A function's instance is then replaced."""
     _, instance = await workloads.terminate(instance_id, account)
     return TerminationResponse.of(instance)

@@ -16,7 +16,7 @@ class _PascalCaseModel(BaseModel):
 
 class TerminationState(_PascalCaseModel):
     code: int
-    """The state's code: 0 for starting, 16 for running, and 32 for shutting down."""
+    """The state's code: 0 for starting or unhealthy, 16 for running, and 32 for shutting down."""
     name: str
     """The state's name: `starting`, `running` or `shutting-down`."""
 

@@ -76,7 +76,7 @@ class WorkloadService:
     async def terminate(self, instance_id: str, account: str | None) -> tuple[str, InstanceRecord]:
         """Stop an instance, and return its account and its record from before the change.
 
-        The desired count is unchanged, so a new instance replaces it.
+        The desired count is unchanged, so a function's instance is replaced. A task is not started again.
         """
         while (instance := await self._store.instance(instance_id)) and instance.cluster_id:
             claim = (await self._clusters.ledger(instance.cluster_id)).claims.get(instance_id)

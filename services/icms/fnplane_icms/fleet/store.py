@@ -123,7 +123,7 @@ class InstanceRecord(Record):
     displaced: Displacement | None = None
     runtime_events: int = 0
     completed: bool = False
-    """Whether the instance is a task that has exited with code 0."""
+    """Whether the instance is a task that has exited with code 0 without having been told to stop."""
 
     @property
     def id(self) -> str:

@@ -99,7 +99,7 @@ class Cluster(Record):
         """Return whether the account may use the cluster.
 
         The owner always may. Another account needs an offer from the owner, and must have accepted the offer or been
-        approved by an admin.
+        approved by an admin. An account that has withdrawn may not, even if it was approved.
         """
         return account == self.account or (
             self.is_offered_to(account)

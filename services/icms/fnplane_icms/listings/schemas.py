@@ -33,7 +33,7 @@ class ListingFilters(ApiModel):
     instance_type_usage: InstanceTypeUsage = "DEFAULT"
     """`CONTAINER` leaves out the instance types that span several nodes, which only Helm charts can use."""
     capacity_validation: bool = False
-    """If true, include only the GPUs and instance types of which the account could start an instance now."""
+    """If true, include only the GPUs and instance types that have room for an instance of the account now."""
 
 
 class InstanceTypeDetails(Hardware):
@@ -52,7 +52,7 @@ class InstanceTypeDetails(Hardware):
     gpu_name: str
     """The name of the GPU."""
     available_capacity: int
-    """How many more instances of this type the account could start now."""
+    """How many more instances of this type the clusters have room for now, ignoring the account's GPU limit."""
     clusters: list[str]
     """The names of the clusters that offer this type."""
     regions: list[str]

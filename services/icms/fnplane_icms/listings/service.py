@@ -30,7 +30,7 @@ class AvailableCapacity(Candidate):
     """One instance type on one cluster, with its free capacity for an account."""
 
     instances: int
-    """How many more instances of this type the account could start on this cluster now."""
+    """How many more instances of this type the cluster has room for now, ignoring the account's GPU limit."""
 
 
 class ListingService:

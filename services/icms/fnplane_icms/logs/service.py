@@ -130,8 +130,8 @@ class LogService:
     async def _read_after_cursor(self, logs: list[InstanceLog], cursor: dict[UUID, int]) -> list[bytes]:
         """Return the log lines after `cursor`, and update `cursor` in place to point past them.
 
-        A function version has one log for each instance, and their new lines may not all fit in one response. The logs
-        are therefore read in random order, so that the same log is not left out every time.
+        A function version has one log for each instance or container, and their new lines may not all fit in one
+        response. The logs are therefore read in random order, so that the same log is not left out every time.
         """
         lines_by_log, size = [], 0
         for log in random.sample(logs, len(logs)):

@@ -96,9 +96,10 @@ class LogStore:
             yield log.starts[index], lines
 
     async def page(self, log: InstanceLog, index: int) -> list[bytes] | None:
-        """Return one page (a stored block of older lines) of a log: the page that starts at line `log.starts[index]`.
+        """Return the block of a log's lines that starts at line `log.starts[index]`.
 
-        Return None if the page has expired, or if newer lines have overwritten it since `log` was read.
+        The last block is the log's latest lines, and each earlier one is a stored page. Return None if the page has
+        expired, or if newer lines have overwritten it since `log` was read.
         """
         if (back := len(log.starts) - 1 - index) == 0:
             return _unpack(log.latest)

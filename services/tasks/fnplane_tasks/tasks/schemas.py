@@ -141,15 +141,15 @@ class TaskView(TaskDefinition):
     last_updated_at: datetime | None = None
     """When the task's status last changed or it last added a result."""
     last_heartbeat_at: datetime | None = None
-    """When the task's worker last reported."""
+    """When the task's worker last reported. Reports after the task has ended do not count."""
     percent_complete: int | None = None
-    """The progress that the task last reported, from 0 to 100."""
+    """The progress that the task last reported, from 0 to 100. A completed task shows 100."""
     health_info: TaskHealthInfo | None = None
     """Why the task is waiting or has failed."""
     results_pending: bool
     """Whether the task may still add results.
 
-    This stays true after the task has ended, until its last output files have been stored.
+    For a task that uploads files, this stays true after the task has ended, until its instance is gone.
     """
     results_error: str | None = None
     """Why some of the task's files are not stored. While `resultsPending` is true, storing is being retried."""
@@ -230,7 +230,7 @@ class TaskResultView(ApiModel):
     part: int | None = None
     """The number of this part, if a set of output files was too large for one result and was split over several.
 
-    The parts have the same name. The first part has no number, so the numbers start at 2.
+    The parts have the same name, apart from the appended id. The first part has no number, so the numbers start at 2.
     """
 
     @classmethod
