@@ -21,7 +21,7 @@ REFRESH_AFTER = 20.0
 TRUST_FOR = 30.0
 """Once a cached value is this many seconds old, a reader waits for a fresh one.
 
-The reader still gets the old value if the service that supplies it is down.
+The reader still gets the old value if the service that supplies it is down, or takes more than a second to respond.
 """
 OUTAGE_GRACE = 3600.0
 """The maximum age, in seconds, of a cached value that is served while the service that supplies it is down."""
@@ -40,10 +40,10 @@ class _Entry(Generic[V]):
 class Cache(Generic[K, V]):
     """A cache that refreshes values in the background, and serves stale ones during an outage.
 
-    Values are fetched from a source, usually another service. While the source responds, a returned value is never
-    older than `TRUST_FOR` seconds. If a fetch raises `Unavailable`, the source is taken to be down, and the cached
-    value is served until it is `OUTAGE_GRACE` seconds old. If a fetch raises any other error, the cached value is
-    evicted.
+    Values are fetched from a source, usually another service. While the source responds within a second, a returned
+    value is never older than `TRUST_FOR` seconds. If a fetch takes longer, or raises `Unavailable`, the source is taken
+    to be down, and the cached value is served until it is `OUTAGE_GRACE` seconds old. If a fetch raises any other
+    error, the cached value is evicted.
     """
 
     def __init__(self, *, size: int = 100_000, clock: Callable[[], float] = time.monotonic) -> None:

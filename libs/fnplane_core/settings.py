@@ -17,7 +17,7 @@ PREFIX = "FNPLANE_"
 
 
 class Settings(BaseSettings):
-    """The base class of settings. Empty variables are ignored, and errors never show a value."""
+    """The base class of settings. Empty variables are ignored, and pydantic leaves values out of its errors."""
 
     model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, frozen=True, hide_input_in_errors=True)
 

@@ -58,7 +58,7 @@ class KubernetesClient:
 
     def __init__(self, client: AsyncClient, http: httpx.AsyncClient, new_http: Callable[[], httpx.AsyncClient]) -> None:
         self.requests: Counter[str] = Counter()
-        """The number of requests made, by outcome: `success` or `failure`."""
+        """The number of requests made, by outcome: `success` or `failure`. Status 404 counts as a success."""
         self._client: Any = client  # Untyped, as lightkube's overloads need statically known classes.
         self._http = http
         self._new_http = new_http

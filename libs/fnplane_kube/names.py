@@ -10,7 +10,10 @@ AGENT = "nvca"
 AGENT_LABELS = {"app.kubernetes.io/name": AGENT}
 AGENT_PORT = 8000
 WORKER = "worker"
-"""The service account of instances' pods. It has no permissions in the cluster."""
+"""The service account of the pods that run a worker or clean up the model cache.
+
+It has no permissions in the cluster. A Helm chart's own pods use their namespace's `default` account instead.
+"""
 
 INSTANCE_LABEL = "fnplane/instance"
 MANAGED = {"app.kubernetes.io/managed-by": "fnplane"}

@@ -188,7 +188,7 @@ class PodOptions(StrictOptions):
     image_pull_policy: Literal["Always", "IfNotPresent"] = "Always"
     """The image pull policy. Unless it is `Always`, an account can run other accounts' cached private images."""
     scheduling_timeout: Duration = timedelta(seconds=10)
-    """How long a pod may stay unschedulable. The agent then reports it, and another cluster is tried."""
+    """How long a function's pod may stay unschedulable. It is then reported, and another cluster is tried."""
     enforce_shares: bool = True
     """Whether an instance's share of its node's resources is limited in proportion to its share of the GPUs."""
     node_reserve: Annotated[float, Field(ge=0, lt=1)] = 0.1

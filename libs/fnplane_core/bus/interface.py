@@ -46,7 +46,7 @@ class Bus(Protocol):
     """
 
     def publish(self, subject: str, data: bytes, reply: str = "") -> bool:
-        """Send a message, or return False if the bus is down. Nothing is buffered for later.
+        """Send a message, or return False if the bus is down or cannot keep up. A refused message is not kept.
 
         Raises `ValueError` if `data` exceeds `MAX_PAYLOAD`.
 

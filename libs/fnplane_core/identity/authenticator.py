@@ -25,7 +25,7 @@ class ApiKeyChecker(Protocol):
 
     A key has a separate set of permissions for each service, and the `namespace` argument says which service's set to
     return. Each method returns None if the key is unknown, suspended or revoked, or has no permissions defined for that
-    service.
+    service. `principal_of_key` also returns None for an expired key.
     """
 
     async def principal_of_key(self, key: str, namespace: str) -> Principal | None: ...
@@ -50,7 +50,8 @@ def parse_bearer(authorization: str | None) -> str:
 class Authenticator:
     """Verifies API keys and tokens.
 
-    Results are cached under the credential's hash, so verifying the same credential again needs no network request.
+    Results are cached briefly under the credential's hash, so verifying the same credential again usually needs no
+    network request.
     """
 
     def __init__(
@@ -88,8 +89,8 @@ class Authenticator:
         """Return the caller for an `Authorization` header, or raise `Unauthenticated` or `Forbidden`.
 
         The header may hold a delegated token, which is a short-lived token for calling functions. If an API key was
-        used to obtain that token, the key is checked again on every call of this method. The caller gets only the
-        permissions that both the token and the key have now.
+        used to obtain that token, every call of this method also looks up that key, usually in the cache. The caller
+        gets only the permissions that both the token and the key have.
         """
         credential = parse_bearer(authorization)
         is_key = credential.startswith(KEY_PREFIX)

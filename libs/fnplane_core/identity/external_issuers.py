@@ -148,7 +148,8 @@ class ExternalIssuer(TokenIssuer):
         """Verify a token, and return the caller with its account and scopes.
 
         Scopes are read from the `scopes` claim, an array as in NVCF. Without that claim, they are read from OAuth's
-        `scope` string.
+        `scope` string. But a token that gets its account through one of the configured groups gets its scopes from the
+        groups too, and both claims are ignored.
         """
         claims = await self.verify(token)
         claimed = claims.get("scopes", claims.get("scope"))

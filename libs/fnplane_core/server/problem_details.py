@@ -1,4 +1,4 @@
-"""Builds the `application/problem+json` documents that every error response carries."""
+"""Builds the `application/problem+json` documents in which fnplane's API reports errors."""
 
 from collections.abc import Mapping
 from http import HTTPStatus

@@ -1,7 +1,7 @@
-"""Writes an audit log entry for each management request that changes something.
+"""Writes an audit log entry for each management request with which a user changes something.
 
 The entry is stored before the route runs. If it cannot be stored, the request fails, so no change goes unrecorded. The
-outcome is added to the entry afterwards.
+exception is a request that is marked `AUDIT_OPTIONAL`, such as a sign-in. The outcome is added to the entry afterwards.
 
 Each account has its own log. The entry always goes into the log of the caller's own account, so a caller cannot hide a
 request by naming another account in it. If the request acts for another account, the entry goes into that account's log
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 UNAUDITED_SCOPES = frozenset({Scope.INVOKE_FUNCTION, Scope.LIST_TASKS, Scope.CHECK_KEYS})
 """A route is not audited if all the scopes that it accepts are in this set.
 
-Such routes only call functions or read data, even when their HTTP method is POST.
+Such routes read data, call functions, or manage what a call needs: assets and short-lived tokens.
 """
 
 ACTED_FOR = "fnplane.acted_for"

@@ -1,6 +1,6 @@
 """The route that tells a client about its own credential.
 
-An API key has different permissions in each service, so every service that accepts keys serves this route.
+An API key has different permissions for functions and for tasks, so both `api` and `tasks` serve this route.
 """
 
 from datetime import UTC, datetime

@@ -1,4 +1,7 @@
-"""Guards, which decide who may use a route. Every route has exactly one, and it runs before the body is read."""
+"""Guards, which decide who may use a route.
+
+Every route that is not marked `PUBLIC` has exactly one guard, which runs before the body is read.
+"""
 
 from typing import Any, TypeGuard
 

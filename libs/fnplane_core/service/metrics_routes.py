@@ -52,7 +52,10 @@ class ScraperGuard(Guard):
 
 @routes.get("/metrics", dependencies=[Depends(ScraperGuard())], response_class=Response)
 async def metrics(served: Annotated[MetricsSource, provided(MetricsSource)]) -> Response:
-    """Return the service's metrics in Prometheus's text format. Needs an admin token or the metrics token."""
+    """Return the service's metrics in Prometheus's text format.
+
+    Needs an admin token or the metrics token, except on a private port (one that users cannot reach).
+    """
     return Response(generate_latest(served.registry), media_type=CONTENT_TYPE_LATEST)
 
 

@@ -1,4 +1,4 @@
-"""Turns exceptions into HTTP problem responses. No other module maps errors to statuses."""
+"""Turns exceptions into HTTP problem responses, and defines the status of each of fnplane's common errors."""
 
 from typing import Any
 

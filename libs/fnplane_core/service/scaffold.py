@@ -137,8 +137,8 @@ class Service(AsyncExitStack):
     def accounts(self) -> AccountDirectory | None:
         """The object through which this service looks up accounts, or None if it has no need to.
 
-        By default it is a client of the `api` service. The `api` and `apikeys` services replace it with their own
-        implementations.
+        By default it is a client of the `api` service. The `api` service replaces it with its own implementation, and
+        `apikeys` with a client whose token it signs itself.
         """
         return self.client(AccountsClient) if Scope.READ_ACCOUNTS in SERVICE_SCOPES.get(self.name, ()) else None
 

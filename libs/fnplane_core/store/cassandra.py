@@ -399,7 +399,9 @@ def _expired(row: Row, now: datetime) -> bool:
 
 
 def _ttl(keep_until: object, now: datetime) -> int:
-    """Return the TTL in seconds for a row, or 0 for no expiry.
+    """Return the TTL in seconds for a row, or 0 for no TTL.
+
+    A row gets no TTL if it never expires, or if it expires after `_LAST_TTL_END`.
 
     Cassandra counts a TTL from the start of the current second. One second is added, so that the row is not removed
     before `keep_until`.

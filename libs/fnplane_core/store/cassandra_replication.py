@@ -1,4 +1,4 @@
-"""Keeps each Cassandra keyspace at the default replication.
+"""Keeps each Cassandra keyspace at the default replication, unless another replication is configured.
 
 The default is three replicas in each datacenter, or one replica on each node if a datacenter has fewer than three
 nodes. A keyspace can have too few replicas if an older release created it, or if the ring has grown since. This module

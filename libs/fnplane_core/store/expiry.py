@@ -19,8 +19,8 @@ def _uptime() -> float:
 class ExpiryClock:
     """A wall clock for expiring data, which ignores a forward jump of the system's clock for one day.
 
-    So if the system's clock jumps ahead by mistake and is corrected within a day, no data is destroyed early. A
-    backward jump takes effect at once.
+    So if the system's clock jumps ahead by mistake and is corrected within a day, no clean-up destroys data early. An
+    insert may still overwrite a row that only seems expired: see `for_reuse`. A backward jump takes effect at once.
     """
 
     def __init__(self, wall: Callable[[], float] = time.time, uptime: Callable[[], float] = _uptime) -> None:

@@ -1,7 +1,7 @@
 """Enforces accounts' quotas.
 
-Everything that an account uses of one quota is recorded in a single row, which is updated atomically. So concurrent
-requests can fill the quota exactly, but never exceed it.
+An account has a single row for each quota, which is updated atomically. A request records its resource in that row
+before creating it. So concurrent requests can fill the quota exactly, but never exceed it.
 """
 
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -25,10 +25,11 @@ class QuotaUse(ExtensibleModel):
 
 
 class QuotaLedger(Record):
-    """The row that records how much of one quota each of an account's resources uses, by resource id.
+    """The row that records how much of one quota an account's resources use, by resource id.
 
-    An entry is added before its resource is created, and removed after the resource is deleted. A crash in between can
-    leave an entry without a resource. The service that owns the quota must remove such entries.
+    An entry is added before its resource is created. An entry from `Quota.tracking_creation` is removed as soon as the
+    creation ends. An entry from `Quota.claim` stays until it is released. A crash can leave such an entry without a
+    resource, and the service that owns the quota must then remove it.
     """
 
     table_name = "quota_ledger"

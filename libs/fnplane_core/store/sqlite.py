@@ -84,7 +84,7 @@ def _key_parameters(prefix: Key) -> Row:
 
 
 class SqliteStore:
-    """A `Store` in a SQLite file. Each operation is one transaction, and all run on one worker thread.
+    """A `Store` in a SQLite file. All statements run on one worker thread.
 
     A background task removes expired rows and erases the remains of deleted ones. It starts with the first call of
     `ensure`, so a process that only reads the file never runs it.
