@@ -100,7 +100,7 @@ class HostAgentSettings(AgentSettings):
     denied_networks: Annotated[tuple[IPv4Network | IPv6Network, ...], NoDecode, BeforeValidator(split_commas)] = ()
     """Extra networks, separated by commas, that containers may not reach.
 
-    The agent's host and link-local addresses are always blocked.
+    Host and link-local addresses are blocked unless explicitly allowed.
     """
     model_idle_timeout: IdleTimeout = IDLE_TIMEOUT
     """How long a model or resource may go unused before it is evicted from the host's cache."""

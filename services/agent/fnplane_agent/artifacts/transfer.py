@@ -33,8 +33,9 @@ class FileTransfer:
     def final_path(self) -> Path:
         """The local path at which the file is stored once it has been downloaded and verified.
 
-        The path is derived from the remote file's name, size, checksum and ETag. If the remote file changes, it
-        therefore gets a new path, and an older download is not mistaken for it.
+        The path is derived from the remote file's name, and from whichever of its size, checksum and ETag are known
+        before the download. If one of those changes, the file gets a new path, and an older download is not mistaken
+        for it.
         """
         file = self.file
         return (

@@ -178,7 +178,8 @@ class Agent:
         """Take over the instances that an earlier run of the agent left, and stop those that are not in `assigned`.
 
         `assigned` holds the instances that the control plane still wants. An instance that is not among them is told to
-        stop before the agent begins to supervise it, so that the instance never takes another call.
+        stop before the agent begins to supervise it, so that the instance never takes another call. While the agent is
+        shutting down, this method stops nothing, because `shut_down` decides which instances to stop.
         """
         for instance in await self._driver.adopt(assigned, self._location):
             if instance.assignment.instance_id not in assigned and not self._is_shutting_down:

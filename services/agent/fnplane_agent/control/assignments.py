@@ -1,6 +1,6 @@
 """Polls the control plane for a cluster's assignments: the list of instances that it should run.
 
-The list is downloaded only when it has changed.
+The list is cached, so most polls do not download it again unless it has changed.
 """
 
 import random

@@ -30,9 +30,9 @@ class Instance(ABC):
         self._on_change: Callable[[], None] = lambda: None
         self._stop_requested = asyncio.Event()
         self._agent_stopping = asyncio.Event()
-        """An event that is set when the agent itself is stopping.
+        """An event that `leave_running` sets, when the agent itself is stopping.
 
-        The agent then leaves this instance as it is, and takes it over again after restarting.
+        An instance that has not ended by the time the agent exits is taken over after the agent restarts.
         """
         self._keep_running = False
 

@@ -127,9 +127,9 @@ def _overlap(first: bytes, second: bytes) -> int:
 def _patterns(value: Any) -> set[bytes]:
     """Return the byte strings to search for in logs, in order to mask one secret value.
 
-    The secret can be any JSON value. The result has every string and number inside that value, and each line of a
-    multi-line string. It has each of those in four forms: unchanged, escaped for JSON, escaped as by Python's `repr`,
-    and escaped for a URL.
+    The secret can be any JSON value. The result has the strings and numbers inside that value, and each line of a
+    multi-line string, except those shorter than `MIN_SECRET_BYTES`. It has each of those in four forms: unchanged,
+    escaped for JSON, escaped as by Python's `repr`, and escaped for a URL.
     """
     texts = {part.strip() for leaf in _leaves(value) for part in (leaf, *leaf.splitlines())}
     texts |= {text.partition(" ")[2] for text in texts if text.lower().startswith(("bearer ", "basic "))}

@@ -48,9 +48,9 @@ async def follow(
 
     A change means a new value of the `name` or `percentComplete` field. Polling ends when the task exits.
 
-    Raises `InvalidProgress` if the file stays invalid, or if its `lastUpdatedAt` field keeps the same value for longer
-    than `timeout`. Only changes of that field matter. Its value is never compared with the system clock, because the
-    clock may jump.
+    Raises `InvalidProgress` if the file stays invalid, or if the task is below 100% and the file's `lastUpdatedAt`
+    field keeps the same value for longer than `timeout`. Neither check applies while the disk is full. The value of
+    `lastUpdatedAt` is never compared with the system clock, because the clock may jump.
     """
     latest: TaskProgressFile | None = None
     seen, is_last = None, False

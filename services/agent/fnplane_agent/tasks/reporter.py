@@ -43,7 +43,8 @@ class TaskReporter:
     success or failure of a task that has exited by itself.
 
     Set `keeps_unstored_files` if the caller keeps a local copy of files that cannot be uploaded. Only then may the
-    reporter give up on such files.
+    reporter give up on a file that is unreadable or too large. With or without that flag, the reporter gives up on a
+    stopped task's files if the control plane has no record of the instance.
     """
 
     def __init__(

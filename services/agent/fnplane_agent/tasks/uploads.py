@@ -35,7 +35,7 @@ class UploadAbandoned(Exception):
 
 
 class ResultUploader:
-    """Uploads one task's result files as zip archives, and retries each upload until it succeeds.
+    """Uploads one task's result files as zip archives, and retries the uploads that fail.
 
     After each failure, `on_failure` is called with the reason and the number of consecutive failures.
     """
@@ -55,7 +55,7 @@ class ResultUploader:
         self._on_failure = on_failure
         self._uploaded_files: set[bytes] = set()
         self._uploaded_parts: set[str] = set()
-        """One hash for each group of files that has been uploaded as an archive, so that no group is uploaded twice."""
+        """One hash for each group of files that has been uploaded. The final upload skips these groups."""
 
     async def begin(self) -> None:
         """Tell the control plane that the task will upload files, and learn which files it already has.

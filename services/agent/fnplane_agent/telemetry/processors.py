@@ -31,7 +31,8 @@ _METRICS_SECONDS, _MAX_RETRY_SECONDS = 15, 10
 class BatchProcessors:
     """The three loops that export one instance's logs, metrics and spans.
 
-    Once the event `closing` is set, each loop sends what is left without retrying, and returns.
+    Once the event `closing` is set, each loop sends what is left without retrying, and returns. The rest of the log is
+    sent only if the callback `has_ended` says that the instance has ended.
     """
 
     sender: OtlpSender

@@ -1,7 +1,8 @@
 """The host firewall for instances' containers.
 
-A container cannot connect to its host or to link-local addresses. Only the agent can connect to a container from
-outside the container's network.
+A container cannot connect to its host or to link-local addresses, except for DNS and the destinations in the
+`allowed_hosts` setting. From outside a container's network, only the agent's user and root on the host can connect to
+the container.
 """
 
 import asyncio

@@ -43,7 +43,7 @@ def ruleset_script(
     """Return an nftables script that replaces the cluster's firewall rules in one transaction.
 
     The addresses of cloud metadata services stay blocked even if they fall inside a wide network in `allowed`, such as
-    0.0.0.0/0. They are reachable only if `allowed` names them specifically.
+    0.0.0.0/0. Except on the DNS port, they are reachable only if `allowed` names them specifically.
     """
     cluster_bridges = _nft_set(f'"{bridge}"' for bridge in bridges)
     same_bridge = _nft_set(f'"{bridge}" . "{bridge}"' for bridge in bridges)

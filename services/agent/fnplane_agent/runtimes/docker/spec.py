@@ -37,8 +37,9 @@ class ResourceLimits:
     def for_instance(cls, cores: int, memory: int, *, gpus: int, total_gpus: int) -> Self:
         """Return the resource limits of an instance that has `gpus` of the host's `total_gpus` GPUs.
 
-        The instance's share of the host's CPU, memory and process count equals its share of the GPUs. For an instance
-        without GPUs, the share is one quarter.
+        The instance's share of the host's CPU, usable memory and process count equals its share of the GPUs. For an
+        instance without GPUs, the share is one quarter. Every instance gets at least one core and `_MIN_PIDS`
+        processes.
         """
         fraction = gpus / total_gpus if gpus else _CPU_TYPE_FRACTION
         return cls(

@@ -32,8 +32,8 @@ _STOPPING_MARKER, _STORED_MARKER = "stopping", "stored"
 class HostTask(HostInstance):
     """A task (a batch job) that runs as a process or a container on the agent's host.
 
-    The instance counts as ended only once the task's result files are uploaded. If the agent stops before that, it
-    finishes the uploads after it restarts.
+    The instance counts as ended only once the task's result files are uploaded, or the agent has given up on them. If
+    the agent stops before that, it finishes the uploads after it restarts.
     """
 
     _is_stored = False

@@ -84,7 +84,8 @@ class ModelCache:
     async def prepare(self, launch: Launch) -> None:
         """Create the model cache's PersistentVolumeClaim, if an instance has models or resources to cache.
 
-        Call this before creating the instance's pod. Raises `StartFailed` if the cluster has no suitable storage class.
+        Call this before creating the instance's pod. It does nothing if the cache is disabled. Raises `StartFailed` if
+        the cluster has no suitable storage class.
         """
         if not (launch.artifacts and self._options.enabled):
             return

@@ -34,9 +34,9 @@ class ChartFunction(ChartInstance):
     async def _monitor_worker(self, namespace: Namespace, unready: list[Manifest]) -> None:
         """Manage the worker pod, which relays calls to the chart, and update the instance's state.
 
-        The worker pod starts taking calls as soon as it runs, so it is created only once the chart's objects are ready.
-        If the worker pod is evicted, it is created again. The instance is ready when both the chart's objects and the
-        worker pod are ready.
+        `unready` lists the chart's objects that the instance must still wait for. The worker pod starts taking calls as
+        soon as it runs, so it is created only once that list is empty. If the worker pod is deleted, as when its node
+        is drained, it is created again. The instance is ready when the list is empty and the worker pod is ready.
         """
         pod, awaited = await self._get_worker_pod(), [status.display_name(manifest) for manifest in unready]
         if pod is None and not awaited:

@@ -55,8 +55,8 @@ def display_name(manifest: Manifest) -> str:
 def is_ready(manifest: Manifest) -> bool:
     """Return whether one of a chart's Kubernetes objects is ready.
 
-    A running Job counts as ready, because a function may include a Job that never ends. A custom resource that reports
-    no conditions also counts as ready.
+    A Job that has a ready pod counts as ready, because a function may include a Job that never ends. A custom resource
+    that reports no conditions also counts as ready.
     """
     status = manifest.get("status") or {}
     if manifest["kind"] in _REPLICATED_KINDS:

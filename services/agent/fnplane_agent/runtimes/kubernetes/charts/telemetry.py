@@ -1,6 +1,7 @@
 """The telemetry that the agent exports for an instance that is a Helm chart.
 
-The agent exports each container's log. For a task, it also exports a running-time metric and one trace span.
+The agent exports the log of each container, except init containers. For a task, it also exports a running-time metric
+and one trace span.
 """
 
 import asyncio

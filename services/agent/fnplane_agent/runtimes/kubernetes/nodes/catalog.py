@@ -50,7 +50,7 @@ class _NodeCapacity:
     fraction: float
     """The share of the node's CPU, memory and storage that a pod gets for each device (such as a GPU) that it uses."""
     is_schedulable: bool
-    """Whether new pods can be scheduled on this node. False if the node is cordoned or down.
+    """Whether new pods can use these devices. False if the node is cordoned, or it or its device plugin is down.
 
     The GPUs of such a node do not count as capacity of the cluster. The agent still reports the instance types that the
     node provides. A deployment that needs one of those types then waits for the node to return, instead of failing.
@@ -161,7 +161,9 @@ class InstanceTypeCatalog:
     def _build_shapes(self, name: str, capacities: list[_NodeCapacity]) -> Iterable[InstanceShape]:
         """Yield the instance types for one GPU model, each with the requirements of its pods.
 
-        There are types for 1, 2, 4 and so on GPUs, for all the GPUs of one node, and for several whole nodes.
+        There are types for 1, 2, 4 and so on GPUs, for all the GPUs of one node, and for several whole nodes. Shared
+        GPUs, as with time-slicing, get only the type for 1. CPU cores, and GPUs offered through DRA (Dynamic Resource
+        Allocation), get no type for several nodes.
         """
         sizes = {1 if capacity.devices.is_shared else capacity.devices.count for capacity in capacities}
         value = f"NCP.{CPU}" if name == CPU else f"NCP.GPU.{name}"
@@ -203,12 +205,13 @@ class InstanceTypeCatalog:
     def _fair_share(self, eligible: list[_NodeCapacity], count: int) -> dict[str, str]:
         """Return the CPU, memory and storage to give an instance that has `count` of a node's GPUs or cores.
 
-        An instance with a quarter of a node's GPUs, for example, gets a quarter of each resource, minus what its pod's
-        sidecar requests. If the `eligible` nodes differ, the smallest amount is used, so that the pod fits on any of
-        them.
+        The option `node_reserve` first withholds a part of each resource. An instance with a quarter of a node's GPUs,
+        for example, gets a quarter of the rest, minus what its pod's sidecar requests. If the `eligible` nodes differ,
+        the smallest amount is used, so that the pod fits on any of them.
 
         If the sidecar would take half or more of the instance's amount of a resource, that resource is left out of the
-        result. The instance then has no limit on that resource.
+        result. The instance then has no limit on that resource. The result is empty if the option `enforce_shares` is
+        off.
         """
         resources = {}
         for resource, (scale, unit) in _DIVIDED_RESOURCES.items() if self._options.enforce_shares else ():

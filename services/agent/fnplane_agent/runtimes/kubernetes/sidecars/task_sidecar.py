@@ -29,8 +29,9 @@ class ChartTaskSidecar:
     """The sidecar that reports progress and uploads files, in each pod of a task that is a Helm chart.
 
     The sidecar learns of a shutdown in two steps. First, when the pod begins to stop, the kubelet calls the sidecar's
-    preStop hook, which starts the task's grace period. Later, once the chart's own containers have exited, the
-    `asyncio.Event` named `stop` is set. The sidecar then finishes its uploads and exits.
+    preStop hook, which starts the task's grace period. The hook exists only if the task uploads its result files.
+    Later, once the chart's own containers have exited, the `asyncio.Event` named `stop` is set. The sidecar then
+    finishes its uploads and exits.
     """
 
     def __init__(
