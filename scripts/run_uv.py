@@ -2,7 +2,7 @@
 
 pip and uv do not read each other's configuration. So this script reads the package index, certificate and proxy
 settings of both tools, and gives the combined settings to each. If both tools have a value for a setting, uv's value
-wins.
+wins. CA certificates are the exception: both tools' certificates are trusted.
 
 The script runs before any package is installed, so it imports only the standard library.
 """

@@ -1,7 +1,7 @@
 """Decides when a caller who has no token is treated as an admin.
 
-A caller who sends the bootstrap secret is always an admin. If the `open_admin` setting is on, a local caller who sends
-no credential is an admin too.
+A caller can exchange the bootstrap secret for an admin token. If the `open_admin` setting is on, a local caller who
+sends no credential can get that token too, and can use the API key routes as an admin.
 """
 
 import math
@@ -51,8 +51,8 @@ class AdminAccess:
         `Forbidden` if the sender is not a trusted local caller.
 
         A connection from this machine is not enough to be trusted. A foreign web page can make a browser send requests
-        to localhost, and a proxy makes every remote caller look local. The `Host`, `Origin` and forwarding headers are
-        checked to detect these cases.
+        to localhost, and a proxy makes every remote caller look local. The `Host` and `Origin` headers are checked to
+        detect these cases. Without a gateway, the forwarding headers and the caller's Unix user are checked too.
         """
         headers = request.headers
         if not self.open_admin or "authorization" in headers:

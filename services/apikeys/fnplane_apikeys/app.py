@@ -42,7 +42,7 @@ class Settings(ServiceSettings):
     open_admin: bool = False
     """Whether a local caller becomes an admin without credentials.
 
-    `fnplane up` turns this on when it listens on loopback.
+    Under `fnplane up` on loopback, the default is true.
     """
     behind_gateway: bool = True
     """Whether requests arrive through a gateway.

@@ -43,7 +43,7 @@ class ListenSettings(ClientSettings):
     Keep it unreachable for fnplane's users.
     """
     domain: str | None = Field(None, pattern=r"^[A-Za-z0-9.-]+$")
-    """The host name by which other machines reach this one. The default is the listening address."""
+    """The host name by which other machines reach this one. The default depends on `FNPLANE_HOST`."""
     tls_cert: Path | None = None
     """The PEM certificate with which to serve TLS. It is reloaded when it changes."""
     tls_key: Path | None = None
@@ -88,8 +88,9 @@ class ListenSettings(ClientSettings):
     def bind_grpc(self) -> socket.socket:
         """Bind the gRPC port, and return the socket.
 
-        If the user chose the port, it is an error for that port to be taken. If the default port is taken, any free
-        port is used instead, so that a second control plane or replica can start on the same machine.
+        If the user chose the port, it is an error for that port to be taken. If the default port is taken, or the main
+        port is 0, any free port is used instead, so that a second control plane or replica can start on the same
+        machine.
         """
         if self.grpc_port is not None or self.port == 0:
             return bind(self.host, self.grpc_port or 0, "--grpc-port")

@@ -52,8 +52,8 @@ def entry_service_errors(objects: list[DecodedObject], name: str, port: int, *, 
     """Yield errors unless the chart has the Service `name`, and that Service's `port` leads to a container's port.
 
     This is the Service that receives the function's calls. Set `waived` if the chart is allowed to have custom
-    resources, which may create the Service or its pods after installation. A missing Service or pod is then not an
-    error.
+    resources, which may create the Service or its pods after installation. The only error is then a Service that exists
+    but lacks `port`.
     """
     services = {item.header.metadata.name: item.service for item in objects if item.service}
     if (service := services.get(name)) is None:

@@ -1,4 +1,4 @@
-"""A client of the control plane's public API, which is the console's only way to reach the control plane."""
+"""A client of the control plane's public API, through which the console makes its users' requests."""
 
 import asyncio
 from collections.abc import Mapping

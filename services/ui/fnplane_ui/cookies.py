@@ -57,10 +57,10 @@ class SessionCookie(CookieState):
     A renewed cookie has the same id, so signing out invalidates every copy of the cookie, old or new.
     """
     proof: str = Field(repr=False)
-    """A secret that every request must send in a header, in addition to the session cookie.
+    """A secret that a signed-in page must send in a header, in addition to the session cookie.
 
     Only the page that signed in is given the secret. The cookie holds an encrypted copy to compare with, so a stolen
-    cookie is useless by itself.
+    cookie is useless by itself. A download link carries a `DownloadTicket` instead of the secret.
     """
     token: str = Field(repr=False)
     refresh_token: str | None = Field(None, repr=False)

@@ -2,8 +2,8 @@
 
 A browser attaches its cookies no matter which page made a request, so each request must show that it came from the
 console's own page. A browser also sends cookies to every port of a host, where another user's server could collect
-them. So a session cookie is accepted only together with a secret, the proof. The page keeps the proof in
-`localStorage`, which is private to one origin, including its port.
+them. So a session cookie is accepted only together with a secret, the proof, or with a download link's ticket. The page
+keeps the proof in `localStorage`, which is private to one origin, including its port.
 """
 
 import secrets
@@ -17,7 +17,7 @@ from fnplane_ui.control_plane import ControlPlaneApi
 from fnplane_ui.cookies import CookieJar, DownloadTicket, SessionCookie
 
 PROOF_HEADER = "fnplane-console"
-"""The header that carries the session's proof: a secret that each request must send along with the cookie.
+"""The header that carries the session's proof: a secret that a page must send along with the cookie.
 
 The response to a sign-in gives the proof to the page in the same header. Another site cannot send this header: a form
 or a link cannot add headers, and a script would need a CORS permission that the console never grants.

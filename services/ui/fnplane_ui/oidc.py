@@ -88,7 +88,10 @@ class OidcProvider:
         return url
 
     async def exchange_code(self, code: str, login_state: OidcLoginState, redirect_uri: str) -> OidcTokens:
-        """Exchange an authorization code for tokens, and check that the ID token was issued for this sign-in."""
+        """Exchange an authorization code for tokens.
+
+        If there is a readable ID token, check that it holds this sign-in's nonce.
+        """
         async with self._oauth_client() as oauth:
             granted = await oauth.fetch_token(
                 grant_type="authorization_code",

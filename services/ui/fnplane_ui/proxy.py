@@ -52,7 +52,10 @@ _SANDBOX_HEADER = (b"content-security-policy", b"sandbox; default-src 'none'")
 
 
 class ApiProxy:
-    """An ASGI app that proxies the allowed API routes, and aborts a request if its session ends."""
+    """An ASGI app that proxies the allowed API routes, and aborts a request if its session ends.
+
+    A management request that changes something is not aborted before its response has started.
+    """
 
     def __init__(self, control_plane: ControlPlaneApi) -> None:
         self._control_plane = control_plane

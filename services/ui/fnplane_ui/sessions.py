@@ -239,7 +239,7 @@ async def _start_session(
 
 
 async def _end_session(request: Request, control_plane: ControlPlaneApi) -> None:
-    """End the browser's session, if it has one.
+    """End the browser's session, if the request has both its cookie and its secret header.
 
     Signing out calls this, and so does a new sign-in. A sign-in replaces the cookie that identifies the old session, so
     the user would have no way to end that session later.

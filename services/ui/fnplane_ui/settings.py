@@ -28,9 +28,9 @@ class Settings(ServiceSettings):
     By default, the origin is taken from each request.
     """
     oidc_issuer: str | None = Field(None, pattern=r"^https?://\S+$")
-    """The issuer URL of the OpenID Connect provider for single sign-on.
+    """The OpenID Connect provider's issuer URL for single sign-on.
 
-    It must be https unless plaintext is allowed.
+    It must be https or loopback unless plaintext is allowed.
     """
     oidc_client_id: str | None = None
     """The console's client id at the OpenID Connect provider. Required with the issuer."""

@@ -35,7 +35,10 @@ class OwnerScope:
 
 
 class KeyService:
-    """The operations on API keys. Each change is announced on the bus, so that services drop their cached copy."""
+    """The operations on API keys.
+
+    Each change to an existing key is announced on the bus, so that services drop their cached copy.
+    """
 
     def __init__(self, store: KeyStore, bus: Bus, clock: Clock) -> None:
         self._store = store

@@ -19,7 +19,10 @@ SessionServiceDep = Annotated[ConsoleSessionService, provided(ConsoleSessionServ
 
 
 class UserGuard(Guard):
-    """Admits any user's token or API key, and returns a string that uniquely identifies that user or key."""
+    """Admits a user's token or an active API key, and returns a string that identifies that user or key.
+
+    A token is refused unless it has an account and at least one scope.
+    """
 
     async def admit(self, request: Request) -> str:
         authorization = request.headers.get("authorization")

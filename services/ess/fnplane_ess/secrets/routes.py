@@ -125,7 +125,8 @@ CAN_WRITE = [requires(Scope.ADMINISTER_SECRETS)]
 async def write_secret(body: SecretWriteRequest, address: SecretPath, secrets: SecretServiceDep) -> SecretWriteResponse:
     """Write a new version of a secret.
 
-    If `options.cas` is given, the write succeeds only if it equals the id of the secret's latest version.
+    If `options.cas` is given, the write succeeds only if it equals the id of the secret's latest version. For a secret
+    that does not exist yet, that id is the all-zero UUID.
     """
     return SecretWriteResponse(data=await secrets.write(address, body.data, body.options.cas if body.options else None))
 

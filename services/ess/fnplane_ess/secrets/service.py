@@ -39,8 +39,9 @@ class SecretService:
     async def write(self, address: SecretAddress, data: SecretData, if_version: UUID | None) -> SecretMetadata:
         """Store a new version of a secret, and return that version's metadata.
 
-        Raise Conflict if `if_version` is given and is not the secret's latest version. Also raise Conflict if a path
-        would be both a secret and a folder, as with secrets at both `a` and `a/b`.
+        Raise Conflict if `if_version` is given and is not the secret's latest version, which for a new secret is
+        `NO_VERSION`. Also raise Conflict if a path would be both a secret and a folder, as with secrets at both `a` and
+        `a/b`.
         """
         plaintext = json.dumps(data, separators=(",", ":"), ensure_ascii=False).encode()
         if len(plaintext) > MAX_SECRET_BYTES:
@@ -72,7 +73,10 @@ class SecretService:
         return [str(encrypted.version) for encrypted in await self._stored_versions(address)]
 
     async def list_children(self, folder: SecretAddress) -> list[str]:
-        """Return the full paths of a folder's direct children. A subfolder's path ends in a slash."""
+        """Return the paths of a folder's direct children, relative to the entity that owns them.
+
+        A subfolder's path ends in a slash.
+        """
         prefix = f"{folder.path}/".lstrip("/")
         inside = (
             stored.path.removeprefix(prefix)

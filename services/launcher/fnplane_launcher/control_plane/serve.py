@@ -36,7 +36,8 @@ _LAME_DUCK_SECONDS = 3  # Time for a gateway's probe to notice that this replica
 class ServeSettings(ListenSettings, BackendSettings, TelemetrySettings):
     """The settings of `fnplane serve`.
 
-    The URL of each other service defaults to the in-cluster DNS name that NVCF uses for that service on Kubernetes.
+    The URL of each other service, except `ui` and the gateway, defaults to the in-cluster DNS name that NVCF uses for
+    that service on Kubernetes.
     """
 
     apikeys_url: Origins = ALL_SERVICES["apikeys"].cluster_url
@@ -56,7 +57,7 @@ class ServeSettings(ListenSettings, BackendSettings, TelemetrySettings):
     ui_url: Origins | None = None
     """For the gateway: the URLs of the `ui` service's replicas. If unset, `/ui` responds with 503."""
     server: Origins | None = None
-    """The gateway's URL. Required by `ui` (the web console), which calls nothing else."""
+    """The gateway's URL. Required by `ui` (the web console)."""
 
 
 async def serve(service: str, options: Mapping[str, Any]) -> None:

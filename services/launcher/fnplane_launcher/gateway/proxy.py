@@ -44,7 +44,7 @@ class ServiceProxy:
         )
 
     async def probe(self, http: httpx.AsyncClient) -> None:
-        """Check each replica's readiness endpoint.
+        """Check each replica's readiness endpoint, unless the service has only one replica.
 
         The proxy uses the results to avoid replicas that are stopping, are stuck, or cannot reach a backend such as the
         database.

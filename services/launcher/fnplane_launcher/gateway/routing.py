@@ -1,7 +1,8 @@
 """Chooses the service that handles each request to the gateway.
 
-If the host name starts with a subdomain that NVCF uses for a service, such as `invocation`, that service gets the
-request. For any other host name, the request's path decides.
+A request that names a function, in its `function-id` header or its host name, goes to `invocation`. Otherwise, if the
+host name starts with a subdomain that NVCF uses for a service, that service gets the request. For any other host name,
+a request with the `X-ESS-Namespace` header goes to `ess`, and the path decides the rest.
 """
 
 import asyncio
@@ -66,7 +67,8 @@ def create_gateway(
 ) -> ASGIApp:
     """Return an ASGI app that routes each request to one of `apps`, the services' apps by name.
 
-    The app answers `/health` and `/ready` itself. It reports healthy only if every service in `services` is ready.
+    The app answers `/health` and `/ready` itself, unless the request's host name or headers select a service. It
+    reports healthy only if every service in `services` is ready.
     """
     domain = domain and domain.lower()
 

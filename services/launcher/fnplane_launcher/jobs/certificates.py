@@ -105,7 +105,7 @@ def member_files(files: Mapping[str, str], names: list[str], ca: pki.KeyPair, no
     `files` is the Secret's current content, and the certificate in it is kept until its renewal is due.
 
     The control plane's own CA always signs these certificates, even if the installation otherwise uses cert-manager.
-    cert-manager gets its certificates signed by OpenBao, so it can issue none until OpenBao is running with a
+    cert-manager may get its certificates signed by OpenBao, and can then issue none until OpenBao is running with a
     certificate.
     """
     current = None

@@ -19,8 +19,8 @@ class TlsPlan(ApiModel):
     namespaces: dict[str, str]
     """The namespaces that hold a server which presents the control plane's TLS certificate.
 
-    The value for each namespace is the host name by which the control plane's own pods reach that server. If the admin
-    supplies the certificate, it must be valid for all these host names.
+    The value for each namespace is the host name by which the control plane's own pods reach that server over TLS, or
+    is empty if none does. If the admin supplies the certificate, it must be valid for all these host names.
     """
     names: list[str]
     """The host names that a self-signed certificate must cover."""
