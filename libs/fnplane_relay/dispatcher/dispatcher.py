@@ -48,7 +48,10 @@ class Dispatcher:
         ]
 
     def submit(self, version: str, call: Call) -> None:
-        """Send the call to a worker, or queue it. Raises `Overloaded` if the queue is full."""
+        """Send the call to a worker, or queue it.
+
+        Raises `Overloaded` if the queue is full and no other account's call can be evicted.
+        """
         pool = self.pools.get(version) or self._create_pool(version)
         pool.submit(call)
         if call.link is None and len(pool.queue.calls) == 1 and not pool.has_workers:

@@ -26,9 +26,9 @@ from fnplane_relay.protocol.subjects import ANY_WORKER, WorkerAddress
 class CallRefused(Exception):
     """Raised when a request for one specific worker did not reach the function, and so can be sent again.
 
-    This happens in two cases. A poll that the function itself must answer is refused if the worker has no capacity for
-    it. A call in a sticky session (which keeps a client's calls on one instance) is refused if the session has ended or
-    its instance is gone.
+    A poll that the function itself must answer is refused if the worker is full or is not accepting calls. A call in a
+    sticky session (which keeps a client's calls on one instance) is refused if the session has ended or its instance is
+    gone. Both kinds are also refused if the worker cannot connect to the function.
     """
 
 
@@ -84,7 +84,7 @@ class PollClient:
     """Sends polls for slow calls' results to workers, and receives the responses.
 
     This client has its own address on the bus, separate from that of the dispatcher in the same process. The dispatcher
-    therefore never sees the polls, and does not count them as calls that use a worker's capacity.
+    therefore never sees the polls, and does not count them among its own calls.
     """
 
     def __init__(self, bus: Bus) -> None:

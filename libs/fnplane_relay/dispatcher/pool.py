@@ -89,7 +89,10 @@ class WorkerPool:
         self._active_until = self.used_at + 2 * HEARTBEAT_SECONDS
 
     def submit(self, call: Call) -> None:
-        """Offer a call to a worker with a free slot, or queue it. Raises `Overloaded` if the queue is full."""
+        """Offer a call to a worker with a free slot, or queue it.
+
+        Raises `Overloaded` if the queue is full and no other account's call can be evicted.
+        """
         self._probe_if_idle()
         worker = None if self.queue.calls else self._worker_for(call)
         if not (worker and self._offer(call, worker)):
@@ -171,8 +174,9 @@ class WorkerPool:
     def heartbeat(self) -> None:
         """Do the pool's once-a-second work on workers.
 
-        Send heartbeats to the workers. Ask for the status of those that have been silent for a short time, and remove
-        those that have been silent too long. Then start a new interval for measuring the load.
+        Send heartbeats to the workers that have open calls. If the pool is in use, ask for the status of workers that
+        have been silent for a short time, and remove those that have been silent too long. Then start a new interval
+        for measuring the load.
         """
         in_use = self._is_in_use
         for worker in list(self.worker_states.values()):

@@ -16,7 +16,10 @@ log = logging.getLogger(__name__)
 Headers = list[tuple[bytes, bytes]]
 
 MAX_INLINE_BYTES = 5 * 1024 * 1024
-"""The largest result that is returned in the response itself. A larger one is stored and returned as a link."""
+"""The largest buffered result that is returned in the response itself.
+
+A larger one is stored and returned as a link. The limit does not apply to a streamed response.
+"""
 CHUNK_BYTES = 512 * 1024
 MAX_HEADER_BYTES = 64 * 1024
 """The maximum size of a request's or a response's headers, in bytes.
@@ -243,8 +246,8 @@ class AssetRequestStart(Frame, tag=14):
 class ResultReady(Frame, tag=15):
     """Sent by a worker when a call that returned 202 has finished.
 
-    It asks one replica of the `invocation` service to fetch the result and store it. The worker repeats this frame
-    until a `Cancel` frame confirms that the result is stored.
+    It asks one replica of the `invocation` service to fetch the result and store it. The worker repeats this frame for
+    up to an hour, until a `Cancel` frame confirms that the result is stored.
     """
 
     request_id: str

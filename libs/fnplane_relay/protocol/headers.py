@@ -24,8 +24,9 @@ HOP_BY_HOP = frozenset(
 def end_to_end_headers(headers: Iterable[tuple[bytes, bytes]], dropped: frozenset[bytes]) -> Headers:
     """Return the headers that a proxy should forward, keeping their order and any duplicates.
 
-    The headers named in `dropped` are removed, and so are those that the `Connection` header lists. Header names must
-    be in lower case. `dropped` must include all the standard hop-by-hop headers, which are in `HOP_BY_HOP`.
+    The headers named in `dropped` are removed. So are those that the `Connection` header lists, except
+    `Content-Length`. Header names must be in lower case. `dropped` must include all the standard hop-by-hop headers,
+    which are in `HOP_BY_HOP`.
     """
     forwarded = []
     connection_options: set[bytes] = set()

@@ -157,7 +157,8 @@ class LoadAggregator:
     async def position(self, request_id: UUID) -> QueuePosition | None:
         """Ask all replicas of the `invocation` service for a call's position in their queues.
 
-        Only the replica that has the call replies. Return None if no reply arrives in time.
+        The replica that has the call replies. If the call has already returned 202, any replica can reply. Return None
+        if no reply arrives in time.
         """
         try:
             reply = await request(self._bus, subjects.position(str(request_id)), b"?", timeout=2 * _REFRESH_SECONDS)

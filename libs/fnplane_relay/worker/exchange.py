@@ -41,9 +41,9 @@ class Upstream:
     port: int
     max_concurrency: int
     headers: Mapping[str, str]
-    """The headers added to every call, which identify the function and where it runs."""
+    """The headers that identify the function and where it runs. Calls in a sticky session do not get them."""
     output_dir: Path
-    """The directory in which each call gets its own subdirectory for the function's output files.
+    """The directory in which each call outside a sticky session gets a subdirectory for its output files.
 
     Calls' input files (assets) go in a directory named `inputAssets` next to this one. The function may see both
     directories at other paths, such as inside its container, but they are next to each other there too.
@@ -79,7 +79,7 @@ class Upstream:
 
     @cached_property
     def header_lines(self) -> bytes:
-        """The Host header and the headers that every call gets, already in HTTP/1.1 wire format."""
+        """The Host header and the other fixed headers of a call outside a sticky session, in HTTP/1.1 format."""
         headers = {"nvcf-max-response-size-bytes": MAX_INLINE_BYTES, **self.headers}
         return self.host_line + "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode()
 
@@ -142,7 +142,8 @@ class Exchange(CallStream):
     ) -> None:
         """Send the request to the function, and clean up when the call ends.
 
-        `handle_response` is given the connection and the call's output directory, and must read the response.
+        `handle_response` is given the connection and the call's output directory, and must read the response. A call in
+        a sticky session has no output directory, so its path is empty.
         """
         request = self.request
         output_dir = "" if request.in_session else upstream.outputs.create(request.request_id)

@@ -11,7 +11,7 @@ _CHECK_INTERVAL_SECONDS = 10.0
 
 
 class HealthChecker:
-    """Probes one instance, and keeps the reason for its latest failed check in `failure_reason`."""
+    """Probes one instance. After a failed check, `failure_reason` says why it failed."""
 
     def __init__(self, host: str, port: int, check: HealthCheck) -> None:
         self.failure_reason = "it has not been checked yet"

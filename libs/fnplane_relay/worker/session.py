@@ -22,8 +22,9 @@ if TYPE_CHECKING:
 class WorkerSession:
     """A sticky session, which reserves one of a worker's slots for a client's calls.
 
-    A slot is the capacity for one concurrent call. The session ends when its last client connection closes. The message
-    that reports the closing may be lost, so the session also ends after an idle timeout.
+    A slot is the capacity for one concurrent call. The session ends when the client closes its last connection. If that
+    connection breaks instead, the session stays open for a reconnect. The client may never return, and the message that
+    reports a closing may be lost, so the session also ends after an idle timeout.
     """
 
     def __init__(self, first: Exchange, upstream: Upstream) -> None:

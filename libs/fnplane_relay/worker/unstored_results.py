@@ -33,7 +33,8 @@ class UnstoredResults:
     """Keeps the results of finished calls that returned 202, until the control plane has stored them.
 
     Each result is announced on the bus repeatedly, until a replica of the `invocation` service has fetched and stored
-    it. A result that waits here does not count towards the worker's concurrency limit.
+    it. A result that is not stored within an hour is discarded. A result that waits here does not count towards the
+    worker's concurrency limit, unless too many results are waiting or they are too large (see `add`).
     """
 
     def __init__(self, announce: Callable[[ResultReady], object]) -> None:

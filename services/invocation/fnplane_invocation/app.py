@@ -59,9 +59,9 @@ class Settings(ServiceSettings, FrontendSettings, StickySessionSettings):
     """The settings of the `invocation` service."""
 
     max_queued_calls: PositiveInt = QueueLimits.calls_per_version
-    """The maximum number of calls that one replica queues for one function version. Further calls get 429."""
+    """The maximum number of calls that one replica queues for one function version. Excess calls get 429."""
     max_queued_bytes: PositiveInt = QueueLimits.bytes
-    """The maximum bytes that all of one replica's queued calls may hold. Further calls get 429."""
+    """The maximum bytes that all of one replica's queued calls may hold. Excess calls get 429."""
     region: str = Field("local", pattern=r"^[A-Za-z0-9_.-]+$")
     """The region name that functions receive in the `NVCF-INVOCATION-REGION` header."""
     blobs: str | None = None

@@ -4,8 +4,8 @@ Access is rechecked periodically, against the same caches of credentials and per
 a credential or a permission changes, a message on the bus invalidates those caches. If that message is lost, the caches
 still refresh within 30 s.
 
-Only an explicit denial ends a call. A call continues if the check fails because of an outage, or if the token that
-opened the call merely expires.
+Only an explicit denial, or the expiry of an API key, ends a call. A call continues if the check fails because of an
+outage, or if it was opened with a token that merely expires.
 """
 
 import asyncio
@@ -53,8 +53,8 @@ class Revocable(Protocol):
 class RevocationMonitor:
     """Periodically checks that the callers of open calls and sticky sessions still have access.
 
-    A call is ended if its credential has been revoked, or if its function is no longer shared with the caller's
-    account.
+    A call is ended if its credential has been revoked, if its API key has expired or no longer allows the call, or if
+    its function is no longer shared with the caller's account.
     """
 
     def __init__(self, authenticator: Authenticator, route_table: RouteTable) -> None:

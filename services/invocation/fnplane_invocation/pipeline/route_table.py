@@ -52,10 +52,10 @@ class RouteTable:
             "Checking on queued calls", self._reconcile, self._refresh_watched, every=_RECHECK_SECONDS
         )
         self.movable: dict[Call, MovableCall] = {}
-        """The queued calls that may be moved to another version of their function.
+        """The calls that may be moved to another version of their function while they are queued.
 
-        Code outside `RouteTable` adds each call to this collection. That code must also remove the call, because
-        `RouteTable` never does.
+        Some of them may be running already. Code outside `RouteTable` adds each call to this collection. That code must
+        also remove the call, because `RouteTable` never does.
         """
         self._api = api
         self._dispatcher = dispatcher

@@ -138,7 +138,8 @@ class PendingCallManager:
 
         The response is normally a 202, which tells the caller to poll. It must not be sent before the record exists,
         because a poll would then find nothing. While the database is down, this keeps retrying and the caller keeps
-        waiting. If the call finishes in the meantime, its final result is returned instead.
+        waiting. If the call finishes in the meantime, its final result is returned instead. Raises `Unavailable` if the
+        database is still down `MAX_POLL_SECONDS` after the call arrived.
         """
         assert call.worker
         while response.outcome is Outcome.PENDING:

@@ -1,4 +1,4 @@
-"""Serves all requests on the gRPC port, and WebSocket upgrades on the main port."""
+"""Serves function calls on the gRPC port, and WebSocket upgrades on the main port."""
 
 from collections.abc import Awaitable
 
@@ -46,7 +46,10 @@ class GrpcFrontend:
         await self._session_client.run()
 
     def wrap(self, inner: ASGIApp) -> ASGIApp:
-        """Return an app that serves the gRPC port and WebSocket calls, and passes all other requests to `inner`."""
+        """Return an app that serves the gRPC port and WebSocket calls, and passes all other requests to `inner`.
+
+        Requests for `/health` and `/info` on the gRPC port also go to `inner`.
+        """
 
         async def grpc_port(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["path"] in _SERVICE_PATHS:

@@ -1,7 +1,7 @@
 """Manages the sticky sessions of client connections on the gRPC port.
 
-A sticky session sends all of a connection's calls to a function to the same instance. A new connection can rejoin an
-existing session by sending the session's id.
+A sticky session sends a connection's calls to one function version to the same instance. A connection that calls
+several versions has a session for each. A new connection can rejoin an existing session by sending the session's id.
 """
 
 import asyncio

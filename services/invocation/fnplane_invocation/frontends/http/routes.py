@@ -53,8 +53,8 @@ class HandlerResponse(Response, Generic[T]):
 async def pexec_function(function_id: FunctionId, frontend: HttpFrontendDep) -> Response:
     """Call a function, on any of its versions that accepts calls.
 
-    The body is posted to the version's `inferenceUrl`. If the call is still running after `NVCF-POLL-SECONDS`, the
-    response is 202, and its `NVCF-REQID` header has the request id to poll.
+    The body is posted to the version's `inferenceUrl`. If a call that is not streamed is still running after
+    `NVCF-POLL-SECONDS`, the response is 202, and its `NVCF-REQID` header has the request id to poll.
     """
     return HandlerResponse(frontend, frontend.handlers.pexec, CallTarget(function_id, None))
 
@@ -63,8 +63,8 @@ async def pexec_function(function_id: FunctionId, frontend: HttpFrontendDep) -> 
 async def pexec_version(function_id: FunctionId, version_id: VersionId, frontend: HttpFrontendDep) -> Response:
     """Call a specific version of a function.
 
-    The body is posted to the version's `inferenceUrl`. If the call is still running after `NVCF-POLL-SECONDS`, the
-    response is 202, and its `NVCF-REQID` header has the request id to poll.
+    The body is posted to the version's `inferenceUrl`. If a call that is not streamed is still running after
+    `NVCF-POLL-SECONDS`, the response is 202, and its `NVCF-REQID` header has the request id to poll.
     """
     return HandlerResponse(frontend, frontend.handlers.pexec, CallTarget(function_id, version_id))
 

@@ -104,7 +104,10 @@ class Prompt:
     input_tokens: int
     """The number of input tokens, estimated without a tokenizer."""
     output_tokens: int = 0
-    """The maximum number of tokens that the request asks the model to generate."""
+    """The maximum number of tokens that the request asks the model to generate.
+
+    It is 1 if the request sets no maximum, and 0 for embeddings.
+    """
     streams: bool = False
     wants_usage: bool = False
     session: bytes = b""

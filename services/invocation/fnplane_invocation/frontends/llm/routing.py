@@ -164,7 +164,8 @@ class LlmBalancingPolicy:
     def exclude_last_worker(self) -> None:
         """Keep this request's retries away from the instance that was last chosen for it.
 
-        This is called when that instance's model server asks for the request to be retried elsewhere.
+        This is called when that instance's model server asks for the request to be retried elsewhere. The instance can
+        still be chosen again if no untried instance is left.
         """
         self._tried.append(self._last)
         self.release()
@@ -218,10 +219,10 @@ class LlmBalancingPolicy:
     def _ranked(self, workers: Sequence[T]) -> list[T]:
         """Return the workers in order of preference for this prompt, by weighted rendezvous hashing.
 
-        The hash key is the session id that identifies the prompt's conversation. Prompts of one conversation therefore
-        get the same order, and tend to reach the same instance. An instance that processes prompts faster has a higher
-        weight. Weights are rounded to powers of two, because otherwise every new speed measurement would move some
-        conversations to another instance.
+        The hash key is the session id that identifies the prompt's conversation or, if there is none, the prompt's
+        text. Prompts with the same session id therefore get the same order, and tend to reach the same instance. An
+        instance that processes prompts faster has a higher weight. Weights are rounded to powers of two, because
+        otherwise every new speed measurement would move some conversations to another instance.
         """
         rates = [self._state.prefill.reliable_rate(worker.address) for worker in workers]
         median_rate = median([rate for rate in rates if rate] or [1.0])
@@ -235,10 +236,12 @@ class LlmBalancingPolicy:
     def _longest_prefix(self, free: list[T], calls: int, instances: int) -> T:
         """Choose the free worker that is likely to have the longest prefix of the prompt in its KV cache.
 
-        Only workers whose load is near or below the mean are considered. If none of them has received any prefix of the
-        prompt, the worker is chosen by hashing the prompt's start. Every replica of this service computes the same
-        hash. Prompts with a new prefix therefore reach the same worker, even before the replicas have told each other
-        where they sent that prefix.
+        The candidates are the free workers whose load is near or below the mean. If there are none, the least loaded
+        free worker is chosen.
+
+        If no candidate has received any prefix of the prompt, one is chosen by hashing the prompt's start. Every
+        replica of this service computes the same hash. Prompts with a new prefix therefore reach the same worker, even
+        before the replicas have told each other where they sent that prefix.
         """
         bound = math.ceil(_MAX_LOAD_OVER_MEAN * calls / instances)
         under_bound = {worker.address.instance: worker for worker in free if worker.load < bound}

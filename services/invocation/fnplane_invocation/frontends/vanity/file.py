@@ -1,6 +1,6 @@
 """Loads the vanity file, which maps custom host names to functions, and reloads it when it changes.
 
-Every error in the file is reported with its line number.
+If the file has errors, one of them is reported, with its line number.
 """
 
 import logging

@@ -58,7 +58,8 @@ HeaderValue = Annotated[str, Field(pattern=r"^[ -~]*$", max_length=8192)]
 class VanitySection(ApiModel):
     """The base class of the sections of the YAML file that configures vanity hosts.
 
-    Keys are case-insensitive, and unknown keys are errors. A key whose value is an empty string is treated as absent.
+    Keys are case-insensitive. Unknown keys are errors, except at the top level of the file. A key whose value is an
+    empty string is treated as absent.
     """
 
     model_config = ConfigDict(extra="forbid", validate_by_name=False)
@@ -130,7 +131,7 @@ class ModelEntry(VanityEntry):
     session_timeout: Annotated[int, Field(ge=0, le=MAX_POLL_SECONDS)] = 0
     """The seconds that calls wait if they send no `NVCF-POLL-SECONDS` header. 0 means 300."""
     too_many_requests_message: str | None = None
-    """Text to append to the message of every 429 response."""
+    """Text to append to the message of uncompressed 429 responses."""
 
 
 class JsonEntry(ModelEntry):
@@ -140,7 +141,7 @@ class JsonEntry(ModelEntry):
     """
 
     shadow_model_names: list[str] = Field(default_factory=list)
-    """Other models of the same endpoint that get a copy of each accepted request."""
+    """Other models of the same endpoint that get copies of accepted requests."""
     shadow_percentage: Annotated[int, Field(ge=1, le=100)] = 100
     """The percentage of requests to copy to the shadow models."""
     shadow_sampling_method: Literal["random", "perBearerKey"] = "random"

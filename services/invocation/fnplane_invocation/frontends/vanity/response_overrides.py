@@ -18,7 +18,7 @@ def with_overrides(send: Send, entry: VanityEntry) -> Send:
 
     `entry` is the part of that configuration that matched the request. If the entry has an end-of-life time, every
     response gets a `Deprecation` header. If it has a `tooManyRequestsMessage`, that text is appended to the error
-    message of a 429 response.
+    message of a 429 response, unless the response is compressed.
     """
     extra_message = entry.too_many_requests_message if isinstance(entry, ModelEntry) else None
     held_start: Message | None = None

@@ -54,9 +54,9 @@ class PrimaryContext(RequestContext):
     async def read_response_start(self) -> ResponseStart:
         """Start the copies of this request that go to shadow models, then wait for the original's response.
 
-        The copies are started by calling the `on_admitted` callback. A request reaches this method only after it has
-        passed every limit, so a rejected request is never copied. If the original is retried, the copies are not
-        started again.
+        The copies are started by calling the `on_admitted` callback. A request reaches this method only once it has
+        been queued or sent to an instance, so a request that is rejected before then is never copied. If the original
+        is retried, the copies are not started again.
         """
         on_admitted, self.on_admitted = self.on_admitted, None
         if on_admitted:
