@@ -62,10 +62,10 @@ class AccountState(ApiModel):
     """Tells `apikeys` that an account was deleted, or that a new account has taken its id."""
 
     serial: Integer
-    """A counter that increases with each change to the account.
+    """A counter that increases when the account is deleted, and when a new account takes its id.
 
-    The `api` service sends account states to the `apikeys` service. `apikeys` compares this counter with the stored
-    one, and ignores a state that arrives after a newer one.
+    Other changes to the account can increase it too. The `api` service sends account states to the `apikeys` service.
+    `apikeys` compares this counter with the stored one, and ignores a state that arrives after a newer one.
     """
     generation: Integer
     """The number of earlier accounts, now deleted, that had the same id as this account."""

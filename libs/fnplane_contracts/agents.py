@@ -111,8 +111,8 @@ class Assignments(ApiModel):
     """How many seconds the agent should wait before it next asks for the list of instances to run.
 
     The agent asks sooner if it is notified of a change. A control plane with many clusters sets this field to reduce
-    its own load. While the value is above 0, the agent also sends its report of the cluster's resources and status only
-    when that report has changed.
+    its own load. While the value is above 0, the agent also skips most reports of the cluster's resources and status
+    that would only repeat the previous report.
     """
 
 

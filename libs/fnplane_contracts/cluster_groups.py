@@ -77,7 +77,7 @@ class ClusterGroup(ApiModel):
     nca_id: str
     """The account that owns the group."""
     authorized_nca_ids: list[str]
-    """The accounts that are allowed to use at least one of the group's clusters."""
+    """The accounts that at least one of the group's clusters is offered to, or `*` for all."""
     gpus: list[GpuOffer]
     """The GPU types that the group's clusters offer."""
     clusters: list[ClusterGroupMember]

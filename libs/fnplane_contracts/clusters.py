@@ -24,7 +24,10 @@ class ClusterAccessUpdate(ApiModel):
     """A change to the accounts that are authorized to use a cluster."""
 
     authorized_nca_ids: list[AccountOrAll] = Field(alias="authorizedNCAIds")
-    """The accounts that may use the cluster, or `*` for all. It replaces the current list."""
+    """The accounts to offer the cluster to, or `*` for all. It replaces the current list.
+
+    An account can use the cluster once it has accepted the offer, or an admin has approved it.
+    """
 
 
 class ClusterUpdate(ApiModel):
@@ -35,7 +38,10 @@ class ClusterUpdate(ApiModel):
     cluster_description: Annotated[str, Field(max_length=256)] | None = None
     """A description of the cluster."""
     authorized_nca_ids: list[AccountOrAll] = Field(default_factory=list, alias="authorizedNCAIds")
-    """The accounts that may use the cluster, or `*` for all."""
+    """The accounts to offer the cluster to, or `*` for all.
+
+    An account can use the cluster once it has accepted the offer, or an admin has approved it.
+    """
     cloud_provider: Literal["ON-PREM", "DGX-CLOUD", "AWS", "OCI", "AZURE", "GDN", "GFN", "GCP", "NCP"]
     """Where the cluster is hosted."""
     region: Annotated[Label, AfterValidator(str.lower)]
@@ -79,7 +85,10 @@ class ClusterView(ApiModel):
     nca_id: str
     """The account that owns the cluster."""
     authorized_nca_ids: list[str] = Field(alias="authorizedNCAIds")
-    """The accounts that are authorized to use the cluster, or `*` for all."""
+    """The accounts that the cluster is offered to, or `*` for all.
+
+    An account can use the cluster once it has accepted the offer, or an admin has approved it.
+    """
     pending_nca_ids: list[str] = Field(default_factory=list, alias="pendingNCAIds")
     """The accounts that the cluster's owner has offered the cluster to, but that cannot use it at present.
 

@@ -92,16 +92,20 @@ class WorkloadView(ApiModel):
     instances: list[InstanceView]
     """The instances that have not ended."""
     failure: Failure | None = None
-    """Why fewer instances are running than the desired number.
+    """Why one of the desired instances has failed, or cannot be placed on a cluster.
 
-    It is absent if no instance is missing, or if the missing ones are only still starting.
+    A failure can still be reported while the instance's replacement is starting.
     """
     all_failed: bool = False
-    """Whether every wanted instance has failed to start, or has no cluster to start on."""
+    """Whether every wanted instance has failed to start, or no cluster could run the instances.
+
+    Waiting for free GPUs does not count. For a task, this is true only if its instance has ended or is being stopped,
+    and has not completed.
+    """
     stalled: bool = False
     """Whether the workload needs instances, but has none running or starting, and cannot start one right now."""
     blocked: int = 0
-    """How many of the desired instances either keep failing to start, or cannot be placed on any cluster."""
+    """How many of the desired instances are being retried after a failure, or cannot be placed on any cluster."""
     steady_seconds: float | None = None
     """The seconds since `wanted` (the desired instance count) last changed. Absent if it never has.
 
@@ -110,7 +114,7 @@ class WorkloadView(ApiModel):
     removed: bool = False
     """Whether `icms` has been told to remove this workload, and so to stop all of its instances."""
     completed: bool = False
-    """Whether this workload runs a task, and the task's program exited with code 0.
+    """Whether this workload runs a task, and the task's program exited with code 0 without being told to stop.
 
     If a task ends in any other way, this field stays false and `allFailed` is true instead.
     """
@@ -191,8 +195,8 @@ class VersionFingerprints(ApiModel):
     marks: dict[UUID, int]
     """A checksum of each function version's state, by version id.
 
-    The checksum changes when the version's desired state or its instances change. A caller compares it with an earlier
-    value to detect a change.
+    The checksum changes when the version's desired state changes, when an instance takes or releases GPUs, and when an
+    instance's cluster changes state. A caller compares it with an earlier value to detect a change.
     """
 
 

@@ -63,7 +63,7 @@ class RateLimit(ExtensibleModel):
     sync_check: bool = False
     """Accepted for compatibility with NVCF, and ignored.
 
-    fnplane always checks the limits before it admits a call, so a limit is never exceeded.
+    fnplane always checks the limits before it admits a call.
     """
 
     @model_validator(mode="after")

@@ -85,7 +85,7 @@ class Route(ApiModel):
     llm: LlmRouting | None = None
     """The LLM settings, for an LLM function."""
     parties: frozenset[str] = frozenset()
-    """The accounts that the version is shared with, or `*` for all."""
+    """The accounts that the version is shared with, or `*` for all. It is empty in a list of LLM routes."""
     weight: int | None = None
     """This version's share, in percent, of the calls that name only the function and no version.
 

@@ -30,8 +30,9 @@ class Service(NamedTuple):
     optional_peers: tuple[str, ...] = ()
     """The other services that this service needs only for certain features.
 
-    Those features are external identity providers' tokens, the audit log, usage reports and Helm charts. If the URL of
-    one of these services is unusable, only the requests that need that service fail.
+    Those features include external identity providers' tokens, the audit log, usage reports, Helm charts and the
+    deletion of accounts. If the URL of one of these services is unusable, only the requests that need that service
+    fail.
     """
     scopes: tuple[Scope, ...] = ()
     """The scopes of the token that this service uses to call other services."""

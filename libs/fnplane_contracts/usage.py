@@ -42,13 +42,13 @@ class UsagePeriod(ApiModel):
     Calls are recorded under this number, so that an account's usage excludes the calls of earlier accounts with its id.
     """
     since: AwareDatetime | None = None
-    """When this account took over its id from a deleted account. It is absent if the id was never used before.
+    """When the previous account with this id was deleted. It is absent if the id was never used before.
 
     An instance that was placed on a cluster before this time belonged to the deleted account, so its GPU time is left
     out.
     """
     until: AwareDatetime | None = None
-    """When the account whose usage is requested was deleted. Absent if the account still exists."""
+    """When the account whose usage is requested was deleted. Absent if it is the latest account with the id."""
 
     @model_validator(mode="after")
     def _check_length(self) -> Self:

@@ -123,7 +123,7 @@ class Stickiness(ExtensibleModel):
 
     A rule is triggered by utilisation above or below a given percentage. With stickiness, utilisation must have been
     past that percentage for at least the duration `threshold`, within the most recent period of length `size`. An
-    example is 5 of the last 10 minutes.
+    example is 5 of the last 10 minutes. Both durations are rounded down to whole minutes.
     """
 
     size: Annotated[Duration, Field(gt=timedelta(0), le=timedelta(hours=1))]
@@ -224,7 +224,7 @@ class Failure(ExtensibleModel):
     lacks_room: bool = False
     """Whether the start failed because no single node has room for the instance, although the cluster has enough GPUs.
 
-    Such a start is retried.
+    Such a start is retried for a function, but not for a task.
     """
 
     def __str__(self) -> str:

@@ -136,7 +136,10 @@ class FunctionDefinition(Program):
     helm_chart_service_name: Annotated[str, Field(pattern=r"^[a-z]([a-z0-9-]*[a-z0-9])?$", max_length=63)] | None = None
     """The name of the chart's Service that receives calls. It is required with `helmChart`."""
     health: FunctionHealth | None = None
-    """The health check. By default, `GET /v2/health/ready` must return 200 within 10 seconds."""
+    """The health check. By default, `GET /v2/health/ready` must return 200 within 10 seconds.
+
+    For a gRPC function, the default is a gRPC health check instead.
+    """
     models: list[FunctionModel] | None = None
     """The models to download for each instance, or the models that an LLM function serves."""
     resources: list[FunctionResource] | None = None

@@ -76,7 +76,8 @@ class AccountCleaner:
         """Tell the `apikeys` service whether the account is deleted, and how many earlier accounts had its id.
 
         `apikeys` then revokes the API keys of the deleted accounts with this id, and accepts only the current account's
-        keys.
+        keys. Nothing is sent if no account with this id was ever deleted, or if this process has already sent the same
+        state.
         """
         state = AccountState(serial=account.gpu_limit_serial, generation=account.generation, deleted=account.is_closed)
         if not (account.is_closed or account.deletions) or self._synced_serials.get(account.id) == state.serial:

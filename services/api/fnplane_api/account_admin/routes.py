@@ -83,7 +83,8 @@ async def delete_account(id: NcaId, service: AccountServiceDep) -> None:
 async def associate_client(id: NcaId, body: ClientAssociation, service: AccountServiceDep) -> AccountResponse:
     """Let a client (an identity at an external identity provider) act for the account.
 
-    The client id is the subject of that provider's tokens. Every token with this subject then acts for the account.
+    The client id is the subject of that provider's tokens. Tokens with this subject then act for the account, if their
+    issuer has `"clients": true` in `FNPLANE_TRUSTED_ISSUERS`. Otherwise they are refused.
     """
     await service.associate(id, body.admin_client_id)
     return await _account_response(service, await service.accounts.get(id))

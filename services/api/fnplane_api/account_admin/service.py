@@ -161,8 +161,8 @@ class AccountService:
     async def _detach_client(self, client_id: str) -> None:
         """Remove a client (the subject of an external identity provider's tokens) from its account.
 
-        The client's record is kept with an empty account, so that its tokens act for no account. Without a record, they
-        would act for the default account.
+        The client's record is kept with an empty account, so that its tokens act for no account. Without a record, the
+        settings of the tokens' issuer would choose an account for them, which may be the default account.
         """
         await self.accounts.clients.update((PARTITION, client_id), lambda _: AccountClient(id=client_id, account=""))
         CLIENTS_CHANGED.send(self.bus, "all")

@@ -43,9 +43,9 @@ class Account(Record):
     gpu_limit_serial: int = 0
     """A counter that orders the messages about this account, so that their receivers can ignore outdated ones.
 
-    It increases with each change of the account's GPU limit, which is sent to the `icms` service. It also increases
-    when the account is deleted, and with every later change to this record. The `apikeys` service is told about those
-    changes, with the same counter.
+    It increases when an admin sets the account's GPU limit, which is sent to the `icms` service, or deletes the
+    account. After that, it increases with every change that an admin makes, including creating a new account with the
+    id. The `apikeys` service is told about deletions and reuses of the id, with the same counter.
     """
     gpu_limit_told: int = 0
     """The serial number of the last GPU limit that the `icms` service is known to have received.
@@ -92,7 +92,8 @@ class AccountClient(Record):
     account: str
     """The id of the client's account, or an empty string once the client has been removed from that account.
 
-    The record is kept after the removal. Without a record, the client's tokens would act for the default account.
+    The record is kept after the removal. Without a record, the settings of the tokens' issuer would choose an account
+    for the client's tokens, which may be the default account.
     """
 
 

@@ -74,7 +74,10 @@ class FunctionView(FunctionDefinition):
     secrets: list[str] | None = None
     """The names of the version's secrets. Their values are never returned."""
     active_instances: list[ActiveInstance] | None = None
-    """The version's instances. They are included when a single version is requested, but not in lists."""
+    """The version's instances.
+
+    They are included only when a caller with the scope `list_functions_details` gets a single version.
+    """
 
     @classmethod
     def of(

@@ -20,7 +20,8 @@ from fnplane_core.identity import Principal
 class FunctionService:
     """The operations on function versions.
 
-    A credential can be restricted to some functions or versions, and these operations enforce that restriction.
+    A credential can be restricted to some functions or versions. The operations that take a `caller` enforce that
+    restriction.
     """
 
     def __init__(

@@ -17,7 +17,7 @@ class UsageQuery(ApiModel):
     start: UtcTime | None = Field(None, alias="from")
     """The start of the period, in UTC unless it has an offset.
 
-    By default, the start of the month that contains `end`.
+    By default, the start of the period's last month.
     """
     end: UtcTime | None = Field(None, alias="to")
     """The end of the period, in UTC unless it has an offset. By default, now."""

@@ -34,7 +34,7 @@ class Deployment(ExtensibleModel):
     failure: str | None = None
     """Why every instance is failing to start, or None if that is not the case.
 
-    While this is set, calls fail at once instead of waiting for an instance.
+    While this is set and no instance is connected, calls fail at once instead of waiting for an instance.
     """
 
     def with_warm_until(self, until: datetime | None) -> "Deployment":
