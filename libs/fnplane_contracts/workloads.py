@@ -39,7 +39,7 @@ def registry_of(image: str) -> str:
     has a dot, a colon or an upper-case letter. Otherwise the registry is Docker Hub.
     """
     first, slash, _ = image.partition("/")
-    is_host = slash and ("." in first or ":" in first or first == "localhost" or not first.islower())
+    is_host = slash and ("." in first or ":" in first or first == "localhost" or first != first.lower())
     return canonical_registry(first) if is_host else _DOCKER_HUB[0]
 
 

@@ -111,6 +111,7 @@ async def test_sweep_makes_ess_consistent_after_cancelled_requests(api, seed):
         ("registry.hub.docker.com/a/b", "docker.io"),
         ("Registry.Example:5000/a@sha256:00", HOST),
         ("localhost/a", "localhost"),
+        ("12345/app", "docker.io"),
     ],
 )
 def test_an_image_reads_the_credentials_of_its_registry_alone(image, host):
