@@ -12,7 +12,7 @@ up: $(VENV)/.runtime
 	exec $(BIN)/fnplane up --demo $(ARGS)
 
 test: lint
-	$(BIN)/pytest -n 4 -m "not real and not slow"
+	$(BIN)/pytest -n 4 --dist worksteal -m "not real and not slow"
 
 # Installs the servers, engines and tools on first use, for which it needs root, JDK 17, mvn, go and micromamba.
 # Each of the three long groups in tests/conftest.py gets a worker, and the fourth worker starts on the other tests.
