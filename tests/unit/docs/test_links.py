@@ -1,4 +1,4 @@
-"""Checks that Markdown links resolve, and that the pages which other files name exist."""
+"""Checks that Markdown links resolve, and that every documentation page mentioned in another file exists."""
 
 import os
 import re

@@ -52,7 +52,7 @@ def namespace_manifest(plan: InstancePlan) -> Manifest:
 
 
 def namespaced_metadata(owner: Namespace, name: str) -> Manifest:
-    """Return the metadata of an object inside the chart's namespace."""
+    """Build the name, namespace and labels for a new Kubernetes object in `owner`, the chart's namespace."""
     return object_metadata(name, namespace=owner.metadata.name)
 
 
