@@ -48,16 +48,16 @@ class ForkedProcess:
 
     def __init__(self, arguments, waiter):
         self.args = arguments
-        self.pid = int(waiter.recv(32))
+        # A bare descriptor, because the garbage collector may finalize a socket object first, and warn that it is open.
+        self._waiter = waiter.detach()
+        self.pid = int(os.read(self._waiter, 32))
         self.returncode = None
-        self._waiter = waiter
         self._lock = threading.Lock()
 
     def poll(self):
         with self._lock:
             if self.returncode is None and self._has_exited(0):
-                self.returncode = int(self._waiter.recv(32))
-                self._waiter.shutdown(socket.SHUT_RDWR)
+                self.returncode = int(os.read(self._waiter, 32))
             return self.returncode
 
     def wait(self, timeout=None):
@@ -81,7 +81,7 @@ class ForkedProcess:
         return bool(poller.poll(None if timeout is None else timeout * 1000))
 
     def __del__(self):
-        self._waiter.close()
+        os.close(self._waiter)
 
 
 class ForkServer:
