@@ -22,6 +22,8 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
+from fnplane_contracts.services import CORE_SERVICES
+
 _CLONE_NEWNET = 0x40000000
 _MAX_REQUEST_BYTES = 1 << 20
 _PRELOADED = (
@@ -35,10 +37,7 @@ _PRELOADED = (
     "fnplane_launcher.cluster.agent",
     "fnplane_launcher.control_plane.serve",
     "fnplane_launcher.control_plane.up",
-    *(
-        f"fnplane_{name}.app"
-        for name in ("api", "apikeys", "autoscaler", "ess", "icms", "invocation", "reval", "tasks")
-    ),
+    *(f"fnplane_{name}.app" for name in CORE_SERVICES),
     "fnplane_ui.app",
 )
 

@@ -11,7 +11,7 @@ from uuid import uuid4
 
 import pytest
 
-from fnplane_relay.worker.results import MAX_INLINE_BYTES
+from fnplane_relay.protocol.frames import MAX_INLINE_BYTES
 from tests.support.plane import bearer, ok, refused
 from tests.support.polling import (
     accepted,

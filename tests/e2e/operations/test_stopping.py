@@ -12,7 +12,7 @@ import pytest
 from h2.connection import H2Connection
 from h2.events import ConnectionTerminated
 
-from fnplane_relay.worker.results import MAX_INLINE_BYTES
+from fnplane_relay.protocol.frames import MAX_INLINE_BYTES
 from tests.support.commands import Up
 from tests.support.distributed_stack import status_of
 from tests.support.grpc_helpers import GrpcClient, grpc_url, http2_reads, rpc_error
