@@ -2,12 +2,12 @@
 
 import secrets
 import shlex
-from contextlib import ExitStack
 
 import httpx2 as httpx
 
 from fnplane_launcher import catalog
 from tests.support.commands import Daemon, fnplane, kill_all_in
+from tests.support.managed import ManagedStack
 from tests.support.plane import Plane
 from tests.support.servers import NatsServer, free_port
 from tests.support.servers.nats import NatsMember
@@ -22,7 +22,7 @@ def status_of(url):
         return None
 
 
-class DistributedStack(ExitStack):
+class DistributedStack(ManagedStack):
     """A context manager that runs every service as separate processes.
 
     The constructor generates the secrets and chooses the ports, but starts no server, so a test can still change a
@@ -58,16 +58,8 @@ class DistributedStack(ExitStack):
         self.replicas = {service: [self._replica(service, port) for port in ports[service]] for service in ports}
         self.url = self.replicas["gateway"][0].url
 
-    def __enter__(self):
-        with ExitStack() as undo:
-            undo.callback(self.close)
-            self.callback(kill_all_in, self.directory)
-            self._start()
-            self._add_hosts()
-            undo.pop_all()
-        return self
-
     def _start(self):
+        self.callback(kill_all_in, self.directory)
         # Start the services in reverse dependency order, and before NATS, because they must tolerate any start order.
         for daemon in reversed(self.daemons):
             self.callback(daemon.start().kill)
@@ -75,6 +67,7 @@ class DistributedStack(ExitStack):
             self.enter_context(bus)
         self.until_ready()
         self.plane = self.connect(self.url)
+        self._add_hosts()
 
     def _add_hosts(self):
         self.agent = self.add_host("local", "--fake-gpus", "H100=4,L40S=1")

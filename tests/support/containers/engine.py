@@ -8,12 +8,13 @@ import json
 import os
 import subprocess
 import tempfile
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
 from tests.support.commands import environment
+from tests.support.managed import ManagedStack
 from tests.support.network import NamespaceHost
 from tests.support.servers.programs import install_debian_packages
 from tests.support.waiting import DEADLINE, until
@@ -30,7 +31,7 @@ _UNSHARE = ["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-pr
 _COMMAND_SECONDS = 900
 
 
-class DockerEngine(ExitStack):
+class DockerEngine(ManagedStack):
     """A Docker daemon for one set of tests, isolated from any Docker that the machine already runs.
 
     The constructor only installs missing Debian packages. A `with` block starts the daemon in a new network namespace,
@@ -48,14 +49,7 @@ class DockerEngine(ExitStack):
         install_debian_packages(self.packages)
         self._registries = registries
 
-    def __enter__(self):
-        with ExitStack() as undo:
-            undo.callback(self.close)
-            self._enter()
-            undo.pop_all()
-        return self
-
-    def _enter(self):
+    def _start(self):
         self.host = self.enter_context(closing(NamespaceHost()))
         self.directory = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="fnplane-engine-")))
         self.url = f"unix://{self.directory}/engine.sock"
@@ -186,9 +180,9 @@ class PodmanEngine(DockerEngine):
         finally:
             path.unlink()
 
-    def __enter__(self):
+    def _start(self):
         self.callback(_remove_cgroups, "libpod_parent")
-        return super().__enter__()
+        super()._start()
 
 
 def checked_output(result):

@@ -4,13 +4,14 @@ import json
 import os
 import subprocess
 import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 from filelock import FileLock
 
 from tests.support.commands import environment
+from tests.support.managed import ManagedStack
 from tests.support.servers.programs import conda_environment, install_debian_packages
 from tests.support.waiting import DEADLINE, until
 
@@ -40,7 +41,7 @@ def install_kubernetes():
     return conda_environment(f"kubernetes-{VERSION}", *packages, "etcd") / "bin"
 
 
-class KubernetesCluster(ExitStack):
+class KubernetesCluster(ManagedStack):
     """A one-node cluster that runs for the duration of a `with` block.
 
     `images` are pairs of an image and its names, loaded before the node starts. One must be named `PAUSE_IMAGE`.
@@ -53,13 +54,6 @@ class KubernetesCluster(ExitStack):
         self._images = images
         self._pod_memory = pod_memory
         self._kubelet = kubelet or {}
-
-    def __enter__(self):
-        with ExitStack() as undo:
-            undo.callback(self.close)
-            self._start()
-            undo.pop_all()
-        return self
 
     def _start(self):
         self.directory = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="fnplane-kubernetes-")))

@@ -5,7 +5,7 @@ The cluster connects out to the control plane, and the control plane never conne
 
 import json
 import shlex
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 
 from tests.support import waiting
@@ -14,6 +14,7 @@ from tests.support.containers.registry import Registry
 from tests.support.containers.stand_in import stand_in_image
 from tests.support.kubernetes import images
 from tests.support.kubernetes.cluster import PAUSE_IMAGE, KubernetesCluster, install_kubernetes
+from tests.support.managed import ManagedStack
 from tests.support.network import NamespaceHost, ip
 from tests.support.plane import ok
 from tests.support.reval.charts import helm_program, helm_settings
@@ -35,7 +36,7 @@ BACKEND = ("nvcfbackend", CLUSTER_NAME)
 until = partial(waiting.until, within=2 * waiting.DEADLINE, every=0.3)
 
 
-class KubernetesRig(ExitStack):
+class KubernetesRig(ManagedStack):
     """A control plane, a Kubernetes cluster, and registries for images and charts.
 
     The constructor starts nothing. A `with` block starts every part, but the cluster is not registered and has no
@@ -47,13 +48,6 @@ class KubernetesRig(ExitStack):
     def __init__(self, directory):
         super().__init__()
         self.directory = directory
-
-    def __enter__(self):
-        with ExitStack() as undo:
-            undo.callback(self.close)
-            self._start()
-            undo.pop_all()
-        return self
 
     def _start(self):
         install_kubernetes()

@@ -12,7 +12,7 @@ import ssl
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from tests.support.commands import environment
@@ -20,6 +20,7 @@ from tests.support.helm.cli import HELM_VERSIONS, install_helm
 from tests.support.kubernetes import dns, images
 from tests.support.kubernetes.cluster import NODE_ADDRESS, PAUSE_IMAGE, KubernetesCluster, install_kubernetes
 from tests.support.kubernetes.rig import CLUSTER_NAME, IMAGE, NEXT_IMAGE
+from tests.support.managed import ManagedStack
 from tests.support.network import NamespaceHost
 from tests.support.plane import Plane
 from tests.support.servers.programs import install_debian_packages
@@ -49,7 +50,7 @@ VALUES = {
 VALUES["nats"]["service"] = {"type": "NodePort", "nodePort": NATS_PORT}
 
 
-class HelmStack(ExitStack):
+class HelmStack(ManagedStack):
     """A Kubernetes cluster on which a test can install the charts as `make k3d-up` installs them.
 
     The constructor starts nothing. A `with` block starts the cluster, with DNS and volumes but no chart. `bring_up()`
@@ -62,13 +63,6 @@ class HelmStack(ExitStack):
         super().__init__()
         self.directory = directory
         self._more_images = more_images
-
-    def __enter__(self):
-        with ExitStack() as undo:
-            undo.callback(self.close)
-            self._start()
-            undo.pop_all()
-        return self
 
     def _start(self):
         install_kubernetes()
