@@ -6,12 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import permutations
-from typing import Annotated
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from pydantic import Field
-
-from fnplane_contracts.base import Duration, ExtensibleModel
+from fnplane_contracts.base import ExtensibleModel
 from fnplane_contracts.enums import CaseInsensitiveEnum
 
 MAX_ARTIFACTS = 32
@@ -28,9 +25,6 @@ _OPTIONS_BY_SCHEME = {
     "https": ("sha256", "unpack"),
     "s3": ("endpoint", "region", "include", "exclude", "sha256", "unpack"),
 }
-
-
-IdleTimeout = Annotated[Duration, Field(ge=timedelta(seconds=1))]
 
 
 def sweep_seconds(idle_timeout: timedelta) -> float:

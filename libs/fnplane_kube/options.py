@@ -9,11 +9,11 @@ from uuid import UUID
 from lightkube.utils.quantity import parse_quantity
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, WithJsonSchema, model_validator
 
-from fnplane_contracts.artifacts import IDLE_TIMEOUT, MAX_MODEL_BYTES, IdleTimeout
+from fnplane_contracts.artifacts import IDLE_TIMEOUT, MAX_MODEL_BYTES
 from fnplane_contracts.base import Duration
 from fnplane_contracts.charts import ChartPolicy, ChartPolicyName, ExtraTypes
 from fnplane_contracts.cluster_options import StrictOptions
-from fnplane_contracts.workloads import Isolation, VolumeName
+from fnplane_contracts.workloads import Isolation, Timeout, VolumeName
 
 AccessMode = Literal["ReadWriteOnce", "ReadOnlyMany", "ReadWriteMany"]
 
@@ -48,7 +48,7 @@ class ModelCacheOptions(StrictOptions):
     """The access modes that volumes support, by storage provisioner. Entries override fnplane's built-in list."""
     size: Annotated[str, Field(pattern=r"^[1-9]\d*[MGTP]i?$")] = "1Ti"
     """The size of the cache's volume, as a Kubernetes quantity."""
-    idle_timeout: IdleTimeout = IDLE_TIMEOUT
+    idle_timeout: Timeout = IDLE_TIMEOUT
     """How long an unused model stays in the cache, as an ISO 8601 duration."""
     max_model_bytes: PositiveInt = MAX_MODEL_BYTES
     """The maximum size of one model, in bytes. It also applies when the cache is off."""

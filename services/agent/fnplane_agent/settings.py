@@ -10,9 +10,10 @@ from pydantic_settings import NoDecode
 
 from fnplane_agent.gpus import CPU
 from fnplane_contracts.agents import MaintenanceMode
-from fnplane_contracts.artifacts import IDLE_TIMEOUT, MAX_MODEL_BYTES, IdleTimeout
+from fnplane_contracts.artifacts import IDLE_TIMEOUT, MAX_MODEL_BYTES
 from fnplane_contracts.base import Duration
 from fnplane_contracts.cluster_options import Maintenance, Volumes
+from fnplane_contracts.workloads import Timeout
 from fnplane_core.net.egress import AllowedHosts, EgressGuard
 from fnplane_core.service import ServiceSettings
 from fnplane_core.settings import Settings, split_commas
@@ -102,5 +103,5 @@ class HostAgentSettings(AgentSettings):
 
     Host and link-local addresses are blocked unless explicitly allowed.
     """
-    model_idle_timeout: IdleTimeout = IDLE_TIMEOUT
+    model_idle_timeout: Timeout = IDLE_TIMEOUT
     """How long a model or resource may go unused before it is evicted from the host's cache."""
