@@ -27,21 +27,24 @@ http {
 
 
 def _nginx_command(directory: Path, http_block: str) -> list[str]:
-    """Write an nginx configuration into `directory`, and return a command that serves it on $PORT."""
+    """Create `directory` with an nginx configuration in it, and return a command that runs nginx on $PORT.
+
+    The command must be run in `directory`.
+    """
     directory.mkdir()
     (directory / "template").write_text(_NGINX_CONFIG % http_block)
     return ["sh", "-c", 'sed "s/@/$0/" template > nginx.conf && exec nginx -p . -c nginx.conf -e stderr', "$PORT"]
 
 
 def static_kib_command(directory: Path) -> list[str]:
-    """Return the command of a server that responds to every request with a fixed 1 KiB body."""
+    """Create `directory`, and return a command to run there that answers every request with a fixed 1 KiB body."""
     return _nginx_command(directory, f"server {{ listen 127.0.0.1:@ backlog=4096; return 200 {'x' * 1024}; }}")
 
 
 def static_chat_command(directory: Path) -> list[str]:
-    """Return the command of a server that responds with a fixed, streamed chat completion of about 1 KiB.
+    """Create `directory`, and return a command to run there that serves a fixed, streamed chat completion.
 
-    The stream's events are a role, two pieces of text, the token usage and `[DONE]`.
+    The response is about 1 KiB. Its events are a role, two pieces of text, the token usage and `[DONE]`.
     """
     common_fields = {"id": "chat-1", "object": "chat.completion.chunk", "created": 1, "model": "m"}
     deltas = [{"role": "assistant"}, {"content": "x" * 150}, {"content": "x" * 150}]
@@ -57,7 +60,7 @@ def static_chat_command(directory: Path) -> list[str]:
 
 
 def proxy_command(directory: Path, port: int) -> list[str]:
-    """Return the command of an nginx reverse proxy to a local port."""
+    """Create `directory`, and return a command to run there that starts an nginx reverse proxy to local `port`."""
     upstream = f"upstream backend {{ server 127.0.0.1:{port}; keepalive 128; keepalive_requests 100000000; }}"
     directives = 'proxy_pass http://backend; proxy_http_version 1.1; proxy_set_header Connection "";'
     return _nginx_command(
@@ -66,7 +69,7 @@ def proxy_command(directory: Path, port: int) -> list[str]:
 
 
 def streams_command(directory: Path) -> list[str]:
-    """Return the command that runs this module as the streaming server."""
+    """Create `directory`, and return the command that runs this module as the streaming server."""
     directory.mkdir()
     return [sys.executable, __file__]
 

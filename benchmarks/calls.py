@@ -101,9 +101,9 @@ def requests(harness: Harness, control_planes: list[BenchmarkedControlPlane]) ->
 
 
 def llm(harness: Harness, control_planes: list[BenchmarkedControlPlane]) -> None:
-    """Compare the cost of a call through fnplane's OpenAI-compatible routes with that of a plain HTTP call.
+    """Compare the throughput and CPU time of chat calls through the LLM frontend and the plain HTTP frontend.
 
-    Both send the same request to the same kind of function.
+    Both frontends get the same prompt, and call the same kind of function. The results are printed as a table.
     """
     targets, rows = {}, []
     all_features = {"routingMethod": "prefix-aware", "tokenRateLimit": f"{10**12}-S"}
@@ -186,7 +186,10 @@ def cold(harness: Harness, control_planes: list[BenchmarkedControlPlane]) -> Non
 
 
 def peak_memory_growth(target: Target, *, upload: bool) -> float:
-    """Return the peak growth, in MiB, of the control plane's total resident memory during a 1 GiB transfer."""
+    """Send or receive 1 GiB through `target`, and return the peak growth in memory use, in MiB.
+
+    The memory is the total resident memory of `target.proxy_processes`.
+    """
 
     def resident() -> int:
         return sum(process.memory_info().rss for process in target.proxy_processes)

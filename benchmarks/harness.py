@@ -72,7 +72,10 @@ class Harness(ExitStack):
         raise RuntimeError(f"{shlex.join(command)} did not start")
 
     def run_wrk(self, target: Target, connections: int, seconds: int, *, post: bool = True) -> LoadResult:
-        """Load a target with wrk. Raise RuntimeError if any request fails."""
+        """Run a load test against `target` with wrk, and return the measurements.
+
+        Raise RuntimeError if any request fails, or if none completes.
+        """
         script = self.directory / "wrk.lua"
         script.write_text(_WRK_SCRIPT % (json.dumps(post), target.body))
         command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}", "--timeout", "60", "-s", str(script), target.url]

@@ -77,7 +77,10 @@ class Installation:
         return sum(self.process.cpu_times()[:2])
 
     def measure_round(self) -> dict[str, float]:
-        """Take each latency and CPU measurement once, and return them by their labels."""
+        """Run one round of the latency and CPU measurements, and return each value by its label in the table.
+
+        The round deploys three new functions, and leaves them deployed.
+        """
         times = [self._deploy_one() for _ in range(3)]
         register, deploy, place = map(statistics.median, zip(*times, strict=True))
         return {
@@ -106,9 +109,10 @@ class Installation:
         return register, deploy, (datetime.fromisoformat(event["time"]) - requested_at).total_seconds() * 1000
 
     def check(self) -> None:
-        """Assert that the control plane runs every expected instance and has had no errors.
+        """Assert that the clusters have a GPU allocated for every expected instance, and that there were no errors.
 
-        A control plane that had skipped work would make the measurements meaningless.
+        Call this after all the rounds, because the expected number includes the instances that `measure_round` adds. If
+        the control plane had skipped work, the measurements would be meaningless.
         """
         clusters = ok(self.plane.http.get("/v1/accounts/lab/clusters"))
         running = sum(

@@ -35,7 +35,7 @@ SCALE_TO_ZERO = {"minInstances": 0, "scaleToZeroAfter": "PT1S", "drainTimeout": 
 
 
 class ResourceUsage(NamedTuple):
-    """The memory, tasks, file descriptors, threads and child processes that `fnplane up` has at one moment."""
+    """The memory, asyncio tasks, file descriptors, threads and child processes of `fnplane up` at one moment."""
 
     mib: float
     """Resident memory in MiB, not counting memory-mapped files.
@@ -77,7 +77,7 @@ def register(control_plane: Plane, name: str) -> Function:
 def cycle_from_zero(function: Function) -> int:
     """Call a function that has no running instance, and wait until it has scaled back to zero instances.
 
-    Return the number of instances that were started.
+    Always return 1, the number of instances started, for `repeat_until` to add up.
     """
     ok(function.call("/"))
     until(lambda: not function.instances(), every=0.2)

@@ -157,9 +157,9 @@ def _deployed_function_records(
 
 
 class FakeAgents:
-    """Fake cluster agents, which report every instance as started or stopped at once, without running any.
+    """Fake cluster agents. Told to start or stop an instance, they immediately report success and run nothing.
 
-    They run only inside `with agents.running(url)`, and they ask for work only while `polling` is true.
+    The agents run only inside `with agents.running(url)`, and they ask for work only while `polling` is true.
 
     They send heartbeats and poll the control plane for work as often as real agents do, and through the same code.
     """

@@ -35,9 +35,10 @@ def private_bucket_artifacts(plane, origin):
 
 
 def check_container_artifacts(rig, origin, fields, placement, task_image):
-    """Check that two instances and a task share one download of the artifacts, and that it is mounted read-only.
+    """Check that two instances and a task share one download of their models and resources.
 
-    `task_image` is a container image that runs Python.
+    Also check that a model is mounted read-only. `fields` is the result of `private_bucket_artifacts` for the fake
+    server `origin`. `task_image` is a container image that runs Python.
     """
     function = rig.function(**fields).deploy(**placement)
 

@@ -7,7 +7,10 @@ from tests.support.plane import bearer, ok
 
 
 def worker_credentials(plane, identity, function):
-    """Return a bus address and a NATS token for a worker of the function's first instance."""
+    """Return a `WorkerAddress` and a NATS token for a worker of the function's first instance.
+
+    The address identifies the worker in bus subjects. `identity` holds the id and key of the instance's cluster.
+    """
     instance = function.instances()[0]["instanceId"]
     path = f"/v1/agent/clusters/{identity.cluster_id}/instances/{instance}/assertions/bus"
     granted = plane.anonymous.post(path, headers=bearer(sign_host_token(identity.key, identity.cluster_id)))

@@ -4,7 +4,7 @@ from fnplane_contracts.errors import Unavailable
 
 
 def bus_error(bus):
-    """Return the error that the bus's health check raises, or an empty string if the bus is healthy."""
+    """Return the message of the error that the bus's health check raises, or "" if the bus is healthy."""
     try:
         bus.check()
     except Unavailable as error:

@@ -20,9 +20,12 @@ _fork_servers = []
 
 
 def environment(**settings):
-    """Return the environment for a child process: this process's, without the developer's own fnplane settings.
+    """Return the environment for a child process: a copy of this process's environment, plus `settings`.
 
     Each lower-case keyword becomes an `FNPLANE_` variable. Upper-case keywords are set as they are.
+
+    The copy omits the developer's own `FNPLANE_` and `VAULT_` variables. It also sets `DOCKER_HOST` to a socket that
+    does not exist, so that the child cannot reach the developer's Docker engine.
     """
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("FNPLANE_", "VAULT_"))}
     inherited["DOCKER_HOST"] = "unix:///nonexistent"  # No test may touch the developer's own Docker engine.
@@ -33,7 +36,11 @@ def environment(**settings):
 
 @contextmanager
 def forking_server_commands():
-    """Start the server commands from a fork server during the block, which saves the time of their imports."""
+    """Within the block, start `fnplane up`, `serve` and the other `_SERVER_COMMANDS` from a fork server.
+
+    A fork server has already imported the services, so the commands start faster. A command whose environment the fork
+    server cannot reproduce is still started as an ordinary subprocess.
+    """
     with closing(ForkServer(environment())) as server:
         _fork_servers.append(server)
         try:
@@ -43,7 +50,11 @@ def forking_server_commands():
 
 
 def _start(command, variables, directory, stdout, stderr):
-    """Start a process. It is forked if it is a server command that a fork server can start."""
+    """Start a command, and return its process.
+
+    A fork server starts it if it is one of `_SERVER_COMMANDS` and the server accepts its environment. Otherwise it is
+    an ordinary subprocess.
+    """
     program, arguments = command[: len(FNPLANE)], command[len(FNPLANE) :]
     if program == FNPLANE and arguments and arguments[0] in _SERVER_COMMANDS:
         for server in _fork_servers:
@@ -53,7 +64,10 @@ def _start(command, variables, directory, stdout, stderr):
 
 
 def fnplane(*arguments, **settings):
-    """Run an `fnplane` command to completion, and return the finished process with its output."""
+    """Run an `fnplane` command to completion, and return the finished process without checking its exit code.
+
+    The keyword arguments become environment variables, as described in `environment`.
+    """
     command = [*FNPLANE, *map(str, arguments)]
     with tempfile.NamedTemporaryFile() as stdout, tempfile.NamedTemporaryFile() as stderr:
         process = _start(command, environment(**settings), Path.cwd(), stdout, stderr)

@@ -28,7 +28,10 @@ def list_functions(plane, credential):
 
 
 def short_lived_key(plane, scope, seconds):
-    """Create an API key that expires after `seconds`. Return None if it expired before the request finished."""
+    """Create an API key that expires after `seconds`, and return its JSON with an added `headers` entry.
+
+    Those headers name the key's issuer and owner. Return None if the key expired before the request finished.
+    """
     expiry, headers = datetime.now(UTC) + timedelta(seconds=seconds), owner_headers()
     body = NEW_KEY | {"expires_at": expiry.isoformat(), "authorizations": policy(scope)}
     response = plane.http.post("/v1/keys", json=body, headers=headers)

@@ -3,8 +3,8 @@
 Importing them takes about two seconds of CPU time, and the tests start hundreds of such processes. A forked process
 runs the real command, with its own arguments, environment, directory, output and network namespace.
 
-The server forks a waiter for each request. The waiter forks the command, and sends its process id and later its exit
-code on the request's socket.
+For each request to start a command, the fork server forks an intermediate process, the waiter. The waiter forks the
+command. It then sends the command's process id, and later its exit code, to the test over a socket.
 """
 
 import ctypes
@@ -129,7 +129,11 @@ class ForkServer:
 
 
 def _serve(requests):
-    """Fork for each request until the tests close the socket. Only a command's process returns, with its request."""
+    """Fork a process for each request to start a command, and exit when the tests close the socket `requests`.
+
+    In the fork server itself, this function never returns. It returns only in each process that is to run a command,
+    and gives that process the request and its file descriptors.
+    """
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the waiters.
     while True:
         request, descriptors, *_ = socket.recv_fds(requests, _MAX_REQUEST_BYTES, 4)

@@ -90,9 +90,9 @@ class IcmsRig:
         )
 
     async def deploy(self, count, account="team", *, on=()):
-        """Deploy `count` instances, and return the ids of their version and workload.
+        """Deploy a new version with `count` instances, and return the ids of the version and its workload.
 
-        Instances that are placed on one of the clusters in `on` are also reported as running.
+        Every instance on the clusters in `on` is then reported as running, including those of earlier deployments.
         """
         wanted = workload_spec(count)
         ids = await self.put(wanted.changed(launch=wanted.launch.changed(account=account)))
@@ -111,7 +111,11 @@ class IcmsRig:
         return " ".join(sorted(f"{it.location}:{it.state}" for it in (await self.view(ids)).instances))
 
     async def pass_time(self, seconds, *heartbeating):
-        """Advance the clock in steps of ten seconds, during which only the given clusters send heartbeats."""
+        """Advance the clock by `seconds`, rounded down to whole steps of ten seconds.
+
+        After each step, the clusters in `heartbeating` send a heartbeat, and `icms` checks for clusters that have gone
+        silent.
+        """
         for _ in range(seconds // 10):
             self.now += timedelta(seconds=10)
             for cluster in heartbeating:

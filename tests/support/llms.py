@@ -39,7 +39,10 @@ def openai_client(plane, key=None):
 
 
 def openai_error(response, status, reason):
-    """Assert that a response is an OpenAI-style error with this status and `reason`, and return its body."""
+    """Assert that a response is an OpenAI-style error with this status, and that its message contains `reason`.
+
+    Return the parsed body.
+    """
     assert reason, "Name part of the reason. Without it, any error with this status would pass."
     assert response.status_code == status, f"{response.status_code}: {response.text}"
     body = response.json()
@@ -50,9 +53,10 @@ def openai_error(response, status, reason):
 
 
 def last_request(function):
-    """Return the last request that the model server received.
+    """Return the model server's journal entry for the last request that it received.
 
-    The result also has the parsed JSON under `body`, and the headers as a dictionary under `by_name`.
+    Two keys are added. `by_name` holds the headers as a dictionary. `body` holds the parsed request body, or False if
+    that is not a JSON object or is longer than the 10,000 bytes that the journal keeps.
     """
     request = function.journal("began")[-1]
     is_complete_json = request["raw"].startswith("{") and len(request["raw"]) == request["size"]

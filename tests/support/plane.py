@@ -86,7 +86,7 @@ class Plane:
     """A client of a running control plane. `http` sends an admin token, and `anonymous` sends no credential.
 
     The constructor requests that token, so the control plane must already be up. `close()` only closes the client.
-    `clear()` deletes the functions and tasks that were created through it.
+    `clear()` deletes the functions and tasks that were created with `register()`, `probe()` or `Task`.
     """
 
     def __init__(self, url, directory, *, bootstrap_secret=None, verify=None):
@@ -107,9 +107,10 @@ class Plane:
         self.threads.shutdown(cancel_futures=True)
 
     def clear(self):
-        """Delete the functions and tasks that were created through this client.
+        """Delete the functions and tasks that were created on this client with `register()`, `probe()` or `Task`.
 
-        Also delete those of the extra accounts that the test created with `Team`.
+        Also delete every function and task of the accounts that were created with `Team`. Anything else that a test
+        created with a direct HTTP request remains.
         """
         while self.teams:
             self.teams.pop().clear()

@@ -38,9 +38,10 @@ def start_pending_call(function, **options):
 
 
 def start_pending_upload(function, body):
-    """Start a call with a large body that asks not to wait for its result, and return the 202 response.
+    """Start a call with a large body, and return its 202 response.
 
-    Such a call times out if the upload takes more than 2 s, so each retry asks for a longer wait.
+    The first attempt asks not to wait for the result. It gets a 504 if the upload takes more than 2 s, so each retry
+    asks to wait 4 s longer than the attempt before it.
     """
     seconds = itertools.count(0, 4)
     return until_accepted(lambda: function.pexec(next(seconds), content=body))
@@ -70,7 +71,10 @@ def report_progress(function):
 
 
 def output_dir(function):
-    """Wait for a call to the test function's `report` action, and return the latest such call's output directory."""
+    """Return the output directory of the latest call to the test function's `report` action.
+
+    If there has been no such call yet, wait for the first one.
+    """
     return Path(until(lambda: function.journal("output"))[-1]["directory"])
 
 

@@ -32,7 +32,10 @@ class LossyBus(MemoryBus):
         return self.loses(subject, frame) or super().publish(subject, data, reply)
 
     def lose_one(self, kind, **fields):
-        """Drop the next frame that has this type and these field values."""
+        """Drop the next frame that has this type and these field values.
+
+        This replaces the `loses` callback, so it cancels any earlier rule for dropping frames.
+        """
 
         def loses(_, frame):
             lost = isinstance(frame, kind) and all(getattr(frame, name) == value for name, value in fields.items())
@@ -50,9 +53,9 @@ class RelayRig:
     `worker()` or `dispatcher()` starts one more, which runs until the block of `open_relay_rig` ends.
 
     A dispatcher sends a call over the bus, and a worker passes it to the function. The function responds to `GET
-    /<size>/<tag>` with `size` bytes, once the event `gate` is set. The tag identifies the call. `began` lists the tags
-    of the calls that reached the function. `closed` lists the tags of the calls whose connection closed before the
-    response.
+    /<size>/<tag>` with `size` bytes. The event `gate` is set at first, and a test can clear it to hold the responses
+    back. The tag identifies the call. `began` lists the tags of the calls that reached the function. `closed` lists the
+    tags of the calls whose connection closed before the response.
     """
 
     def __init__(self, stack, directory):

@@ -1,6 +1,7 @@
-"""Configures Hypothesis to try the same examples on every run.
+"""Provides the decorator `seeded`, which makes a Hypothesis test try the same examples on every run.
 
-`SEED=n` tries other examples, and `THOROUGH=n` tries n times as many.
+The environment variable `SEED=n` selects other examples. `THOROUGH=n` tries n times as many, in tests that get their
+number of examples from `examples()`.
 """
 
 import os

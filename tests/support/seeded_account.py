@@ -30,7 +30,10 @@ class ApiRoute:
 
     @property
     def is_admin_route(self):
-        """Whether this is a route through which an admin acts for an account, whose id is in the URL path."""
+        """Whether this is a route through which an admin acts for an account, whose id is in the URL path.
+
+        Routes with `/clients/` in their path are not counted.
+        """
         return "{ncaId}/" in self.template and "/clients/" not in self.template
 
     @property
@@ -170,7 +173,8 @@ class SeededAccount:
     def send(self, route, credential, *, account="lab", naming_owner=False):
         """Send a request to `route` that targets this account's resources, and return the response.
 
-        Raise `KeyError` if the route has a path parameter for which this class has no value.
+        `credential` is the bearer token to send, or None to send none. Raise `KeyError` if the route has a path
+        parameter for which this class has no value.
         """
         parameters = self.words | self.ids | dict.fromkeys(("ncaId", "nca_id", "account"), account)
         # The host name is not a local one, so open admin does not apply.

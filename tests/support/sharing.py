@@ -5,7 +5,7 @@ from tests.support.waiting import until
 
 
 def share(function, *accounts):
-    """Share every version of a function with these accounts."""
+    """Share every version of a function with these accounts, replacing the function's earlier list of accounts."""
     parties = {"authorizedParties": [{"ncaId": account} for account in accounts]}
     return ok(function.plane.http.post(f"/v2/nvcf/authorizations/functions/{function.id}", json=parties))["function"]
 

@@ -17,6 +17,6 @@ SCHEMA = Schema("tests", (Migration(1, adds=(Note,)),))
 
 
 def notes_on_disk(store):
-    """Return the numbers of the notes whose text appears anywhere in the store's raw files."""
+    """Return each number N for which the text `<note N>` appears anywhere in the store's raw files."""
     raw = b"".join(path.read_bytes() for path in store.path.parent.glob("store.db*"))
     return {int(number) for number in re.findall(rb"<note (\d+)>", raw)}

@@ -47,7 +47,10 @@ class Team:
         return self.send("GET", path, **options)
 
     def ask(self, method, path, body=None, **headers):
-        """Send a request with a JSON body."""
+        """Send a request with the account's key and a JSON body, and return the response.
+
+        The keyword arguments are extra request headers.
+        """
         return self.send(method, path, headers, json=body)
 
     def try_register(self, function_id=None):

@@ -33,7 +33,10 @@ def throughout(seconds, condition):
 
 
 async def eventually(condition, *, within=DEADLINE):
-    """Poll a sync or async `condition` without blocking the event loop, and return its first true value."""
+    """Poll a sync or async `condition` until it is true, and return its value. Fail after `within` seconds.
+
+    Unlike `until`, this lets the event loop run between polls.
+    """
     deadline = time.monotonic() + within
     while True:
         value = condition()

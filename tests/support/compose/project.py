@@ -9,7 +9,9 @@ from tests.support.servers.programs import conda_environment
 
 
 class ComposeProject:
-    """Runs `docker compose` on the repository's docker-compose.yaml. Only the images are replaced.
+    """Runs `docker compose` on the repository's unmodified docker-compose.yaml.
+
+    `variables` are environment variables for every command. Tests use them to select substitute images.
 
     The constructor starts nothing, and `engine` must already be running. `up()` starts the services and waits for them.
     Calling the object runs any Compose command, asserts that it succeeds, and returns its output.

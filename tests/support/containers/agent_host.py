@@ -84,7 +84,7 @@ class AgentHost(ExitStack):
 
 
 def add_registry_credential(plane, registry, user, password, **request):
-    """Add a container registry credential to an account, and return the credential."""
+    """Add a credential for a container registry to the account that `plane` acts for, and return its JSON."""
     secret = {"name": user, "value": base64.b64encode(f"{user}:{password}".encode()).decode()}
     body = {"registryHostname": registry.host, "secret": secret, "artifactTypes": ["CONTAINER"]}
     return ok(plane.http.post("/v2/nvcf/registry-credentials", json=body, **request))["registryCredential"]

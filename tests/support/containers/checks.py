@@ -40,6 +40,9 @@ def check_exports(rig, sink, restart_agent, gpu):
 
     `sink` is the fake OTLP collector. The caller must configure the agent to allow connections to the port of `sink`.
     The next higher port must not be allowed, because the check uses it as a forbidden destination.
+
+    The check restarts the agent. It also calls `rig.plane.clear()`, which deletes the test's earlier functions and
+    tasks.
     """
     telemetry = add_telemetry(rig.plane, sink.url)
     denied_telemetry = add_telemetry(rig.plane, f"{sink.url.rpartition(':')[0]}:{sink.server_port + 1}")

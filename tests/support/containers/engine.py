@@ -117,7 +117,10 @@ class DockerEngine(ManagedStack):
         return None
 
     def attempt(self, *command, variables=None, **options):
-        """Run a command against this engine, and return its result without checking the exit code."""
+        """Run a program, such as `docker`, with `DOCKER_HOST` set to this engine, and return the finished process.
+
+        `command` includes the program's name. The exit code is not checked.
+        """
         env = self.environment | (variables or {})
         options = options or {"stdin": subprocess.DEVNULL}
         return subprocess.run(command, env=env, capture_output=True, text=True, timeout=_COMMAND_SECONDS, **options)
@@ -192,7 +195,7 @@ def checked_output(result):
 
 
 def _remove_cgroups(name):
-    """Remove the cgroups called `name` and their children. Any that is not empty stays."""
+    """Remove the cgroups called `name` and their direct children. A cgroup that is still in use is left alone."""
     for pattern in (f"{name}/*/", f"{name}/", f"*/{name}/*/", f"*/{name}/"):
         for cgroup in Path("/sys/fs/cgroup").glob(pattern):
             with suppress(OSError):

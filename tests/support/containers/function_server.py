@@ -1,8 +1,11 @@
 """The HTTP server that runs in the container image of the test function.
 
-A call selects one of the `on_*` methods by its `do` option or, without one, by its URL path. If the environment
-variable EXIT_AT_BOOT is set, the server exits at once with that code. LISTEN_ON sets the port, which is 8000 by
-default.
+A call passes options in its query string, or as JSON in its `x-options` header. The option `do`, or else the URL path,
+selects one of the `on_*` methods, and the other options are that method's arguments. An unknown name selects
+`on_inspect`.
+
+If the environment variable EXIT_AT_BOOT is set, the server exits at once with that code. LISTEN_ON sets the port, which
+is 8000 by default.
 """
 
 import json

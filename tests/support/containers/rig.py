@@ -17,7 +17,10 @@ from tests.support.waiting import DEADLINE
 CONTROL_PLANE_ADDRESS = "10.78.0.1"
 TELEMETRY_PORT = 4318
 DENIED_ADDRESS = "10.79.0.1"
-"""An IP address of the control plane's host to which the agent's firewall must block containers' connections."""
+"""An IP address of the control plane's host that the tests put in the agent's `denied_networks` setting.
+
+The agent's firewall must block containers' connections to this address, except on `OPEN_PORT` and the DNS port.
+"""
 OPEN_PORT = 7001
 """A port that the agent's firewall lets containers reach on two hosts that it otherwise blocks.
 

@@ -22,7 +22,10 @@ CHARTS = Path(__file__).parents[3] / "helm"
 
 
 def run(*command, input=None, **variables):
-    """Run a command with extra environment variables. It has no kubeconfig unless `KUBECONFIG` is among them."""
+    """Run a command with extra environment variables, and return its result without checking the exit code.
+
+    The command gets an empty kubeconfig, unless `KUBECONFIG` is among those variables.
+    """
     environment = os.environ | {"KUBECONFIG": os.devnull} | {name: str(it) for name, it in variables.items()}
     return subprocess.run(
         list(map(str, command)), input=input, env=environment, capture_output=True, text=True, timeout=10 * DEADLINE

@@ -19,7 +19,7 @@ VERSION = "1.34.3"
 NODE_ADDRESS = "10.88.0.1"
 PAUSE_IMAGE = "localhost/pause:1"
 POD_MEMORY = 3 * 2**30
-"""The bytes of memory that the node offers to pods, whatever the machine has."""
+"""The default for how many bytes of the machine's memory the node offers to pods."""
 
 _UNSHARE = ["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc", "catatonit", "--"]
 _DEBIAN = {

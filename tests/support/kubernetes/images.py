@@ -39,8 +39,8 @@ def libraries_layer():
 def fnplane(source=ROOT):
     """Return a container image of fnplane that resembles the one that the Dockerfile builds.
 
-    It has fnplane, installed from the checkout `source`, and the pinned libraries. Its entry point and user are the
-    same as in the Dockerfile.
+    It has fnplane, installed from the checkout `source`, and the pinned libraries. It runs as the same user as the
+    Dockerfile's image, and its entry point is `python3 -m fnplane`.
     """
     libraries = libraries_layer()
     wheel = layer(lambda files: _pip_install(files, "/app", "--no-deps", source))

@@ -85,7 +85,11 @@ class KubernetesRig(ManagedStack):
         self.trust = up.certificates.client_context()
 
     def command(self, *arguments, **settings):
-        """Run `fnplane` on the cluster's host, as an admin who can reach both the control plane and the cluster."""
+        """Run `fnplane` on the cluster's host with the cluster's kubeconfig, and return the finished process.
+
+        The command can also reach the control plane, but has no token for it unless the caller passes `token`. The exit
+        code is not checked.
+        """
         with self.host.entered():
             return fnplane(*arguments, **self.cluster.variables, **settings)
 
@@ -119,12 +123,19 @@ class KubernetesRig(ManagedStack):
         return self.cluster.get(*BACKEND, namespace="nvca-operator")
 
     def status(self):
-        """Wait until the operator has observed the NVCFBackend's current generation, and return its status."""
+        """Return the status of the NVCFBackend, the custom resource from which the operator installs the agent.
+
+        First wait until the operator has observed the resource's current generation.
+        """
         backend = until(lambda: _if_observed(self.backend()))
         return backend["status"]
 
     def override(self, overrides, *, until_healthy=True):
-        """Replace the NVCFBackend's `spec.overrides`."""
+        """Replace the agent's setting overrides, which are `spec.overrides` in the NVCFBackend resource.
+
+        Unless `until_healthy` is False, then wait until the agent is healthy, and assert that the operator refused
+        nothing.
+        """
         patch = json.dumps([{"op": "add", "path": "/spec/overrides", "value": overrides}])
         self.cluster.kubectl("patch", *BACKEND, "--namespace", "nvca-operator", "--type", "json", "--patch", patch)
         if until_healthy:

@@ -99,11 +99,14 @@ class HelmStack(ManagedStack):
         )
 
     def step(self, name, *arguments, source=images.ROOT, **options):
-        """Run one step of helm/k3d/steps.sh, the script behind `make k3d-up`."""
+        """Run one step of helm/k3d/steps.sh, the script behind `make k3d-up`, and return the finished process.
+
+        The exit code is not checked. Pass the result to `assert_success` for that.
+        """
         return self.attempt(source / "helm/k3d/steps.sh", name, "test", *arguments, **options)
 
     def install(self, *arguments, **options):
-        """Install or upgrade the control plane's chart."""
+        """Install or upgrade the control plane's chart, and return the result without checking the exit code."""
         (values := self.directory / "values.json").write_text(json.dumps(VALUES))
         return self.step("control-plane", "--values", values, "--timeout", "10m", *arguments, **options)
 
@@ -134,7 +137,7 @@ class HelmStack(ManagedStack):
         return self.cluster.get(kind, "--all-namespaces", "--selector", selector)
 
     def address_of(self, name):
-        """Return the IP address of one pod of a service or server that is not being deleted."""
+        """Return the IP address of one pod of the service or server `name`, skipping pods that are being deleted."""
         pods = self.get_all("pods", f"app.kubernetes.io/name={name}")
         return next(pod["status"]["podIP"] for pod in pods if "deletionTimestamp" not in pod["metadata"])
 

@@ -38,7 +38,10 @@ def refuse(request, context):
 
 
 def hold(request, context):
-    """Send one message unless the request is `silent`, then hold the stream open until a file named `go` exists."""
+    """Send a first message, hold the stream open until a file named `go` exists, and then send a last message.
+
+    If the request is the bytes `silent`, the first message is not sent.
+    """
     note("began", tag=request.decode())
     if request != b"silent":
         yield b"held"
@@ -56,14 +59,20 @@ def flood(request, context):
 
 
 def total(requests, context):
-    """Return the total size of the request messages. Read none of them while a file named `deaf` exists."""
+    """Return the total size of the request messages, in bytes.
+
+    If a file named `deaf` exists, wait until it is removed before reading any message.
+    """
     while Path("deaf").exists():
         time.sleep(0.01)
     return b"%d" % sum(map(len, requests))
 
 
 def leave(request, context):
-    """Send GOAWAY, as a server that is shutting down does, and then finish this call."""
+    """Begin a graceful shutdown of the server in the middle of this call, and then finish the call.
+
+    The shutdown sends an HTTP/2 GOAWAY frame, and the server accepts no further calls.
+    """
     yield b"before"
     server.stop(grace=60)
     time.sleep(0.2)

@@ -122,7 +122,7 @@ class Probe(BaseHTTPRequestHandler):
         self.reply(body)
 
     def on_late(self):
-        """Try to write into the output directories of earlier calls, then list the files in this call's directory.
+        """Try to write into the output directories of earlier `late` calls, then list this call's output directory.
 
         Each write is tried both by path and through a file descriptor that was kept open. The response is the list of
         file names, which shows whether such a write can end up in another call's output.

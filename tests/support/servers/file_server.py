@@ -35,7 +35,11 @@ class FileServer(ThreadingHTTPServer):
         self.admits = lambda headers: True
         self.redirects, self.served_instead, self.extra_headers = {}, {}, {}
         self.cut_after = self.stall_after = None
-        """If set, how many bytes of a file are sent before the connection is closed or stalls."""
+        """If one of these is set, the server sends only that many bytes of a file at first.
+
+        With `cut_after`, it then closes the connection. With `stall_after`, it sends the rest once the event `released`
+        is set.
+        """
         self.released, self.hung_up = threading.Event(), threading.Event()
         self.host = "{}:{}".format(*self.server_address)
         self.url = f"{'https' if certificates else 'http'}://{self.host}"

@@ -53,8 +53,8 @@ class Drill:
     def under_load(self):
         """Deploy the test function, and keep sending calls and management requests until the `with` block ends.
 
-        If the control plane does not recover from a fault, the block ends early. The error is not raised, but is added
-        to the run's history, the record that is checked afterwards.
+        An `AssertionError` in the block ends the block early, for example when the control plane does not recover from
+        a fault. The error does not propagate. It is added to the run's history, the record that is checked afterwards.
         """
         self.function.deploy(minInstances=INSTANCES, maxInstances=INSTANCES, maxRequestConcurrency=CONCURRENCY_LIMIT)
         done, writers = threading.Event(), self.writers

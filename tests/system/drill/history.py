@@ -101,12 +101,13 @@ class Fault:
     healed: float
     """The time by which the affected processes had been restarted, resumed or reconnected."""
     settled: float
-    """The time by which the system had fully recovered.
+    """The time by which the system had fully recovered, or else the time at which the test stopped waiting.
 
-    Every process was ready, earlier calls had ended, and every instance had run a call from every `invocation` replica.
+    Recovery means that every process was ready, earlier calls had ended, and every instance had run a call from every
+    `invocation` replica.
     """
     clients: frozenset[str] = frozenset()
-    """For a fault in a NATS server, the names of the processes that were connected to that server."""
+    """For a fault in NATS, the names of the `invocation` replicas and agents connected to the affected servers."""
     removed: frozenset[tuple[str, str]] = frozenset()
     """The instances that existed before the fault and not after it, each with its cluster."""
     management: int | None = None
@@ -127,7 +128,7 @@ class Fault:
 
 @dataclass(frozen=True)
 class InstanceCount:
-    """One function's instances: how many are wanted, which the API lists, and which have a process."""
+    """One function's instances: how many are wanted, which the API lists as running, and which have a process."""
 
     wanted: int
     listed: frozenset[str]

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from tests.system.drill.history import Action
 
 OFF_PATH_ROLES = "autoscaler+ess+reval+tasks"
-"""The services that no function call passes through, joined by `+`.
+"""Four of the services that no function call passes through, joined by `+`.
 
-They are tested together: a single fault hits one replica of each of them.
+These four are tested together: a single fault hits one replica of each of them.
 """
 
 
@@ -16,7 +16,10 @@ class Step(NamedTuple):
     action: Action
     role: str
     seconds: float = 0.5
-    """How long the fault lasts once it has taken effect."""
+    """How many seconds the test waits, with the fault in effect, before it undoes the fault.
+
+    The wait begins after anything else that the step does, such as the restart that `restarting` asks for.
+    """
     restarting: str | None = None
     """Names a kind of process, such as `invocation` or `agent`, of which one is restarted while the fault is in effect.
 

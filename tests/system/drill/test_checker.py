@@ -64,9 +64,10 @@ def fault(action, role, victim, **fields):
 
 
 def history_with_failed_call(under=KILL, began=9.5, ended=10.2, answer="It broke.", ran=True):
-    """Return the record of a run in which one call failed.
+    """Return the record of a run with one failed call, and with `under` as its only fault.
 
-    The call went through `gateway-1`, the `invocation` replica `frontend-1`, the cluster `east` and the instance `i-1`.
+    The call went through `gateway-1`. Unless `ran` is False, it then reached the instance `i-1` in the cluster `east`,
+    through the `invocation` replica `frontend-1`.
     """
     runs = [replace(RUN, call="bad", began=began, ended=ended)] * ran
     history = history_plus(sent=["bad"], calls=[Call("bad", began, ended, "gateway-1", 502, answer)], runs=runs)

@@ -16,7 +16,7 @@ _NO_FUNCTION = str(uuid4())
 
 
 class Writers:
-    """Keeps creating and deleting functions, tasks and API keys, and records each request and its outcome.
+    """Keeps sending management requests for functions, tasks and API keys, and records each one's outcome.
 
     The constructor sends nothing. `churn_functions`, `launch_tasks`, `churn_keys` and `watch_frontend` each loop until
     the event `done` is set, and `Drill.under_load` runs each in its own thread.
@@ -32,7 +32,10 @@ class Writers:
         self._refused = set()
 
     def churn_functions(self, done):
-        """Until `done` is set, register a function with a secret, deploy it, tag it, then undeploy or delete it."""
+        """Keep creating and changing functions until the event `done` is set.
+
+        Each function is registered with a secret, deployed, tagged, and then either undeployed or deleted.
+        """
         for number in itertools.count():
             if done.is_set():
                 return
