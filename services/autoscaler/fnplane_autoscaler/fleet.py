@@ -27,7 +27,10 @@ def preferred_first(fleet: list[WorkloadView]) -> list[WorkloadView]:
 
 
 def ready_count(workload: WorkloadView) -> int:
-    """Return how many of a workload's instances are running and not about to be stopped."""
+    """Return how many of a workload's instances are running and healthy, up to its desired count.
+
+    Instances beyond the desired count are left out, because they are about to be stopped.
+    """
     return min(workload.wanted, workload.count(InstanceState.RUNNING))
 
 
@@ -37,7 +40,7 @@ def viable_count(workload: WorkloadView) -> int:
 
 
 def is_cold(fleet: list[WorkloadView]) -> bool:
-    """Return whether no instance is running or can be expected to start."""
+    """Return whether a function version has no instance that is running or can be expected to start."""
     return not any(map(viable_count, fleet))
 
 

@@ -20,7 +20,7 @@ class LoadReading:
     """One measurement of a function version's load, which is its queued and running calls."""
 
     calls: int = 0
-    """A lower bound on the number of calls that were queued or running at once when the load was measured.
+    """The estimated number of calls that were queued or running at once when the load was measured.
 
     It is at least 1 if the measurement saw any call.
     """
@@ -95,7 +95,8 @@ class LoadHistory:
     def peak_over(self, seconds: float, now: float) -> int | None:
         """Return the highest number of concurrent calls in the last `seconds`.
 
-        Return None if the recorded history is shorter than `seconds`.
+        Return None if load has been observed for less than `seconds`. Peaks are kept only for
+        `SCALE_DOWN_WINDOW_SECONDS`, so a larger `seconds` finds no older peak.
         """
         if self.observed_for(now) < seconds:
             return None

@@ -172,11 +172,14 @@ class Scaler:
 
 
 def _growth_may_be_double_counted(calls: int, certain_calls: int, fleet: list[WorkloadView]) -> bool:
-    """Return whether the default policy would add instances only on the strength of a call count that may be too high.
+    """Return whether the default policy would add instances for `calls`, although that count may be too high.
 
     `calls` is the sum of the calls that the `invocation` replicas reported, and their reports can be up to a second
     apart. If a client makes one call after another through different replicas, the sum can count those calls as
-    concurrent. `certain_calls` is the number of calls that are known to have been concurrent.
+    concurrent. The sum may therefore be too high if it exceeds `certain_calls`, the number of calls that are known to
+    have been concurrent.
+
+    Always return False for a cold start, and for a version that has custom autoscaling rules.
     """
     if is_cold(fleet) or any(workload.spec.autoscaling for workload in fleet):
         return False

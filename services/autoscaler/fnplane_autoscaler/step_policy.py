@@ -68,6 +68,8 @@ def decide(
 def utilisation(fleet: list[WorkloadView], mean_calls: float) -> float:
     """Return `mean_calls` as a percentage of the calls that the ready instances can run at once.
 
+    The result is 0 if no instance is ready.
+
     `mean_calls` is a mean number of concurrent calls, and may have been measured some time ago. It is deliberately
     compared with the instances that are ready now. If that load has already caused a scale-up, the percentage is then
     lower, and the same load does not cause a second scale-up.
@@ -80,8 +82,8 @@ def utilisation(fleet: list[WorkloadView], mean_calls: float) -> float:
 def seconds_until_step(fleet: list[WorkloadView], step_seconds: float) -> float:
     """Return the seconds until a scaling rule may next change a function version's instance count, or 0 if it may now.
 
-    Such a change is called a step. A step is allowed once `step_seconds` have passed since any autoscaler replica last
-    changed one of the version's instance counts.
+    Such a change is called a step. A step is allowed once none of the version's desired counts has changed for
+    `step_seconds`. Every change counts, including one by another autoscaler replica or by an update of the deployment.
     """
     return max(
         [0.0, *(step_seconds - workload.steady_seconds for workload in fleet if workload.steady_seconds is not None)]
@@ -113,7 +115,8 @@ def _stickiness_window(rule: ScalingRule, sample_seconds: float) -> _StickinessW
     """Return how many recent utilisation samples a scaling rule looks at, and how many must be past its threshold.
 
     The rule's `stickiness` gives these as two durations, such as 5 of the last 10 minutes. Each duration is rounded
-    down to whole minutes, and is then converted to a number of samples of `sample_seconds` each.
+    down to whole minutes, and is then converted to a number of samples of `sample_seconds` each. If the rule has no
+    stickiness, or one that requires less than a minute, the latest sample alone decides.
     """
     if rule.stickiness is None or rule.stickiness.threshold < _MINUTE:
         return _StickinessWindow()
@@ -149,9 +152,9 @@ def _grow(fleet: list[WorkloadView], total: int, reason: str) -> list[ScaleChang
 def _shrink(fleet: list[WorkloadView], total: int, reason: str) -> list[ScaleChange]:
     """Return the changes that reduce a function version to `total` ready instances.
 
-    `fleet` lists the version's workloads (groups of identical instances). Instances that are not ready are removed
-    first. Ready ones are then removed from the workloads with the highest `preferred_order` first. No workload goes
-    below its minimum.
+    `fleet` lists the version's workloads (groups of identical instances). All instances that are not ready are given up
+    too. Ready ones are removed from the workloads with the highest `preferred_order` first. No workload goes below its
+    minimum.
     """
     surplus = sum(map(ready_count, fleet)) - total
     changes = []

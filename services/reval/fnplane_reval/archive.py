@@ -27,6 +27,9 @@ def repack(archive: bytes, target: Path, limit: int) -> None:
     """Write a checked copy of a chart's archive to `target`, or raise InvalidChart.
 
     `limit` is the maximum unpacked size in bytes, including the archives of subcharts.
+
+    The copy leaves out macOS's `._` files. It also leaves out a `values.schema.json` that may refer to another
+    document, because `helm` would fetch that document.
     """
     with target.open("wb") as file:
         _Repacker(limit).copy(archive, file, "the archive", 0)

@@ -65,9 +65,10 @@ class Fetcher:
     async def get(
         self, url: str | httpx.URL, authorization: str | None, limit: int, headers: Mapping[str, str] | None = None
     ) -> FetchResponse:
-        """GET a URL, following redirects. Raise FetchError if no response can be had.
+        """GET a URL, following redirects, and return the final response whatever its status.
 
-        The body is not decompressed, and reading stops at the first chunk that takes it past `limit` bytes.
+        Raise FetchError if the request is blocked or gets no final response. The body is not decompressed. Reading
+        stops once it exceeds `limit` bytes. The incomplete body is then returned, so the caller must check its size.
         """
         request_headers = {"accept-encoding": "identity", **(headers or {})}
         request_headers |= {"authorization": authorization} if authorization else {}

@@ -96,7 +96,10 @@ def stateful_set_labels(selector: Labels) -> Labels:
 
 
 def images_in(value: Any) -> Iterator[str]:
-    """Yield the image of every container at any depth of an object, so that pods in custom resources are included."""
+    """Yield the image of every regular and init container in a Kubernetes object.
+
+    The object is searched at any depth, so that pods in custom resources are included.
+    """
     if isinstance(value, dict):
         for field in ("containers", "initContainers"):
             containers = value[field] if isinstance(value.get(field), list) else []

@@ -44,7 +44,11 @@ def kubernetes_version(version: str) -> str:
 async def render(
     program: str, archive: bytes, request: ChartValidationRequest, settings: ChartSettings
 ) -> list[RenderedObject]:
-    """Render a chart with the `helm` at `program`. Raise InvalidChart if that fails or exceeds a limit."""
+    """Render a chart with the `helm` at `program`, and return its Kubernetes objects.
+
+    The chart's custom resource definitions are included, and its Helm hooks are left out. Raise InvalidChart if
+    rendering fails or exceeds a limit.
+    """
     seconds, limit = settings.max_chart_render_seconds, settings.max_chart_rendered_bytes
     options = [
         *("--include-crds", "--no-hooks", f"--namespace={request.namespace or request.release_name or RELEASE_NAME}"),

@@ -37,7 +37,7 @@ def unsupported_types(objects: list[DecodedObject], policy: ValidationPolicy) ->
 
 
 def object_errors(objects: list[DecodedObject], extra_rules: frozenset[int]) -> Iterator[str]:
-    """Yield an error for each pod or Service that breaks a mandatory rule or one of the enabled `extra_rules`."""
+    """Yield an error for each violation, by a pod or a Service, of a mandatory rule or one of the `extra_rules`."""
     for obj in objects:
         for rule, message in _pod_violations(obj.pod.spec) if obj.pod else ():
             if rule is None or rule in extra_rules:

@@ -38,10 +38,11 @@ def mark_launched(task: Task, now: datetime) -> Task:
 
 
 def apply_report(task: Task, report: TaskReport, now: datetime) -> Task:
-    """Return the task updated with a report from its worker.
+    """Return the task updated with a report from its worker, which may change the task's status.
 
-    A report of new progress or output files adds a result to the task. This function only increases the count in
-    `results`. If that count has increased, the caller must store `report.progress` as the new result.
+    A report of new progress or output files also adds a result to the task. This function increases the count in
+    `results`, but does not store the result. If that count has increased, the caller must store `report.progress` as
+    the new result.
     """
     if not task.status.is_final:
         task = mark_launched(task, now).changed(heard_at=now, has_exited=task.has_exited or report.has_exited)
@@ -119,8 +120,9 @@ def mark_instance_gone(task: Task) -> Task:
 def time_limit(task: Task) -> timedelta | None:
     """Return how long a task may stay in its current status, or None if there is no limit.
 
-    The time is measured from the start of each status. A task is LAUNCHED until its first progress report, and RUNNING
-    afterwards. The task's maximum runtime applies to each of these two statuses separately.
+    The time is measured from the start of each status. A launched task is LAUNCHED until its first progress report, and
+    RUNNING afterwards. The task's maximum runtime applies to each of these two statuses separately, and stops applying
+    once the task's program has exited.
     """
     if task.status is TaskStatus.QUEUED:
         return task.definition.max_queued_duration

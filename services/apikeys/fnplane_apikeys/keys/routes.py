@@ -115,7 +115,8 @@ async def introspect_key(
 async def evaluate_key(namespace: Namespace, body: KeyEvaluationRequest, keys: KeyServiceDep) -> KeyEvaluationResponse:
     """Check whether an API key is valid for functions (namespace `nvcf`) or tasks (`nvct`), and get its permissions.
 
-    An invalid key also gets status 200, with `allowed` set to false.
+    The key must have a policy for that service, and only the first such policy is returned. An invalid key also gets
+    status 200, with `allowed` set to false.
     """
     result = await keys.evaluate(body.input.api_key, model.audience_of(namespace))
     return KeyEvaluationResponse(namespace=namespace, rule_name="apikey.allow", result=result)

@@ -103,7 +103,10 @@ class KeyView(OwnerFields):
     value: str | None
     """The API key itself. Only the response that creates the key shows it in full. Later responses mask it."""
     status: KeyStatus
-    """Whether the key is active, suspended or expired."""
+    """Whether the key itself is active, suspended or expired.
+
+    Suspending the key's owner stops the key from working, but does not change this field.
+    """
     issuer_service_id: str
     """The id of the service that issued the key."""
     audience_service_ids: list[str]
@@ -171,7 +174,10 @@ class ServiceView(BaseModel):
     audience_service_ids: list[str] = list(model.SERVICES)
     """The ids of the services that can accept a key that this service issued."""
     max_api_keys_per_user: int = model.MAX_KEYS_PER_OWNER
-    """The maximum number of keys that this service can issue to one owner at a time."""
+    """The maximum number of keys that one owner can have from this service at a time.
+
+    Suspended keys count, and so do keys that expired in the last 2 days.
+    """
     max_api_key_ttl_days: int = model.MAX_LIFETIME.days
     """The maximum lifetime of a key, in days."""
     max_authz_size_chars: int = model.MAX_AUTHORIZATIONS_CHARS

@@ -178,14 +178,19 @@ class KeyService:
         return key
 
     async def evaluate(self, value: str, audience: str) -> KeyEvaluationResult:
-        """Return whether the API key `value` is valid for the service `audience` and, if so, its permissions there."""
+        """Return whether the API key `value` may be used with the service `audience` and, if so, its permissions.
+
+        The key must be active, must list `audience` among its audiences, and must have a policy for that service. Only
+        the first such policy is returned.
+        """
         key = await self._store.get_by_digest(digest_of(value)) if model.is_well_formed(value) else None
         return await self._evaluate_key(key if key and self.clock() < key.expires_at else None, audience)
 
     async def evaluate_reference(self, key_reference: KeyReference, audience: str) -> KeyEvaluationResult:
-        """Return whether an API key may be used with the service `audience` and, if so, its permissions there.
+        """Return whether an API key, identified by a hash, may be used with the service `audience`.
 
-        The key is identified by a hash instead of its value. Its expiry is not checked, so the caller must check that.
+        If it may, the result has the key's first policy for that service. A key without such a policy may not be used.
+        The key's expiry time is returned but not checked, so the caller must check it.
         """
         keys = await self._store.keys.list(key_reference.account, key_reference.owner_id)
         return await self._evaluate_key(

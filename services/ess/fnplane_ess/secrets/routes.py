@@ -56,8 +56,9 @@ class ListResponse(BaseModel):
 class ReaderGuard(Guard):
     """Admits a caller who may read secrets.
 
-    The caller sends either a service's token, or an assertion: a signed token that lists the secret paths that its
-    holder may fetch. If both are sent, only the service's token is checked.
+    The caller sends either a token whose scopes allow reading secrets, or an assertion: a signed token that lists the
+    secret paths that its holder may fetch. If both are sent, the assertion is ignored. This guard returns the
+    assertion's paths, and the route must check the requested path against them.
     """
 
     async def admit(self, request: Request) -> Principal | SecretsAssertion:

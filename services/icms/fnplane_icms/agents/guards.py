@@ -34,7 +34,10 @@ class AgentGuard(Guard):
 
 
 class InstanceGuard(AgentGuard):
-    """Accepts a request from the cluster's agent, or from the worker of the instance that the URL names."""
+    """Accepts a request from the cluster's agent, or from the worker of the instance that the URL names.
+
+    A worker is refused if it asks for a token to fetch registry credentials or to render a Helm chart.
+    """
 
     async def admit(self, request: Request) -> Cluster:
         token = identity.require_size_limit(_token(request))

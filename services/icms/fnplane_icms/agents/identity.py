@@ -53,7 +53,8 @@ def verify_worker(token: str, cluster: Cluster | None, instance_id: str) -> Clus
 
     The token is a Kubernetes service account token, which names the pod that it was issued to. Normally that pod must
     be named after the instance. A task that runs a Helm chart is an exception, because each of the chart's pods has a
-    worker. A token from any pod in that instance's own Kubernetes namespace is therefore accepted too.
+    worker. A token of the `default` service account in the instance's own Kubernetes namespace is therefore accepted
+    from any pod.
     """
     chart_subject = f"system:serviceaccount:{chart_namespace(instance_id)}:default"
     cluster, claims = _verify(token, cluster, WORKER_AUDIENCE_PREFIX, WORKER_SUBJECT, chart_subject)

@@ -127,8 +127,9 @@ class AgentService:
     async def end_abandoned_instances(self, cluster: Cluster) -> None:
         """Mark all of a cluster's instances as ended, if the cluster has no connected agent.
 
-        Normally the agent reports that an instance has ended, but without an agent that report never comes. If an agent
-        is connected, this method does nothing.
+        Normally the agent reports that an instance has ended, but without an agent that report never comes. A cluster
+        has no connected agent if it is lost, or if no agent has called since its keys were revoked. Otherwise this
+        method does nothing.
         """
         if cluster.awaits_agent or not cluster.is_connected:
             for instance_id in (await self._clusters.ledger(cluster.id)).claims:

@@ -85,7 +85,10 @@ async def get_cluster(cluster_id: UUID, account: ManagedAccount, clusters: Clust
 async def update_cluster(
     cluster_id: UUID, body: ClusterUpdate, account: ManagedAccount, by_admin: CallerIsAdmin, clusters: ClusterServiceDep
 ) -> None:
-    """Replace a cluster's settings, except its name, owner and keys. Its existing instances keep running."""
+    """Replace a cluster's settings, except its name, owner and keys. Its existing instances keep running.
+
+    Returns 409 if the request would stop offering the cluster to an account that has instances or reservations on it.
+    """
     await clusters.update(await clusters.get(account, cluster_id), body, by_admin=by_admin)
 
 
@@ -141,7 +144,10 @@ async def accept_cluster(cluster_id: UUID, account: ManagedAccount, sharing: Clu
 
 @account_routes.delete("/clusterOffers/{cluster_id}/consent")
 async def withdraw_from_cluster(cluster_id: UUID, account: ManagedAccount, sharing: ClusterSharingDep) -> ClusterOffer:
-    """Withdraw from another account's cluster. This stops the account's instances and ends its reservations there."""
+    """Withdraw from another account's cluster.
+
+    On that cluster, the withdrawing account's instances are stopped and its reservations are deleted.
+    """
     return await sharing.withdraw(account, cluster_id)
 
 

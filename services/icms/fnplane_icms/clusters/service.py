@@ -76,8 +76,9 @@ class ClusterService:
     async def offer_to(self, cluster: Cluster, accounts: list[str], *, by_admin: bool) -> None:
         """Replace the list of other accounts that the cluster is offered to.
 
-        If an admin makes the request, these accounts can use the cluster without accepting the offer. An account that
-        has withdrawn from the cluster stays withdrawn.
+        If an admin makes the request, these accounts can use the cluster without accepting the offer. A listed account
+        that has withdrawn from the cluster stays withdrawn. Raise `Conflict` if an account that would be removed has
+        instances or reservations on the cluster.
         """
         await self._change(cluster, lambda current: with_offers(current, accounts, accounts if by_admin else []))
 

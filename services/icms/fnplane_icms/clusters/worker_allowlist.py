@@ -24,9 +24,9 @@ _RESEND_SECONDS = 0.5
 
 
 class WorkerAllowlist:
-    """Serves the list of instances that may receive calls to the `invocation` replicas.
+    """Gives the `invocation` replicas the list of instances that may receive calls.
 
-    After instances have lost that right, it also makes every replica fetch the list again.
+    After instances have been removed from that list, it also makes every replica fetch the list again.
     """
 
     def __init__(self, store: ClusterStore, bus: Bus, load_aggregator: LoadAggregator) -> None:

@@ -31,8 +31,9 @@ class Capacity:
     def backup_owed(self) -> Counter[str]:
         """How many more substitute GPUs each account is entitled to, by account.
 
-        When an account has reserved GPUs on a cluster that is unhealthy, it may use GPUs on other clusters as
-        substitutes.
+        When an account has reserved GPUs on an unhealthy cluster, it gets substitutes on other clusters, unless the
+        reservation opts out. If the cluster is lost, all of the reserved GPUs need substitutes. Otherwise its instances
+        keep running, so only the unused ones do. Substitutes that the account already uses are subtracted.
         """
         return self._compute_backup_owed()
 

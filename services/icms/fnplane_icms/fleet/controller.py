@@ -88,12 +88,16 @@ class InstanceController:
         return min((delay for delay in delays if delay is not None), default=None)
 
     def capacity_changed(self) -> None:
-        """Try again to place the instances of every function version or task that is waiting for free GPUs."""
+        """Schedule another placement attempt for every function version or task that is waiting for GPUs."""
         for version_id in self._placer.waiting_for_capacity:
             self.loop.wake(version_id)
 
     async def cluster_changed(self, cluster_id: UUID) -> None:
-        """Reconcile every version with an instance on the cluster, after a change of the cluster's state."""
+        """Schedule a reconciliation of every function version or task that has an instance on the cluster.
+
+        The versions and tasks that are waiting for GPUs are scheduled too. Call this after the cluster's state has
+        changed.
+        """
         for claim in (await self._clusters.ledger(cluster_id)).claims.values():
             self.loop.wake(claim.version_id)
         self.capacity_changed()

@@ -25,7 +25,10 @@ class _Holder(NamedTuple):
 
 
 class GpuMeter:
-    """Stores the GPU time of each instance that ends, and reports the GPU time of ended and running instances."""
+    """Stores the GPU time of each instance that ends, and reports the GPU time of ended and running instances.
+
+    On a lost cluster, an instance's time is counted only up to the cluster's last heartbeat.
+    """
 
     def __init__(self, fleet: FleetStore, clusters: ClusterStore, heartbeats: HeartbeatTracker, clock: Clock) -> None:
         self._fleet = fleet

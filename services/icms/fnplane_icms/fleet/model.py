@@ -52,10 +52,13 @@ def displacement(cluster: Cluster) -> Displacement | None:
 def displaced_to_stop(workload: Workload, instances: list[InstanceRecord]) -> list[InstanceRecord]:
     """Return the instances on lost or draining clusters that should be stopped now.
 
-    A task's instance is stopped at once. A function's instance that is serving calls keeps running until its
-    replacement is ready. If no replacement is coming, the outcome depends on the cluster. Instances on a draining
-    cluster are stopped anyway, because the cluster's administrator asked for that. Instances on a lost cluster are
-    kept: they may still be serving, and their models are already loaded if the cluster returns.
+    A task's instance is stopped at once. A function's ready instance keeps running until its replacement is ready. If
+    no replacement is coming, the outcome depends on the cluster. Instances on a draining cluster are stopped anyway,
+    because the cluster's administrator asked for that. Instances on a lost cluster are kept: they may still be serving,
+    and their models are already loaded if the cluster returns.
+
+    A function's instance that is not ready is stopped at once on a draining cluster. On a lost cluster, it is stopped
+    once its replacement has been placed.
     """
     if workload.is_task:
         return [instance for instance in instances if instance.is_displaced]
@@ -87,7 +90,8 @@ def displaced_to_stop(workload: Workload, instances: list[InstanceRecord]) -> li
 def next_instances(workload: Workload, instances: list[InstanceRecord], now: datetime) -> Iterator[InstanceRecord]:
     """Return a new, unsaved record for each instance that the workload lacks.
 
-    If a record's `retry_at` is in the future, the caller must not place that instance before then.
+    A task runs only once, so its instance is never replaced. If a record's `retry_at` is in the future, the caller must
+    not place that instance before then.
     """
     ended = (_next_in_slot(instance, now) for instance in instances if instance.state is InstanceState.ENDED)
     # Reuse failing slots first. Otherwise a fresh slot would bypass the back-off.

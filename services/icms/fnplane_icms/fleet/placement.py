@@ -42,7 +42,10 @@ class Unplaced:
 
 
 def find_candidates(spec: WorkloadSpec, clusters: list[Cluster]) -> list[Candidate] | Unplaced:
-    """Return the clusters that could run the workload if they had capacity, or the reason that there are none."""
+    """Return the clusters that match the workload's requirements, or the reason that there are none.
+
+    Free capacity is not checked, and neither is whether a cluster is healthy and accepts instances now.
+    """
     wanted, account = spec.placement, spec.launch.account
     offering = [
         Candidate(cluster, *offer)
@@ -76,10 +79,10 @@ def find_candidates(spec: WorkloadSpec, clusters: list[Cluster]) -> list[Candida
 def explain_closed_clusters(unplaced: Unplaced, spec: WorkloadSpec, clusters: list[Cluster]) -> Unplaced:
     """Extend the reason why an instance was not placed, by naming suitable clusters that it may not use yet.
 
-    These are clusters that another account has offered to the instance's account. That account may not have accepted
-    the offer, or may have withdrawn. Or the cluster may have a firewall error, and so run only its owner's containers.
-    Any of these can change. If there is such a cluster, the result therefore has `hopeless` unset, which makes the
-    instance wait instead of failing.
+    These clusters belong to other accounts, and are offered to the instance's account. The instance cannot use one if
+    its account has not accepted the offer or has withdrawn, or if a firewall error limits the cluster to its owner's
+    containers. Any of these can change. If there is such a cluster, the result therefore has `hopeless` unset, which
+    makes the instance wait instead of failing.
     """
     wanted, account = spec.placement, spec.launch.account
     closed = [
@@ -135,9 +138,10 @@ def rank_candidates(
     instance: InstanceRecord,
     siblings: list[InstanceRecord],
 ) -> list[Candidate] | Unplaced:
-    """Return the candidate clusters that have room for an instance, best first, or the reason that there are none.
+    """Return the candidate clusters that can take an instance now, best first, or the reason that there are none.
 
-    These preferences decide the order, and an earlier one outranks a later one. Prefer a cluster:
+    A cluster must be healthy, must accept instances, and must have room. These preferences decide the order, and an
+    earlier one outranks a later one. Prefer a cluster:
 
     - on which an earlier attempt has already allocated GPUs for this instance;
     - on which the instances that this one replaces have not failed;

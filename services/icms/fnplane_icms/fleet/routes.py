@@ -100,7 +100,8 @@ async def limit_gpus(
 ) -> None:
     """Set how many GPUs an account may hold at once.
 
-    An update is ignored unless its sequence number, `serial`, is higher than that of the stored limit.
+    Lowering the limit stops no instance. An update is ignored unless its sequence number, `serial`, is higher than that
+    of the stored limit.
     """
     await gpu_quotas.set(account, body)
     controller.capacity_changed()

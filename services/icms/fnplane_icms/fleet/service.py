@@ -31,6 +31,8 @@ class WorkloadService:
     async def put(self, version_id: UUID, id: UUID, spec: WorkloadSpec) -> None:
         """Create or update a workload, which is a group of identical instances.
 
+        A new workload's desired count is its minimum. An update keeps the desired count, clamped to the new bounds.
+
         Nothing changes if the workload has been removed. `spec.generation` numbers the updates, so a `spec` whose
         number is not higher than the stored one is outdated, and is ignored too.
         """

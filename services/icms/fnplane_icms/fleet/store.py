@@ -44,7 +44,10 @@ class Workload(Record):
     scaled_at: datetime | None = None
     removed: bool = False
     unplaced: str | None = None
-    """Why no cluster can take the workload's next instance, or None if no instance is waiting for a cluster."""
+    """Why the workload's next instance could not be placed, or None if no instance is waiting for a cluster.
+
+    For example, no cluster has free GPUs, or the account has reached its GPU limit.
+    """
     hopeless: bool = False
     """Whether no registered cluster could run the workload, even with all of that cluster's GPUs free."""
 
@@ -101,7 +104,10 @@ class InstanceRecord(Record):
     is ready.
     """
     failures: int = 0
-    """How many instances in a row have failed in this position (`slot`) of the workload."""
+    """How many instances in a row have failed in this position (`slot`) of the workload.
+
+    The count starts again at 1 if the instance that failed had become ready at least 10 seconds earlier.
+    """
     retry_at: datetime | None = None
     """The earliest time at which a replacement may be placed.
 

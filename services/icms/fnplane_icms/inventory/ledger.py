@@ -117,7 +117,10 @@ class Ledger(Record):
         return sum(claim.gpu_count for claim in self.claims_on(gpu, account))
 
     def idle(self, gpu: Gpu) -> int:
-        """Return how many of the cluster's GPUs of this type are not in use by any instance, reserved or not."""
+        """Return how many of the cluster's GPUs of this type no instance is using.
+
+        Unused reserved GPUs are included.
+        """
         return max(0, gpu.capacity - self.used(gpu.name))
 
     def reserved(self, gpu: str, now: datetime, *, backup: bool | None = None) -> Counter[str]:

@@ -36,7 +36,10 @@ async def list_cluster_groups(
 async def list_instance_types(
     account: Annotated[str, account_in_path(Scope.INSTANCE_TYPES)], filters: FiltersQuery, listings: ListingServiceDep
 ) -> dict[str, list[InstanceTypeDetails]]:
-    """List the instance types that the account can deploy on, grouped by GPU name, with their available capacity."""
+    """List the instance types that the account can deploy on, grouped by GPU name, with their available capacity.
+
+    Only the clusters that are healthy and accept instances now are included.
+    """
     return await listings.instance_types(account, filters)
 
 
@@ -44,7 +47,10 @@ async def list_instance_types(
 async def list_gpus(
     account: Annotated[str, account_in_path(Scope.GPU_LISTING)], filters: FiltersQuery, listings: ListingServiceDep
 ) -> NameLists:
-    """List the names of the GPUs that the account can deploy on."""
+    """List the names of the GPUs that the account can deploy on.
+
+    Only the clusters that are healthy and accept instances now are included.
+    """
     return {"gpus": sorted({entry.gpu.name for entry in await listings.available_capacity(account, filters)})}
 
 
@@ -52,7 +58,10 @@ async def list_gpus(
 async def list_regions(
     account: Annotated[str, account_in_path(Scope.REGIONS_LISTING)], filters: FiltersQuery, listings: ListingServiceDep
 ) -> NameLists:
-    """List the regions that the account can deploy in."""
+    """List the regions that the account can deploy in.
+
+    Only the clusters that are healthy and accept instances now are included.
+    """
     return {"regions": sorted({entry.cluster.region for entry in await listings.available_capacity(account, filters)})}
 
 
@@ -60,7 +69,10 @@ async def list_regions(
 async def list_cluster_names(
     account: Annotated[str, account_in_path(Scope.CLUSTERS_LISTING)], filters: FiltersQuery, listings: ListingServiceDep
 ) -> NameLists:
-    """List the names of the clusters that the account can deploy on."""
+    """List the names of the clusters that the account can deploy on.
+
+    Only the clusters that are healthy and accept instances now are included.
+    """
     return {
         "clusterNames": sorted({entry.cluster.name for entry in await listings.available_capacity(account, filters)})
     }
@@ -72,7 +84,10 @@ async def list_attributes(
     filters: FiltersQuery,
     listings: ListingServiceDep,
 ) -> NameLists:
-    """List the attributes of the clusters that the account can deploy on."""
+    """List the attributes of the clusters that the account can deploy on.
+
+    Only the clusters that are healthy and accept instances now are included.
+    """
     available = await listings.available_capacity(account, filters)
     return {"attributes": sorted({name for entry in available for name in entry.cluster.effective_attributes})}
 

@@ -42,7 +42,11 @@ class ListingService:
         self._clock = clock
 
     async def available_capacity(self, account: str, filters: ListingFilters) -> list[AvailableCapacity]:
-        """Return a filtered list of the instance types on each cluster that accepts the account's instances."""
+        """Return each instance type on each cluster that the account may use, if the entry matches `filters`.
+
+        A cluster is left out unless it is healthy and accepts instances now. A type that has no free capacity is
+        included, unless the filters exclude it.
+        """
         clusters = await self._clusters.all()
         ledgers = await self._clusters.ledgers(clusters)
         names = {gpu.name for cluster in clusters for gpu in cluster.gpus}

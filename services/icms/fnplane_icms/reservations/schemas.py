@@ -25,7 +25,10 @@ class NewReservation(ApiModel):
     end_time: AwareDatetime | None = None
     """When the reservation ends. By default, never."""
     reservation_back_up_disabled: StrictBool = False
-    """If true, instances wait while this cluster is unhealthy, instead of using backup GPUs on other clusters."""
+    """If true, the reservation gets no backup GPUs on other clusters while this cluster is unhealthy.
+
+    The instances that fit in the reservation then wait for this cluster.
+    """
 
 
 class ReservationView(ApiModel):
@@ -48,7 +51,10 @@ class ReservationView(ApiModel):
     end_time: datetime | None = None
     """When the reservation ends. It is absent if the reservation has no end."""
     reservation_back_up_disabled: bool
-    """If true, instances wait while this cluster is unhealthy, instead of using backup GPUs on other clusters."""
+    """If true, the reservation gets no backup GPUs on other clusters while this cluster is unhealthy.
+
+    The instances that fit in the reservation then wait for this cluster.
+    """
     active: bool
     """Whether the reservation has started."""
 

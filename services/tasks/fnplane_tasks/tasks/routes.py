@@ -75,7 +75,10 @@ async def list_tasks(
 
 @routes.post("/tasks/bulk")
 async def summarize_tasks(body: TaskIds, caller: CanList, tasks: TaskServiceDep) -> TaskSummaryList:
-    """Get the name and status of several tasks by their ids."""
+    """Get the name and status of several tasks by their ids.
+
+    The whole request fails if any of the tasks does not exist, or if the credential does not cover it.
+    """
     requested = [await tasks.get(caller, id) for id in dict.fromkeys(body.task_ids)]
     summaries = [TaskSummary(id=task.id, name=task.definition.name, status=task.status) for task in requested]
     return TaskSummaryList(nca_id=caller.account, tasks=summaries)
@@ -120,7 +123,10 @@ async def read_task_log(
     tasks: TaskServiceDep,
     readers: Annotated[LogReaders, provided(LogReaders)],
 ) -> Response:
-    """Read a task's output as JSON lines of `{time, instanceId, line}`. A followed log ends when the task does."""
+    """Read a task's output as JSON lines of `{time, instanceId, line}`.
+
+    A followed log ends once the task has ended and its instance is gone.
+    """
 
     async def is_over(caller: Principal) -> bool:
         is_final = (await tasks.get(caller, task.id)).status.is_final

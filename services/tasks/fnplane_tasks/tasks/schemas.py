@@ -154,9 +154,9 @@ class TaskView(TaskDefinition):
     results_error: str | None = None
     """Why some of the task's files are not stored. While `resultsPending` is true, storing is being retried."""
     secrets: list[str] | None = None
-    """The names of the task's secrets. Their values are never returned."""
+    """The names of the task's secrets, when you create a task or get one by its id. Values are never returned."""
     instances: list[TaskInstance] | None = None
-    """The task's instances. Only the response for a single task lists them."""
+    """The task's instances. They are listed only when you get one task by its id."""
 
     @classmethod
     def of(cls, task: Task, fleet: list[WorkloadView] | None = None, *, with_secrets: bool = False) -> Self:
