@@ -107,7 +107,10 @@ class GpuInventory:
         return [Gpu(name=CPU, capacity=_CPU_INSTANCES, instance_types=[cpu]), *map(_gpu_offer, self._devices.values())]
 
     def pick_free(self, gpu: str, count: int, taken: Collection[str]) -> list[str] | None:
-        """Return the ids of `count` GPUs that are not in `taken`, or None if too few are free."""
+        """Return the ids of `count` GPUs of the model `gpu` that are not in `taken`, or None if too few are free.
+
+        If `gpu` is `CPU`, the instance needs no GPU, and the list is empty.
+        """
         if gpu == CPU:
             return []
         free = [device.id for device in self._devices.get(gpu, ()) if device.id not in taken]

@@ -46,7 +46,7 @@ class WorkerSettings(Settings):
     unhealthy_timeout: Duration = timedelta(minutes=30)
     """How long an instance that was once healthy may fail its health check before it is ended."""
     progress_timeout: Duration = timedelta(minutes=5)
-    """How long `lastUpdatedAt` in a task's progress file may stay unchanged before the task fails."""
+    """A task below 100% fails if its progress file's `lastUpdatedAt` stays unchanged for this long."""
     max_result_bytes: PositiveInt = Upstream.max_result_bytes
     """The maximum bytes in a `pexec` or `exec` result, including output files. A larger result gets a 502.
 
@@ -55,9 +55,9 @@ class WorkerSettings(Settings):
     max_model_bytes: PositiveInt = MAX_MODEL_BYTES
     """The maximum size in bytes of one model or resource on a host. Kubernetes uses `maxModelBytes` instead."""
     allowed_hosts: AllowedHosts = ()
-    """The private hosts, `host:port` pairs and networks, separated by commas, that tenants may reach.
+    """The comma-separated hosts, `host:port` pairs and networks to unblock for tenants.
 
-    This covers both containers' own connections and URLs that tenants supply, such as telemetry endpoints.
+    They are exempt from the container firewall, and from the ban on private addresses in tenants' URLs.
     """
 
     @property

@@ -52,7 +52,10 @@ class NVCFBackend(Object):
 
 
 def _from_go_duration(value: Any) -> Any:
-    """Convert a Go duration such as `1h30m` to ISO 8601. Return any other value unchanged."""
+    """Convert a Go duration in whole hours, minutes and seconds, such as `1h30m`, to ISO 8601.
+
+    Return any other value unchanged.
+    """
     parts = re.fullmatch(r"(?=.)(\d+h)?(\d+m)?(\d+s)?", str(value))
     return f"PT{value}" if parts else value
 
@@ -142,7 +145,7 @@ class AgentOptions(StrictOptions):
     worker_degradation_period: Period = timedelta(minutes=30)
     """How long a once-healthy instance may stay unhealthy before termination."""
     allowed_hosts: AllowedHosts = ()
-    """The private hosts and networks that tenants' images and telemetry may use."""
+    """Private hosts and networks allowed for tenants' pods, images, models and telemetry."""
     debug_routes: bool = False
     """Whether the agent serves its `/debug` routes."""
     resources: ResourceRequirements = ResourceRequirements(requests=ResourceAmounts(cpu="100m", memory="192Mi"))

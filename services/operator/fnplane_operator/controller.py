@@ -161,7 +161,8 @@ class BackendController:
     async def _get_agent_health(self) -> AgentHealth:
         """Return the health that the agent reports.
 
-        If the agent cannot be reached, return an unknown status with the likely cause.
+        If the agent cannot be reached, or its Deployment has not finished rolling out, return an unknown status with
+        the likely cause.
         """
         deployment = await self._kubernetes.get(Deployment, AGENT, AGENT_NAMESPACE)
         service = await self._kubernetes.get(Service, AGENT, AGENT_NAMESPACE)

@@ -1,6 +1,7 @@
 """Unpacks an untrusted archive safely.
 
-Only regular files are unpacked. They cannot escape the destination directory, and their total size is limited.
+An archive that contains a link or a device is rejected. Files cannot escape the destination directory, and their total
+size is limited.
 """
 
 import gzip

@@ -112,7 +112,8 @@ class ArtifactCache:
     async def evict(self, in_use: Set[str], unused_since: datetime) -> None:
         """Delete the cache entries that were last used before `unused_since`.
 
-        Entries whose names are in `in_use` are kept, and their time of last use is set to now.
+        Entries whose names are in `in_use` are kept, and their time of last use is set to now. An entry that is locked,
+        as during a download, is skipped.
         """
         for entry in list(self.root.glob("entries/*")):
             with suppress(Timeout, FileNotFoundError), self._lock(entry):  # A locked entry is being downloaded.

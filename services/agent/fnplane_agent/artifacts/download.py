@@ -29,7 +29,10 @@ async def download(
     limit: int,
     progress: Callable[[int], None],
 ) -> int:
-    """Download the files of a model or a resource into `destination`, and return the bytes downloaded.
+    """Download the files of a model or a resource into `destination`, and return their total size in bytes.
+
+    If `source.unpack` is set, the files are archives. They are then unpacked into `destination`, and the result is
+    their size before unpacking.
 
     Unfinished files are kept in the directory `parts`, and a later call resumes them. Raises a `DomainError` or an
     `OSError` if the download fails.

@@ -107,7 +107,8 @@ async def _list_s3(remote: SourceClient) -> Files:
     """Yield the files at an S3 location.
 
     If the location's path is the key of an object, yield only that object. Otherwise treat the path as a prefix, and
-    yield every object under it.
+    yield every object under it. If the source sets `sha256` or `unpack`, a path without a trailing slash is always
+    taken to be one object's key.
     """
     source = remote.source
     url, name = f"{source.url}/{quote(source.path)}", source.path.rpartition("/")[2]

@@ -54,8 +54,8 @@ class RemoteFile:
 class SourceClient:
     """Sends requests to the server that hosts one model or resource.
 
-    An account may have several credentials for the server. The client tries each in turn, starting with the one that
-    worked most recently.
+    An account may have several credentials for the server. The client tries each in turn, and then tries without
+    credentials. Later requests start with whichever choice worked most recently.
     """
 
     def __init__(self, http: httpx.AsyncClient, source: ArtifactSource, credentials: Sequence[RegistryLogin]) -> None:
@@ -69,7 +69,9 @@ class SourceClient:
     ) -> AsyncIterator[httpx.Response]:
         """Send a request, and yield its streaming response.
 
-        Raises `Forbidden` if all credentials are refused, `Unavailable` for a transient error, and otherwise `Invalid`.
+        Raises `Forbidden` if the server answers 400, 401, 403 or 404 to every credential and to an anonymous request. A
+        missing file therefore raises `Forbidden` too. Raises `Unavailable` for a transient error, and `Invalid` for any
+        other error.
         """
         try:
             async with aclosing(await self._try_credentials(method, httpx.URL(url), headers or {})) as response:

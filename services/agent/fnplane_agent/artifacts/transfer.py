@@ -72,10 +72,10 @@ class FileTransfer:
         return self.final_path.with_suffix(".version")
 
     async def _receive(self) -> tuple[int | None, list[Digest]]:
-        """Download the part of the file that has not been received yet.
+        """Download the rest of the file, or the whole file again if the partial download cannot be resumed.
 
-        Return the size and the checksums that the server gives for the whole file, so that the caller can verify the
-        download. The size is None if the server gives none.
+        Return the size and the checksums that the whole file should have, so that the caller can verify the download.
+        The size is None if the server gives none.
         """
         validator = self._validator_path.read_text() if self._validator_path.exists() else ""
         # Request the last byte again, so that the range is valid even if the partial file is already complete.

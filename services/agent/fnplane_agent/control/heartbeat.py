@@ -81,7 +81,10 @@ class ClusterHeartbeat:
             await self._send(self._cluster_id)
 
     async def check(self) -> None:
-        """Raise `Unavailable` if the last heartbeat failed, or reported that the cluster is unhealthy."""
+        """Raise `Unavailable` unless the last heartbeat succeeded and reported that the cluster is healthy.
+
+        This also raises before the first heartbeat.
+        """
         if self.error:
             raise Unavailable(self.error)
 

@@ -44,7 +44,8 @@ class Instance(ABC):
     def blocks_handover(self) -> bool:
         """Whether the agent should delay its own exit, because the instance is in the middle of starting.
 
-        If the agent exited at this point, a restarted agent could not take the instance over.
+        If the agent exited at this point, a restarted agent could not take the instance over. This can be true only for
+        a task on the agent's own host.
         """
         return False
 
@@ -58,7 +59,10 @@ class Instance(ABC):
             self.stop()
 
     def stop(self) -> None:
-        """Request a graceful stop: finish the calls in progress, then end the function."""
+        """Request a graceful stop, and return without waiting for it.
+
+        A function first gets time to finish its calls in progress. A task gets its grace period in which to exit.
+        """
         self._stop_requested.set()
 
     def leave_running(self) -> None:
@@ -71,7 +75,7 @@ class Instance(ABC):
         self._agent_stopping.set()
 
     def record_event(self, event: RuntimeEvent) -> None:
-        """Queue an event to be sent to the control plane."""
+        """Queue an event to be sent to the control plane. If the queue is full, its oldest event is dropped."""
         self.unsent_events.append(event)
         self._on_change()
 

@@ -12,7 +12,7 @@ _LABELS = ["function_id", "function_version_id", "instance_id"]
 
 
 class CallbackCollector(Collector):
-    """A Prometheus collector that gets its metrics from a function."""
+    """A Prometheus collector that calls a callback at each scrape to get its metrics."""
 
     def __init__(self, collect: Callable[[], Iterable[Metric]]) -> None:
         self._collect = collect

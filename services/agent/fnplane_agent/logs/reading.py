@@ -42,7 +42,7 @@ class LogFragment(NamedTuple):
     cursor: str
     is_after_gap: bool = False
     stream: int = 0
-    """The stream that wrote the fragment. Fragments of stdout and stderr can interleave."""
+    """The stream that the fragment was written to: 1 for stdout, 2 for stderr, or 0 if the runtime merges them."""
     is_preview: bool = False
     """Whether this fragment is a provisional copy of a line that the instance has not finished writing.
 
@@ -88,8 +88,10 @@ class LineSplitter:
     def feed(self, chunk: bytes) -> Iterator[tuple[bytes, int]]:
         """Add a chunk of the stream, and yield each line that is now complete, including its newline.
 
-        Each line is paired with the number of bytes that follow it in the data received so far. The caller can subtract
-        that number from its read offset to find where the line ends.
+        An overlong line is yielded in pieces, and only its last piece has the newline.
+
+        Each line or piece is paired with the number of bytes that follow it in the data received so far. The caller can
+        subtract that number from its read offset to find where the line ends.
         """
         data, start = self.rest + chunk, 0
         while (end := data.find(b"\n", start, start + MAX_LINE_BYTES + 1) + 1) or len(data) - start > MAX_LINE_BYTES:

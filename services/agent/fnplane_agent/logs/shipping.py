@@ -215,9 +215,10 @@ class LogShipperGroup:
         return not sum(shipper.request_flush() for shipper in self._shippers.values())
 
     async def finish(self, only: Set[str] | None = None) -> None:
-        """Wait briefly until the remaining lines of logs that have ended are sent.
+        """Tell the shippers that their logs have ended, and wait until the remaining lines are sent.
 
-        If `only` is given, wait only for the logs of the processes or containers that it names.
+        The wait ends early if sending stalls, and lasts at most `_LAST_LINES_SECONDS`. If `only` is given, this applies
+        only to the logs of the processes or containers that it names.
         """
         await asyncio.gather(
             *(shipper.finish() for source, shipper in self._shippers.items() if only is None or source in only)

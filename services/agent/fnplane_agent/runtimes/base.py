@@ -70,7 +70,10 @@ class RunningProgram(FunctionEndpoint, Protocol):
         """Kill the workload, with SIGKILL."""
 
     def last_log_lines(self) -> str:
-        """Return the end of the workload's log, with its secrets masked."""
+        """Return the last lines of the instance's log, with secrets masked.
+
+        Call this only after `wait` has returned.
+        """
 
     def follow_log(self, cursor: str, last: int | None = None) -> AsyncGenerator[LogLine, None]:
         """Yield the lines of this process's or container's log, with the instance's secrets masked.

@@ -1,4 +1,4 @@
-"""Checks that an image's registry is allowed, and recognises the pull errors that mean a registry outage."""
+"""Rejects image registries at addresses that users may not reach, and recognises registry outages in pull errors."""
 
 import asyncio
 import re

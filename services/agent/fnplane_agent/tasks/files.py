@@ -47,7 +47,8 @@ def walk(directory: str, root: str, on_unstorable: OnUnstorable) -> Iterator[Res
     """Yield the readable regular files under `root`, a subfolder of a task's results directory.
 
     If `root` is the empty string, the whole results directory is listed, except for the file in which the task reports
-    its progress. Symlinks are not followed.
+    its progress. Symlinks are skipped. A path that is unreadable or too long is skipped too, and `on_unstorable` is
+    called with a message about it.
     """
     unread = [root]
     while unread:

@@ -46,7 +46,8 @@ async def follow(
 ) -> AsyncIterator[TaskProgressFile]:
     """Poll the file in which a task reports its progress, and yield the parsed content when progress changes.
 
-    A change means a new value of the `name` or `percentComplete` field. Polling ends when the task exits.
+    A change means a new value of the `name` or `percentComplete` field. Polling ends when the task exits. It is not an
+    error if the task never writes the file.
 
     Raises `InvalidProgress` if the file stays invalid, or if the task is below 100% and the file's `lastUpdatedAt`
     field keeps the same value for longer than `timeout`. Neither check applies while the disk is full. The value of

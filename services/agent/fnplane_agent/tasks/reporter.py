@@ -94,9 +94,12 @@ class TaskReporter:
                 await self._send_reports()
 
     async def _watch_progress(self) -> None:
-        """Queue a report for each change of the task's progress file.
+        """Queue a report whenever the `name` or `percentComplete` in the task's progress file changes.
 
-        When the task has exited, queue None to mark the end of the reports.
+        If the file is invalid or has gone stale, queue a report that fails the task, and stop reading the file.
+
+        When the task has exited, queue None to mark the end of the reports. If the task uploads files and exited by
+        itself, also tell the control plane at once, so that the upload time does not count as running time.
         """
         try:
             async for progress_file in self._progress_updates:
@@ -129,9 +132,11 @@ class TaskReporter:
     async def _next_report(self) -> TaskReport | None:
         """Wait for the next report to send to the control plane, or return None when the task has exited.
 
+        If nothing happens for `_HEARTBEAT_SECONDS`, return an empty report as a heartbeat.
+
         A task may report 100% progress and then keep running. This method then returns a report that declares the task
-        complete, as soon as the task stops changing its output files. It waits for that no longer than the task's grace
-        period (the time that the task is allowed for stopping).
+        complete, once the files that the task uploads have not changed for `exit_seconds`. It waits for that for about
+        the task's grace period at most (the time that the task is allowed for stopping).
         """
         if self._percent < 100 or self._last_ack.is_final:
             return await self._next_report_within(_HEARTBEAT_SECONDS)
@@ -202,7 +207,11 @@ class TaskReporter:
         await self._send(report.changed(storage_error=reason[:1000]))
 
     async def _send(self, report: TaskReport) -> TaskReportAck:
-        """Send a report, retrying through outages, and return the acknowledgement."""
+        """Send a report, retrying through outages, and return the acknowledgement.
+
+        Raises `_TaskDeleted` if the task has been deleted. Raises `UploadAbandoned` if the control plane has no record
+        of the instance, and the task has been stopped and has exited.
+        """
 
         async def attempt() -> TaskReportAck:
             try:

@@ -79,7 +79,8 @@ class ResultUploader:
         """Return whether the task's results directory has a subdirectory called `name`.
 
         A task gives a name with each progress report. If a subdirectory has that name, its files are to be uploaded.
-        Otherwise the name only labels a step of the task.
+        Otherwise the name only labels a step of the task. A name that does not match `_DIRECTORY_NAME`, such as one
+        with a space or a slash, always gives False.
         """
         if _DIRECTORY_NAME.fullmatch(name):
             with suppress(OSError), open_directory(self._directory, name):

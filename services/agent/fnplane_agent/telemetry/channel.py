@@ -87,6 +87,8 @@ class OtlpChannel:
     ) -> tuple[httpx.Headers, int]:
         """Send a POST, and return the response's headers and body size.
 
+        Raises `ExportError` unless the status is 2xx.
+
         The body is neither kept nor decompressed, and redirects are not followed.
         """
         headers, size = headers | {"user-agent": "fnplane"} | destination.auth_headers(), 0

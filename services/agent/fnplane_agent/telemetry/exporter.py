@@ -37,7 +37,10 @@ class TelemetryExporter:
         self._has_ended = False
 
     async def run(self, log: LogSource | None, source: MetricsAndSpans | None) -> None:
-        """Export until `flush` is called. An error is logged, and never ends the instance."""
+        """Export the instance's telemetry until `flush` is called.
+
+        An unexpected error stops the export. It is logged and not raised, so that it never ends the instance.
+        """
         assignment = self._assignment()
         try:
             if telemetries := assignment.launch.telemetries:

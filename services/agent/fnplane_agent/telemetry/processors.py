@@ -63,8 +63,10 @@ class BatchProcessors:
     async def export_logs(self, log: LogSource) -> None:
         """Export the lines of an instance's log in batches.
 
-        The position in the log is saved only after the lines before it have been sent. After a crash of the agent, some
-        lines may therefore be sent twice, but none is skipped.
+        A batch that the endpoint permanently rejects is dropped.
+
+        The position in the log is saved only after the lines before it have been sent. A crash of the agent may
+        therefore cause some lines to be sent twice, but causes none to be skipped.
         """
         queue, all_read = asyncio.Queue[LogLine](_BATCH_LINES), asyncio.Event()
         sent = saved = log.load_cursor()

@@ -122,7 +122,10 @@ class ContainerEngine:
             return False
 
     async def pull(self, image: str, credentials: RegistryLogin | None) -> None:
-        """Pull an image with the given credentials, or anonymously. Raises `EngineError` if the pull stalls."""
+        """Pull an image with the given credentials, or anonymously.
+
+        Raises `EngineError` if the pull fails or stalls.
+        """
         auth = {"username": credentials.user, "password": credentials.password} if credentials else None
         is_podman = await self.is_podman()
         check_first = "@" in image and not is_podman
@@ -276,6 +279,8 @@ class ContainerEngine:
         self, method: str, path: str, query: dict[str, str]
     ) -> AsyncGenerator[tuple[int, bytes], None]:
         """Send a request for a container's output, and yield pairs of stream number (stdout or stderr) and data.
+
+        If the engine responds with an error status, nothing is yielded and no `EngineError` is raised.
 
         The engine sends both streams in one response, as a series of frames. This method parses the frames itself,
         because the parser in the `aiodocker` library cannot be closed before the response ends.

@@ -1,8 +1,10 @@
 """The host firewall for instances' containers.
 
-A container cannot connect to its host or to link-local addresses, except for DNS and the destinations in the
-`allowed_hosts` setting. From outside a container's network, only the agent's user and root on the host can connect to
-the container.
+A container cannot connect to its host, to link-local addresses or to the networks in the `denied_networks` setting. DNS
+and the destinations in the `allowed_hosts` setting are exempt. From outside a container's network, only root on the
+host can connect to the container.
+
+The firewall works only if both the agent and the container engine run as root, in the same network namespace.
 """
 
 import asyncio
@@ -45,6 +47,8 @@ class Firewall:
 
     async def enforce(self, networks: Collection[str]) -> None:
         """Replace the firewall rules, so that they cover exactly these container networks.
+
+        If the rules cannot be installed, the reason is stored in `error`, and is not raised.
 
         If there are no networks, the rules are installed and removed again in one step. That leaves no rules, but still
         reveals whether the firewall would work.

@@ -109,7 +109,7 @@ class ImagePuller:
 
 
 def _describe_credentials(assignment: Assignment, credentials: list[RegistryLogin]) -> str:
-    """Return a remark to add to the error of a failed image pull, which says which credentials were used.
+    """Return a remark for the error of a failed image pull, which says whether the account had credentials to try.
 
     Podman reports a wrong password as "not found", so without this remark the user would not suspect the credentials.
     """

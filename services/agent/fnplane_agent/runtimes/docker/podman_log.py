@@ -1,7 +1,8 @@
 """Reads a container's log directly from the file that Podman writes.
 
-Podman 4's log API is not used, because it has two faults. It drops lines from a live stream when the container exits,
-and its `tail` option scrambles lines that were written in several parts.
+The agent uses Podman's log API only if it cannot read this file, because that API has two faults in Podman 4. It drops
+lines from a live stream when the container exits, and its `tail` option scrambles lines that were written in several
+parts.
 
 The file has Kubernetes' CRI log format. Each record is `<time> <stream> <flag> <data>` and a newline. The flag is `F`
 if the data ends a line, and `P` if the line goes on. When the file reaches its size limit, Podman replaces it with a

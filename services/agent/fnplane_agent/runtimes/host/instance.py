@@ -158,7 +158,11 @@ class HostInstance(Instance):
         """A hook that runs just before the process or container starts. Only the subclass for tasks uses it."""
 
     async def _supervise(self, workload: RunningProgram) -> None:
-        """Serve calls until the function exits, fails its health check or is told to stop, then drain and stop it."""
+        """Serve calls until the function exits, stays unhealthy or is told to stop, then drain and stop it.
+
+        If the agent is exiting and the instance is to outlive it, the calls are drained, but the function is left
+        running.
+        """
         self._set_state(InstanceState.STARTING)
         context, age = self._context, seconds_since_first_call(marker_path(workload, "started"))
         async with asyncio.TaskGroup() as group, context.worker_bus(self.assignment) as bus:
@@ -224,7 +228,10 @@ def seconds_since_first_call(marker: Path) -> float:
 
 
 async def terminate_then_kill(workload: RunningProgram, ended: asyncio.Task[str], deadline: float) -> None:
-    """Send SIGTERM, kill the workload if it has not exited by `deadline`, and wait for it to end."""
+    """Send SIGTERM, kill the process or container if it has not exited by `deadline`, and wait for it to end.
+
+    `deadline` is a time on the event loop's clock. Even if it has passed, the program gets `_MIN_EXIT_SECONDS` to exit.
+    """
     workload.terminate()
     await asyncio.wait([ended], timeout=max(_MIN_EXIT_SECONDS, deadline - asyncio.get_running_loop().time()))
     workload.kill()

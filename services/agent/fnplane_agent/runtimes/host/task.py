@@ -74,7 +74,11 @@ class HostTask(HostInstance):
         await self._start_recorded.wait()
 
     async def _supervise(self, workload: RunningProgram) -> None:
-        """Report the task's progress until it exits or is stopped, wait for its uploads, and set its final state."""
+        """Report the task's progress until it exits or is stopped, wait for its uploads, and set its final state.
+
+        If the agent is exiting, this may return without setting a final state. The agent then continues the work after
+        it restarts.
+        """
         self._set_state(InstanceState.RUNNING)
         assignment, secrets = self.assignment, self._context.secrets
         telemetry = TaskTelemetry(assignment, workload.started_at)

@@ -287,8 +287,8 @@ class KubernetesDriver:
     def _on_event(self, event: Event) -> None:
         """Pass a Kubernetes event to the instances that it affects.
 
-        An event about a pod goes to that pod's instance. An event about a node goes to each instance whose pod is on
-        that node.
+        An event about a pod goes to that pod's instance. An event about a node goes to each single-pod instance on that
+        node, unless the event is older than the pod. Instances that are Helm charts get no events about nodes.
         """
         involved = event.involved_object
         if involved.kind == "Node":

@@ -37,6 +37,8 @@ class ChartFunction(ChartInstance):
         `unready` lists the chart's objects that the instance must still wait for. The worker pod starts taking calls as
         soon as it runs, so it is created only once that list is empty. If the worker pod is deleted, as when its node
         is drained, it is created again. The instance is ready when the list is empty and the worker pod is ready.
+
+        The instance fails if the worker pod fails, or if the chart's objects stay unready for too long.
         """
         pod, awaited = await self._get_worker_pod(), [status.display_name(manifest) for manifest in unready]
         if pod is None and not awaited:

@@ -137,7 +137,8 @@ class ChartInstaller:
         """Render the chart, and return its objects as they will be created for this instance.
 
         `reval`, the control plane's Helm service, does the rendering. The agent then rewrites the objects to enforce
-        the cluster's settings, and checks that every image comes from an allowed registry.
+        the cluster's settings. It also rejects any image whose registry is at an address that users may not reach, such
+        as a private one.
         """
         assignment, launch = plan.assignment, plan.launch
         assert launch.chart

@@ -1,7 +1,8 @@
 """Lets the pods of one chart instance use NVLink across nodes.
 
-The pods share a ComputeDomain, which is NVIDIA's resource for sharing GPU memory between nodes. They are also scheduled
-into one NVLink clique, which is a group of nodes that NVLink connects.
+The pods that use GPUs share a ComputeDomain, which is NVIDIA's resource for sharing GPU memory between nodes. The
+instance's pods also prefer to run in one NVLink clique, which is a group of nodes that NVLink connects. A chart can
+turn that preference into a requirement.
 """
 
 import hashlib
@@ -30,8 +31,9 @@ def compute_domain(namespace: str) -> Manifest:
 def join_compute_domain(pod: ChartPodTemplate, gpu_containers: list[Manifest], namespace: str) -> None:
     """Edit a pod template so that the pod can use NVLink with the instance's other pods.
 
-    The pod joins the instance's ComputeDomain, which is NVIDIA's resource for sharing GPU memory between nodes. The pod
-    also gets an affinity for the NVLink clique (a group of nodes that NVLink connects) in which those other pods run.
+    The containers in `gpu_containers` join the instance's ComputeDomain, which is NVIDIA's resource for sharing GPU
+    memory between nodes. The pod also gets an affinity for the NVLink clique (a group of nodes that NVLink connects) in
+    which the instance's other pods run.
 
     By default, that affinity is only a preference. A chart can make it a requirement with the annotation
     `required-nvlink-domain-index`: pods that have the same value there must run in the same clique.

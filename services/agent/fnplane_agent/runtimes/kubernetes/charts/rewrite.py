@@ -161,7 +161,9 @@ def _rewrite_pod(plan: InstancePlan, pod: ChartPodTemplate, pull_secrets: Sequen
 def _apply_scheduling(plan: InstancePlan, spec: Manifest) -> None:
     """Apply the instance's scheduling rules to one of the chart's pod specs.
 
-    The chart's own rules can further restrict which nodes the pod runs on, but cannot allow any other node.
+    The chart's own affinity rules and node selector can further restrict which nodes the pod runs on, but cannot allow
+    any other node. The chart's tolerations, node name, scheduler and runtime class are discarded. The pod's termination
+    grace period is capped at the instance's.
     """
     for name in ("nodeName", "schedulerName", "runtimeClassName"):
         spec.pop(name, None)

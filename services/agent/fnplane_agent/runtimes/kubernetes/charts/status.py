@@ -55,8 +55,9 @@ def display_name(manifest: Manifest) -> str:
 def is_ready(manifest: Manifest) -> bool:
     """Return whether one of a chart's Kubernetes objects is ready.
 
-    A Job that has a ready pod counts as ready, because a function may include a Job that never ends. A custom resource
-    that reports no conditions also counts as ready.
+    A Job or a Pod that has succeeded counts as ready. So does a Job that has a ready pod, because a function may
+    include a Job that never ends. A custom resource counts as ready unless its `Ready` or `Available` condition is
+    False.
     """
     status = manifest.get("status") or {}
     if manifest["kind"] in _REPLICATED_KINDS:
@@ -77,8 +78,9 @@ def has_succeeded(manifest: Manifest) -> bool:
 def is_finished(objects: Sequence[Manifest]) -> bool:
     """Return whether a task's Helm chart has finished successfully.
 
-    The chart must have at least one object that runs to completion, such as a Job, and all such objects must have
-    succeeded. Long-running objects, such as Deployments, are treated as helpers and ignored.
+    Every Job must have succeeded, and so must every Pod in `objects` whose `restartPolicy` is not `Always`. Other
+    objects, such as Deployments and custom resources, are not waited for. At least one object must have succeeded, and
+    that can be a custom resource.
     """
     finite = [
         manifest

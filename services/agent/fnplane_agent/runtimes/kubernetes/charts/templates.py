@@ -23,7 +23,7 @@ class ChartPodTemplate:
 
 
 def find_pod_templates(value: Any) -> Iterator[ChartPodTemplate]:
-    """Yield every pod template in a manifest, or in a list of manifests.
+    """Yield every pod template in a manifest, or in a list of manifests. A Pod counts as its own template.
 
     A template is recognised by its structure, so templates inside custom resources are found too. That includes the
     custom resources of NVIDIA Grove, whose layout differs: the pod spec is at `spec.podSpec`, and the labels sit beside

@@ -35,7 +35,10 @@ class InstanceShape:
     selectors: list[NodeSelector]
     """Alternative label selectors. A pod's node must match at least one."""
     resources: dict[str, str]
-    """The CPU, memory and ephemeral storage that a pod of this type gets."""
+    """The CPU, memory and ephemeral storage to set as the requests and limits of the user's container.
+
+    These apply only to an instance that is a single pod. A Helm chart sets its own.
+    """
     extras: InstanceTypeExtras
     nodes: int = 1
     """The number of nodes that one instance spans. Only a Helm chart can use more than one."""
@@ -143,8 +146,9 @@ class InstanceTypeCatalog:
     def _tolerates(self, taint: Taint) -> bool:
         """Return whether a node with this taint is still considered when listing the cluster's instance types.
 
-        Three kinds of taint qualify: one that instances' pods tolerate, one that reserves the node for a single
-        account, and one that Kubernetes adds temporarily because of the node's condition, such as being unready.
+        A taint qualifies if instances' pods tolerate it, or if its effect is only `PreferNoSchedule`. So does a taint
+        that reserves the node for a single account, and one that Kubernetes adds temporarily because of the node's
+        condition, such as being unready.
         """
         return (
             taint.effect == "PreferNoSchedule"

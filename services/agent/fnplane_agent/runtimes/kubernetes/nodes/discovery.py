@@ -36,7 +36,7 @@ class NodeDevices:
     count: int
     selector: NodeSelector
     resource: str | None = None
-    """The name by which a container requests these devices.
+    """The name by which a container requests these devices, or None if they are CPU cores.
 
     This is normally the name of a Kubernetes extended resource, such as `nvidia.com/gpu`. If the node offers the
     devices through DRA (Dynamic Resource Allocation), it is the name of a DRA device class instead. The field
@@ -73,10 +73,11 @@ def gpu_name(product: str) -> str:
 
 
 def discover_node_devices(node: Node, slices: Iterable[ResourceSlice], attributes: Set[str]) -> list[NodeDevices]:
-    """Return the devices that a node can give to instances.
+    """Return the devices that a node has for instances.
 
-    Three sources of GPUs are tried in order: the device plugin's resources, DRA (Dynamic Resource Allocation), and the
-    node's GPU labels. For a node without GPUs, the devices are its CPU cores.
+    The GPUs come from the first of three sources that lists any: the device plugin's resources, DRA (Dynamic Resource
+    Allocation), and the node's GPU labels. GPUs that are known only from the labels are marked as not usable now. For a
+    node without GPUs, the devices are its CPU cores.
     """
     labels, dra_devices = node.metadata.labels, _current_devices(slices)
     if plugin_devices := list(_from_device_plugin(node, attributes)):

@@ -119,7 +119,11 @@ class KubernetesInstance(Instance):
         self._forward_event(event)
 
     def _forward_event(self, event: Event) -> None:
-        """Queue a Kubernetes event for the control plane, with secrets masked, unless it was already forwarded."""
+        """Queue a Kubernetes event for the control plane, with secrets masked.
+
+        An event is skipped if it reports a failed probe, or was already forwarded. A node's event is forwarded again
+        each time that it recurs, but a pod's event is not.
+        """
         involved, meta = event.involved_object, event.metadata
         # Skip repeats of a pod's events, and probe failures, which go on for as long as a model is loading.
         if (
@@ -198,7 +202,8 @@ class KubernetesInstance(Instance):
     async def _force_delete_if_stranded(self, pod: Pod) -> None:
         """Force-delete a terminating pod if its grace period has passed and its node is down.
 
-        Without a kubelet to confirm that the pod has stopped, Kubernetes would keep it terminating indefinitely.
+        Without a kubelet to confirm that the pod has stopped, Kubernetes would keep it terminating indefinitely. The
+        extra time that a task's pod gets for uploading files is not waited for.
         """
         node = self._cluster.nodes.items.get(pod.spec.node_name or "")
         deletion_time = pod.metadata.deletion_timestamp
@@ -223,7 +228,11 @@ class KubernetesInstance(Instance):
         await self._kubernetes.delete(Pod, pod.metadata.name, pod.metadata.namespace, grace=grace)
 
     async def _fail_with_log(self, pod_failure: pod_status.PodFailure, log: str) -> None:
-        """Record the instance's failure, and send its last logs and telemetry before the pod is deleted."""
+        """Record the instance's failure, with `log` as the log excerpt in the failure report.
+
+        Then flush the instance's telemetry, and wait until the logs of its exited containers are sent to the control
+        plane. The wait is needed because deleting a pod deletes its logs.
+        """
         self._cluster.failures[pod_failure.kind] += 1
         self._fail(Failure(cause=pod_failure.cause, lacks_room=pod_failure.kind == "room", log=log))
         ended = {source for source, container_log in self._logs.items() if container_log.has_ended}

@@ -1,6 +1,6 @@
 """Tracks the secret values to mask in the output of an instance on Kubernetes.
 
-Pods fetch their own secrets, so the agent fetches a copy only in order to mask them.
+The agent fetches this copy of the secrets only in order to mask them. Pods receive their secrets separately.
 """
 
 import asyncio
@@ -51,7 +51,11 @@ class KnownSecrets:
 
     @property
     def is_complete(self) -> bool:
-        """Whether the agent knows every secret value that the instance may have received, and so can mask them all."""
+        """Whether the agent has fetched the instance's current secrets, and so can mask them in its output.
+
+        This is also true if the instance has no secrets, or if they were deleted after the agent had fetched them at
+        least once.
+        """
         launch = self._assignment().launch
         if not (launch.secrets_path or launch.telemetries):
             return True

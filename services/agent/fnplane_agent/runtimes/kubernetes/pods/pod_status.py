@@ -51,7 +51,11 @@ def update_blocker(blocker: StartBlocker | None, event: Event) -> StartBlocker |
 def find_failure(
     pod: Pod, blocker: StartBlocker | None, now: datetime, scheduling_timeout: timedelta
 ) -> PodFailure | None:
-    """Return the pod's failure, or None if the pod is healthy or may still start."""
+    """Return the pod's failure, or None if the pod is running or may still start.
+
+    A running pod that is merely unready has not failed. A container that exits is a failure even with exit code 0,
+    unless it is an init container.
+    """
     status = pod.status
     if status.phase == "Failed" and status.reason:
         return PodFailure(f"Kubernetes ended the pod ({status.reason}): {status.message}")

@@ -1,7 +1,7 @@
 """The telemetry that the agent exports for an instance that is a single pod.
 
-The agent exports the pod's log. For a task, it also exports a running-time metric and one trace span. A function's
-metrics and traces are exported by the pod's sidecar instead.
+The agent exports the log of the user's container. For a task, it also exports a running-time metric and one trace span.
+A function's metrics and traces are exported by the pod's sidecar instead.
 """
 
 import asyncio
@@ -37,7 +37,7 @@ class PodTelemetry:
         await self._exporter.run(self._log.for_export(), self._task_telemetry.source if self._task_telemetry else None)
 
     async def flush(self, *, has_ended: bool, succeeded: bool = False) -> None:
-        """Export the pod's telemetry that is still buffered. Calling this method a second time does nothing."""
+        """Export the pod's telemetry that is still buffered, and stop exporting. A second call does nothing."""
         if self._started.is_set() and not self._is_flushed:
             self._is_flushed = True
             if self._task_telemetry and has_ended:

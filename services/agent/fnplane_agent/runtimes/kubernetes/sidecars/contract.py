@@ -60,7 +60,8 @@ class SidecarConfig(ApiModel):
     def for_instance(cls, assignment: Assignment, location: ClusterLocation) -> Self:
         """Return the config that the agent gives to an instance's sidecar.
 
-        It holds the description of the instance, with the user's environment variables and Helm values left out.
+        It holds the description of the instance, with the user's environment variables and Helm values left out. The
+        state in that description is always STARTING, whatever the instance's real state.
         """
         chart = assignment.launch.chart and assignment.launch.chart.changed(configuration={})
         launch = assignment.launch.changed(environment={}, chart=chart)

@@ -45,7 +45,8 @@ def read_sidecar_config() -> SidecarConfig:
 async def fetch_initial_secrets(source: SecretSource, stop: asyncio.Event) -> None:
     """Fetch the instance's secrets and write them to files. An init container runs this before the function starts.
 
-    Raises `StartFailed` if the secrets cannot be fetched.
+    During an outage, the fetch is retried for up to the instance's startup timeout. If `stop` is set meanwhile, this
+    returns without writing anything. Raises `StartFailed` if the secrets cannot be fetched.
     """
     assignment = read_sidecar_config().assignment
     try:

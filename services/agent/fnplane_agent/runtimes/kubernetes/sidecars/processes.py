@@ -1,4 +1,7 @@
-"""Lets a sidecar stop the task in its pod. The pod's containers share one process namespace.
+"""Lets a sidecar stop the task in its pod.
+
+A sidecar does so only for a task that uploads its result files. The containers of such a pod share one process
+namespace.
 
 A task that is told to stop has a grace period in which to exit. After that, the sidecar still needs time to upload the
 task's files. Kubernetes cannot enforce the task's grace period, because it would kill the sidecar along with the task.

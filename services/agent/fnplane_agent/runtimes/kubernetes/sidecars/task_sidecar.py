@@ -104,8 +104,9 @@ class TaskSidecar:
     async def run(self) -> None:
         """Send the task's progress and result files to the control plane, until the task has exited and all are sent.
 
-        If the pod is deleted or evicted, this goes on only for a task that is configured to upload its result files.
-        For any other task, it returns at once.
+        The agent may ask for the task to stop, or the pod may be deleted or evicted. If the task is configured to
+        upload its result files, this method then ends the task and finishes the uploads. For any other task, it returns
+        at once.
         """
         self._secrets_stale.set()
         refresh_secrets = self._secrets.keep_updated(self._config.assignment, self._secrets_stale, write_secrets)

@@ -57,9 +57,11 @@ def policy_manifest(meta: Manifest, spec: Manifest) -> Manifest:
 def chart_policies(shared: Mapping[str, Manifest], instance_id: str, *, has_sidecars: bool) -> dict[str, Manifest]:
     """Return the NetworkPolicy specs for a Helm chart's namespace, keyed by policy name.
 
-    The chart's pods may reach each other, and the worker pod that relays calls may reach them. The policy that allows
-    connections to the control plane is included only if `has_sidecars` is true. That flag says that fnplane has added
-    containers to the pods, to download models or upload a task's results.
+    The result has the policies in `shared`, which all instances get. It adds that the chart's pods may reach each
+    other, and that the worker pod that relays calls may reach them.
+
+    The shared policy that allows connections to the control plane is left out unless `has_sidecars` is true. That flag
+    says that fnplane has added containers to the pods, to download models or upload a task's results.
     """
     same_namespace: Manifest = {"podSelector": {}}
     worker_pod = {"podSelector": {"matchLabels": {CHART_LABEL: instance_id}}}

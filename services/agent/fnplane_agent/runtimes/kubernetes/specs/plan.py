@@ -41,9 +41,10 @@ PREFERRED_AFFINITY = "preferredDuringSchedulingIgnoredDuringExecution"
 
 
 def grace_seconds(assignment: Assignment) -> int:
-    """Return the termination grace period of an instance's pods, in seconds.
+    """Return the seconds that an instance's pods get for finishing their work, plus a moment to exit.
 
-    This is the time that the instance is allowed for finishing its work, plus a moment to exit.
+    This is the pods' termination grace period, without the extra time that a task gets for uploading its result files
+    (`upload_timeout`).
     """
     return math.ceil(assignment.launch.drain_timeout.total_seconds()) + _EXIT_SECONDS
 

@@ -65,7 +65,7 @@ def volumes(plan: InstancePlan) -> list[Manifest]:
 
 
 def pod_spec(plan: InstancePlan) -> Manifest:
-    """Return the pod spec fields that are common to pods that run fnplane's worker container.
+    """Return the pod spec fields that are common to a single-pod instance and to a Helm chart's worker pod.
 
     The pod must be named after its instance's id, because the control plane identifies the instance by the pod's name.
     """
@@ -82,7 +82,11 @@ def pod_spec(plan: InstancePlan) -> Manifest:
 
 
 def termination_fields(plan: InstancePlan) -> Manifest:
-    """Return the pod spec fields that give the worker time to finish when the pod is deleted."""
+    """Return the pod spec fields that give the worker time to finish when the pod is deleted.
+
+    They set the termination grace period. For a task that uploads its result files, they also make the pod's containers
+    share one process namespace, so that the worker can stop the task.
+    """
     shared = {"shareProcessNamespace": True} if plan.launch.uploads else {}
     return {"terminationGracePeriodSeconds": _termination_seconds(plan), **shared}
 
