@@ -1,6 +1,7 @@
 """Keeps OpenBao usable under Docker Compose.
 
-It initialises OpenBao once, creates each service's AppRole credentials, and unseals OpenBao after every restart.
+It initialises OpenBao once, registers each service's AppRole credentials there, and unseals OpenBao after every
+restart.
 """
 
 import asyncio

@@ -70,7 +70,8 @@ def _pip_environment() -> dict[str, str]:
 def uv_file_options() -> dict[str, Any]:
     """Return the merged options from uv's configuration files.
 
-    The checkout's file takes precedence over the user's, which takes precedence over the system's.
+    The checkout's file takes precedence over the user's, which takes precedence over the system's. An option that is a
+    list gets the items from all the files, in that order. If `UV_CONFIG_FILE` is set, only that file is read.
     """
     if file := os.getenv("UV_CONFIG_FILE"):
         files = [Path(file)]

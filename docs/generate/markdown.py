@@ -26,9 +26,9 @@ def bullets(items: Iterable[str]) -> str:
 
 
 def escape(text: str) -> str:
-    """Escape the characters in a docstring or help text that Markdown would treat as markup.
+    """Escape `<`, `*` and a lone `-` in a docstring or help text, so that Markdown shows them literally.
 
-    Text inside code spans is left unchanged.
+    Code spans and all other markup are left unchanged.
     """
     return _MARKUP.sub(lambda match: match[1] or (f"`{match[2]}`" if match[2] else f"\\{match[3]}"), text)
 

@@ -34,10 +34,10 @@ class AccountMethods:
     async def usage(
         self, *, start: datetime | None = None, end: datetime | None = None, hourly: bool = False
     ) -> list[Usage]:
-        """Return the requests, GPU time and tokens that each function version and task has used.
+        """Return the requests, GPU time and LLM tokens that each function version and task has used.
 
         Usage is counted in whole hours from `start` to `end`, which by default cover the current month. A time without
-        a time zone is taken as local time.
+        a time zone is taken as local time. With `hourly`, each hour's usage is a separate item.
         """
         times = {name: _iso_timestamp(time) for name, time in (("from", start), ("to", end)) if time}
         params = times | {"by": "hour" if hourly else None}
@@ -75,8 +75,8 @@ class AccountMethods:
     ) -> Key:
         """Create an API key. The returned `Key` has the key's full value, which cannot be fetched again.
 
-        The key gives access to the functions in `function_ids`. If that is empty, it gives access to all of the
-        account's functions and tasks.
+        `scopes` says what the key may do, and `function_ids` limits the key to those functions. If `function_ids` is
+        empty, the key covers the account's tasks, its own functions and the functions shared with it.
         """
         function_resources, scopes = [("function", f"{id}/*") for id in function_ids], list(scopes)
         resources_by_service = {
@@ -121,7 +121,7 @@ class AccountMethods:
         await self._session.request_json("PATCH", _cluster_path(cluster), json={"authorizedNCAIds": list(accounts)})
 
     async def delete_cluster(self, cluster: Cluster) -> None:
-        """Delete a cluster's registration."""
+        """Delete a cluster's registration. Raises `Conflict` if it has instances and its agent is connected."""
         await self._session.request_json("DELETE", _cluster_path(cluster))
 
     async def cluster_offers(self) -> list[ClusterOffer]:

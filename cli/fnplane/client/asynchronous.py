@@ -26,7 +26,10 @@ class ClientOptions(TypedDict, total=False):
     data_dir: str | Path | None
     """Connect to the `fnplane up` that runs on this machine with this data directory."""
     account: str | None
-    """The account to act for. Only an admin may set it."""
+    """The account to manage instead of the credential's own. Only an admin may set it.
+
+    Calls to functions still use the admin's own account.
+    """
     ca_file: str | Path | None
     """A file of CA certificates to trust instead of the system's."""
     allow_plaintext: bool

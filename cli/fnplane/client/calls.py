@@ -38,10 +38,11 @@ class CallOptions(TypedDict, total=False):
     headers: Mapping[str, str]
     """Extra request headers."""
     timeout: float
-    """The timeout in seconds.
+    """The timeout in seconds. The default is 300.
 
-    It limits the wait for the response to start, including any queueing and cold start. It then limits each wait for
-    the next chunk of the response.
+    It limits the wait for the response to start, including any queueing and cold start. After that, each wait for the
+    next chunk of the response is limited to the timeout plus 10 seconds. The total time to read the response is not
+    limited.
     """
     on_progress: Callable[[Answer], None]
     """A callback for slow calls. It receives each 202 (still running) response while the client polls."""
@@ -57,9 +58,11 @@ class CallMethods(FunctionMethods):
     """A cache of function ids by name, so that calling a function by name needs no look-up request each time."""
 
     async def invoke(self, function: CallTarget, body: Any = None, **options: Unpack[CallOptions]) -> Answer:
-        """Call a function and return its whole response, polling for it if the call is slow.
+        """Call a function and return its whole response. Raises `CallFailed` if the function returns 4xx or 5xx.
 
-        If the response is too large to be returned directly, the returned content is a zip file that holds it.
+        If the call is slow, this method polls for the result. If the response is too large to be returned directly, the
+        returned content is a zip file that holds it. Neither applies if the `path` option is given: the first response
+        is then returned as it is, even if it is a 202 or a redirect.
         """
         async with self._open_call(function, body, {}, options) as (response, request_id):
             return await _read_response(response, request_id)

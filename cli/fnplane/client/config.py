@@ -56,7 +56,10 @@ def resolve_context(
 
 
 def parse_origin(server: str) -> str:
-    """Validate a server address, and return it as `scheme://host[:port]`."""
+    """Validate a server address, and return it as `scheme://host[:port]`.
+
+    If `server` is a comma-separated list, only its first address is used.
+    """
     try:
         url = httpx.URL(server.partition(",")[0].strip())  # An agent's FNPLANE_SERVER may list several replicas.
     except httpx.InvalidURL:
@@ -85,6 +88,9 @@ def _context_for_server(server: str, plane: str | None, data_dir: str | Path | N
 
     This looks for the server among the saved contexts, and then among the `fnplane up` processes on this machine. If it
     is in neither, the name is None and the context has no credential.
+
+    `plane` limits the first search to the context with that name. `data_dir` limits the second search to the process
+    that uses that directory.
     """
     saved = contexts.load()
     for name in [plane] if plane else [saved.current, *saved.contexts]:
@@ -103,8 +109,8 @@ def _is_same_server(first: str, second: str) -> bool:
 def _selected_context(plane: str | None, data_dir: str | Path | None) -> tuple[str, Context]:
     """Return the name and the context (a control plane's address and credential) that the user selected.
 
-    `plane` names a saved context, and `data_dir` selects the `fnplane up` that runs in that directory. If neither is
-    given, the current context is returned.
+    `plane` names a saved context, and `data_dir` selects the `fnplane up` that runs in that directory. If both are
+    given, the saved context wins. If neither is given, the current context is returned.
     """
     if data_dir and plane in (None, LOCAL):
         if context := _local_context(Path(data_dir)):

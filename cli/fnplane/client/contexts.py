@@ -51,7 +51,7 @@ class SavedContexts(Struct):
     contexts: dict[str, Context] = {}
 
     def require(self, name: str) -> Context:
-        """Return the context with this name, or raise `NotFound`."""
+        """Return the saved context with this name, or raise `NotFound`. The context `local` is never saved."""
         if name not in self.contexts:
             known = ", ".join([LOCAL, *self.contexts])
             raise NotFound(f"No context is named {name!r}. There are: {known}. `fnplane login` adds one.")

@@ -34,7 +34,10 @@ class NotFound(Error):
 
 
 class Conflict(Error):
-    """The request conflicts with another change, or a name matches several resources."""
+    """The request conflicts with a resource's current state, or a name matches several resources.
+
+    For example, an account with that id already exists, or another request has just changed the resource.
+    """
 
 
 class Unavailable(Error):
@@ -45,7 +48,7 @@ class Unavailable(Error):
 
 
 class TimedOut(Error):
-    """No response arrived within the timeout."""
+    """No result arrived within the client's timeout, or the control plane responded with 504."""
 
 
 class Unreachable(Error):

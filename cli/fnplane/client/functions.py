@@ -52,7 +52,10 @@ class FunctionMethods:
         return Version.of((await self._nvcf_request("GET", version_path(version)))["function"])
 
     async def update(self, version: Version, changes: Json) -> Version:
-        """Change a version's `tags`, `rateLimit` or LLM settings. `changes` is the API's JSON request body."""
+        """Change a version's `tags`, `annotations`, `rateLimit` or LLM settings.
+
+        `changes` is the API's JSON request body.
+        """
         return Version.of((await self._nvcf_request("PUT", version_path(version), json=changes))["function"])
 
     async def delete(self, version: Version) -> None:
@@ -87,9 +90,10 @@ class FunctionMethods:
         await self._nvcf_request("PATCH", path, json=changes)
 
     async def undeploy(self, version: Version, *, graceful: bool = True) -> None:
-        """Undeploy a version.
+        """Undeploy a version, without waiting for its instances to stop.
 
-        Running calls may finish within the deployment's `drainTimeout`. Queued calls fail unless `graceful` is true.
+        Running calls may finish within the deployment's `drainTimeout`. Queued calls are served first if `graceful` is
+        true, and fail otherwise.
         """
         await self._nvcf_request("DELETE", f"deployments/{version_path(version)}", params={"graceful": graceful})
 
@@ -111,7 +115,10 @@ class FunctionMethods:
         )
 
     async def roll_back_traffic(self, function: Function | str) -> None:
-        """Undo the last change to a function's traffic split (each version's share of its calls)."""
+        """Restore a function's previous traffic split (each version's share of its calls).
+
+        The current and the previous split change places, so a second call undoes the first.
+        """
         await self._nvcf_request("POST", f"{await self._traffic_path(function)}/rollback")
 
     async def stats(self, function: Function | str, *, seconds: int = 300) -> list[Stats]:

@@ -22,11 +22,14 @@ would miss those late lines.
 async def read_log(
     session: ApiSession, path: str, tail: int | None, follow: bool, has_ended: Callable[[], Awaitable[bool]]
 ) -> AsyncGenerator[LogLine]:
-    """Yield the lines of the log at the API path `path`.
+    """Yield the last `tail` lines of the log at the API path `path`.
 
-    With `follow`, keep yielding new lines, and reconnect as needed without repeating any. A closed stream does not
-    prove that the log has ended, because the control plane also closes a stream when the caller's credential expires.
-    So after each close, this calls `has_ended`, and stops only if that returns true.
+    With `follow`, keep yielding new lines, and reconnect as needed without repeating any. If reconnecting fails for
+    `_RETRY_SECONDS`, raise the error.
+
+    A closed stream does not prove that the log has ended, because the control plane also closes a stream when the
+    caller's credential expires. So when a followed stream closes, this calls `has_ended`, and reconnects unless that
+    returns true.
     """
     params: dict[str, Any] = {"tail": tail, "follow": follow}
     latest_by_source: dict[tuple[str, str | None], datetime] = {}

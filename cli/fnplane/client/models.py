@@ -157,7 +157,7 @@ class Traffic(ResponseModel, frozen=True, kw_only=True):
     weights: dict[str, int] = {}
     """The percentage of calls for each version id. If it is empty, every deployed version receives calls."""
     previous: dict[str, int] | None = None
-    """The split before the last change."""
+    """The percentage of calls for each version id before the last change, or None if there is no such split."""
 
 
 class Stats(ResponseModel, frozen=True, kw_only=True):
@@ -212,10 +212,10 @@ class Result(ResponseModel, frozen=True, kw_only=True):
     metadata: dict[str, Any] = {}
     download_url: str | None = None
     part: int = 1
-    """This result's position in a series of results that share a name, starting at 1.
+    """Which part of one output this result holds, starting at 1.
 
     A task's result can carry output files, which are downloaded as one zip file. If the files do not all fit in one zip
-    file, the rest go into further results, whose parts are numbered from 2.
+    file, the rest go into further results with the same name, whose parts are numbered from 2.
     """
 
 
@@ -244,9 +244,10 @@ class Cluster(ResponseModel, frozen=True, kw_only=True):
     runtimes: list[str] = []
     open_to: list[str] = field(name="authorizedNCAIds", default_factory=list)
     pending: list[str] = field(name="pendingNCAIds", default_factory=list)
-    """The accounts to which this cluster is offered (see `open_to`), but which have not accepted it yet.
+    """The accounts to which this cluster is offered (see `open_to`), but which cannot use it at present.
 
-    They cannot use the cluster until they accept.
+    Each of them either has not accepted the offer, or has withdrawn. The list is empty for every account except the
+    cluster's owner.
     """
     gpu_usage: dict[str, dict[str, int]] = {}
 

@@ -127,9 +127,9 @@ class ApiSession:
     async def open_stream(
         self, method: str, path: str, *, anonymous: bool = False, **options: Any
     ) -> AsyncIterator[httpx.Response]:
-        """Send a request, and yield the response before its body is read.
+        """Send a request, and yield the response before its body is read. An error status does not raise.
 
-        Query parameters that are None are omitted.
+        The request carries the bearer token unless `anonymous` is true. Query parameters that are None are omitted.
         """
         params = {name: value for name, value in options.pop("params", {}).items() if value is not None}
         try:

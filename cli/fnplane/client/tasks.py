@@ -35,7 +35,7 @@ class TaskMethods:
         return Task.of((await self._session.request_json("GET", f"{self._tasks_path()}/{name}"))["task"])
 
     async def cancel_task(self, task: Task) -> Task:
-        """Stop a task, and return its new state."""
+        """Cancel a task that has not ended, and return its new state. Its results are kept."""
         return Task.of((await self._session.request_json("POST", f"{self._tasks_path(task)}/cancel"))["task"])
 
     async def delete_task(self, task: Task) -> None:
@@ -47,7 +47,7 @@ class TaskMethods:
         return [Result.of(item) for item in await self._list_all(f"{self._tasks_path(task)}/results", "results")]
 
     async def download(self, result: Result) -> AsyncGenerator[bytes]:
-        """Yield the bytes of a zip file that holds a result's files."""
+        """Yield the bytes of a zip file that holds a result's files. Raises `NotFound` if it has no files."""
         if not result.download_url:
             raise NotFound(f"The result {result.name} has no files.")
         path = f"{self._tasks_path()}/{path_segment(result.task_id)}/results/{path_segment(result.id)}/content"
@@ -57,7 +57,10 @@ class TaskMethods:
                 yield chunk
 
     async def events(self, of: Version | Task) -> list[Event]:
-        """List the events of a version or a task, oldest first."""
+        """List the events of a version or a task, oldest first.
+
+        For a version, only the latest 1,000 events from the last 7 days are listed.
+        """
         if isinstance(of, Task):
             events = await self._list_all(f"{self._tasks_path(of)}/events", "events")
             return [Event.of(item | {"time": item["createdAt"]}) for item in events]
@@ -69,7 +72,7 @@ class TaskMethods:
     async def logs(
         self, of: Version | Task, *, tail: int | None = None, follow: bool = False
     ) -> AsyncGenerator[LogLine]:
-        """Yield the last `tail` log lines of a function version or a task.
+        """Yield the last `tail` log lines of a function version or a task. The default is 1,000 lines.
 
         With `follow`, keep yielding new lines. For a version, that continues until the version is deleted. For a task,
         it continues until the task ends or is deleted.

@@ -72,7 +72,7 @@ def _shared_options() -> list[Any]:
 
 
 class ErrorReportingCommand(TyperCommand):
-    """A command that turns a client error into a one-line message and an exit code for that kind of error."""
+    """A command that turns a `fnplane.client.Error` into a message and an exit code for that kind of error."""
 
     def invoke(self, ctx: Any) -> Any:
         from fnplane import client

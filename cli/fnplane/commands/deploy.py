@@ -103,7 +103,7 @@ def rollback(
     replace: Replace = False,
     dry_run: DryRun = False,
 ) -> None:
-    """Roll back to the previous version, or abandon a canary."""
+    """Restore the previous version or traffic split, or abandon a canary."""
     _check_options(keep_warm, {"--keep-warm": keep_warm, "--replace": replace})
     from fnplane.deploy import rollout
     from fnplane.deploy.plan import RolloutOptions

@@ -183,9 +183,9 @@ def _serving_version(client: "Client", function: "Function") -> "Version":
 
 
 def _select_specification(deployment: "Deployment", gpu: str | None) -> "Specification":
-    """Return the deployment's GPU specification that matches `--gpu`.
+    """Return the deployment's GPU specification whose GPU, instance type or id is `gpu`.
 
-    Exit with an error unless exactly one matches.
+    If `gpu` is None, every specification matches. Exit with an error unless exactly one matches.
     """
 
     def names(spec: "Specification") -> set[str]:

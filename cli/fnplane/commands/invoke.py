@@ -100,7 +100,8 @@ def _show_progress(response: "Answer") -> None:
 def _print_body(chunks: Iterable[bytes], *, is_whole: bool = False) -> None:
     """Print a response body.
 
-    A pipe or file gets the exact bytes. A terminal gets text with its control characters escaped.
+    A pipe or file gets the exact bytes. A terminal gets text with its control characters escaped. `is_whole` says that
+    the body is a single chunk. If such a body is binary, a terminal gets only a note of its size.
     """
     decoder, last = codecs.getincrementaldecoder("utf-8")("backslashreplace"), b"\n"
     for chunk in filter(None, chunks):

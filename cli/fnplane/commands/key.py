@@ -62,7 +62,7 @@ def create(
 
 @app.command("list", cls=ApiCommand)
 def list_keys(context: typer.Context, owner: Owner = None) -> None:
-    """List the API keys."""
+    """List one owner's API keys."""
     keys = connect(context).keys(**_owner_kwargs(owner))
     if wants_json(context):
         output.print_json([key.raw for key in keys])

@@ -43,7 +43,11 @@ def duration_option(help: str, *names: str) -> Any:
 
 
 def parse_pairs(items: list[str], form: str, separator: str = "=") -> dict[str, str]:
-    """Parse `NAME=VALUE` items into a dict. The error does not quote the input, which may be a secret."""
+    """Parse `NAME=VALUE` items into a dict, splitting each at its first `separator`.
+
+    If an item is malformed, raise a usage error that shows the expected `form`. The error does not quote the item,
+    which may hold a secret.
+    """
     parts = [item.partition(separator) for item in items]
     if not all(name and has_separator for name, has_separator, _ in parts):
         raise typer.BadParameter(f"Each must have the form {form}.")

@@ -164,7 +164,7 @@ def logs(context: typer.Context, name: TaskName, follow: Follow = False, tail: T
 
 @app.command(cls=ApiCommand)
 def wait(context: typer.Context, name: TaskName) -> None:
-    """Wait for a task to end. The exit code is 0 only if the task completed successfully."""
+    """Wait for a task to end. The exit code is 0 only if the task succeeded."""
     client = connect(context)
     _wait_and_report(context, client, client.task(name))
 
@@ -213,7 +213,7 @@ def download(
     file: Annotated[Path | None, option("The file to create. Default: RESULT.zip.", "FILE", "--output", "-o")] = None,
     no_wait: Annotated[bool, flag("--no-wait", "Do not wait for an ended task's last files.")] = False,
 ) -> None:
-    """Download a task's result as a zip file. If an ended task's files are still being stored, wait for them."""
+    """Download a task's result as zip files. If an ended task's files are still being stored, wait for them."""
     from fnplane.client.lookup import find_one
 
     client = connect(context)
@@ -247,6 +247,9 @@ def _result_parts(first: "Result", results: list["Result"]) -> list["Result"]:
 
     Each result holds one zip file of output files. Output that does not fit in one zip file continues in later results
     with the same name, and each of these results is one part.
+
+    Files that are not yet uploaded when the task exits are stored in results named `the-rest`. All results with that
+    name count as parts of one output.
     """
     # Each pod of a chart uploads its own leftover files, and a later upload holds only what changed.
     if _result_name(first) == _REMAINDER_RESULT:

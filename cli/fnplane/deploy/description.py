@@ -92,7 +92,10 @@ class LlmDescription(ApiModel):
     routing: RoutingMethodOrBlank | None = None
     """The method that chooses an instance for each LLM request."""
     token_limit: TokenRateOrBlank | None = None
-    """The limit on the LLM tokens that callers use in a period, such as `5000-M` for 5,000 a minute."""
+    """The limit on the LLM tokens that each calling account may use, such as `5000-M` for 5,000 a minute.
+
+    Each of the function's models is counted separately.
+    """
     priority: Priority | None = None
     """The priority of each calling account, which decides the order of queued requests."""
 
@@ -123,9 +126,9 @@ class FunctionDescription(ApiModel):
     They are linked instead of copied, and changing them does not create a new version.
     """
     image: definitions.Image | None = None
-    """A container image."""
+    """The container image that each instance runs."""
     chart: ChartUrl | None = None
-    """The URL of a Helm chart."""
+    """The URL of the Helm chart that is installed for each instance."""
     service: Annotated[str, Field(pattern=r"^[a-z]([a-z0-9-]*[a-z0-9])?$", max_length=63)] | None = None
     """The name of the chart's Service that receives calls."""
     values: Values | None = None
@@ -145,7 +148,7 @@ class FunctionDescription(ApiModel):
     llm: Annotated[LlmDescription, _shorthand_for("models")] | None = None
     """The settings that make this an LLM function. A plain string is shorthand for its model's name."""
     rate_limit: Annotated[RateLimit, _shorthand_for("rateLimit")] | None = None
-    """The rate limit on calls.
+    """The rate limit on each account's calls.
 
     It is a string such as `10-S,300-M` (10 calls a second and 300 a minute), or the API's whole `rateLimit` object.
     """
@@ -157,14 +160,17 @@ class FunctionDescription(ApiModel):
     )
     """The names of the function's secrets.
 
-    `fnplane deploy` reads each secret's value from its own environment variable of the same name.
+    Each secret's value is read from the environment variable of the same name, in the shell that runs `fnplane deploy`.
     """
     models: list[FunctionResource] | None = None
     """The models to download for each instance."""
     resources: list[FunctionResource] | None = None
     """Files other than models to download for each instance."""
     volumes: dict[VolumeName, str] | None = None
-    """The mount path for each named volume."""
+    """The volumes to mount, as a mapping from a volume's name to its mount path.
+
+    The cluster's owner must have declared each volume for this account.
+    """
     telemetries: Telemetries | None = None
     """The saved destinations for the function's logs, metrics and traces, in the API's `telemetries` format."""
 
@@ -173,7 +179,10 @@ class FunctionDescription(ApiModel):
     gpu_count: Annotated[Integer, Field(ge=1)] | None = None
     """The number of GPUs of each instance. The default is 1."""
     instance_type: ShortString | None = None
-    """The name of the instance type. It implies a number of GPUs, so it cannot be given with `gpuCount`."""
+    """The name of the instance type, which must be one for the GPU model in `gpu`.
+
+    It implies a number of GPUs, so it cannot be given with `gpuCount`.
+    """
     clusters: Annotated[list[ShortString], OneOrMany] | None = None
     """The clusters that may run instances. The default is any."""
     regions: Annotated[list[ShortString], OneOrMany] | None = None
@@ -188,7 +197,10 @@ class FunctionDescription(ApiModel):
     concurrency: Concurrency = 1
     """The maximum number of calls that an instance handles at once."""
     scale_to_zero_after: ShortDuration | None = None
-    """How long the function may be idle before it scales down to `minInstances`, even if that is above zero."""
+    """How long the function may go without a call before it scales down to `minInstances`.
+
+    Despite this field's name, the function scales to zero only if `minInstances` is 0.
+    """
     startup_timeout: ShortDuration | None = None
     """How long an instance may take to become healthy."""
     drain_timeout: ShortDuration | None = None

@@ -60,8 +60,9 @@ def read_desired_state(
 ) -> DesiredState:
     """Read what the user wants deployed from `file`.
 
-    A file with an `inferenceUrl` field is read as a function definition in NVCF's JSON format. Any other file is read
-    in the format of `fnplane.yaml`.
+    A file with an `inferenceUrl` field is read as a function definition in NVCF's JSON format. `deployment` may then
+    name a second file, with the deployment specifications. Any other file is read in the format of `fnplane.yaml`, and
+    the values of its secrets come from `environment`.
     """
     source = ConfigFile(file)
     if "inferenceUrl" in source.fields:
@@ -157,7 +158,11 @@ def _resolve_instance_type(
 ) -> tuple[str, str]:
     """Match the user's GPU and instance type to those that the clusters offer, ignoring case.
 
-    Return both names in the clusters' spelling. Raise `ConfigError` unless exactly one instance type matches.
+    If `instance_type` is None, look for the type that has `count` GPUs. Return both names in the clusters' spelling.
+    Raise `ConfigError` unless exactly one instance type matches.
+
+    `available_types` is None if the user may not list the instance types. Nothing is checked then, and a missing
+    instance type is named from `gpu` and `count`.
     """
     if available_types is None:
         # Use the agents' naming scheme. The control plane rejects a type that no cluster offers.

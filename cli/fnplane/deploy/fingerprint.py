@@ -1,7 +1,8 @@
-"""Detects whether a function's secrets have changed since it was deployed.
+"""Detects whether the secrets that a deploy supplies differ from those with which a version was created.
 
 The API never returns a secret's value. So a deploy stores a salted scrypt hash of the secrets, and the next deploy
-compares against that hash.
+compares against that hash. A value that is changed in another way, as by `fnplane secret set`, does not change the
+hash.
 """
 
 import hashlib
@@ -12,7 +13,7 @@ from fnplane_contracts.secrets import SecretData
 
 
 def fingerprint(values: SecretData, salt: str | None = None) -> str | None:
-    """Return `salt:hash` for a set of secrets, or None if there are no secrets."""
+    """Return `salt:hash` for a set of secrets, or None if there are no secrets. The default salt is random."""
     if not values:
         return None
     salt = salt or secrets.token_hex(16)

@@ -40,7 +40,10 @@ class RolloutGoal:
     specs: Specs
     stage: RolloutStage
     changes: list[str] = field(default_factory=list)
-    """The names of the fields in which the goal differs from the version that is serving now."""
+    """The names of the fields in which a deploy differs from the version that is serving now.
+
+    The list may also hold `code` and `secrets`. It is empty for a rollback, and if no version is serving.
+    """
 
 
 def immutable_part(definition: FunctionDefinition) -> FunctionDefinition:
@@ -111,10 +114,11 @@ def _changed_fields(
 
 
 def goal_for_rollback(function: FunctionState, to: UUID | None = None) -> RolloutGoal | Weights:
-    """Decide what a rollback should restore.
+    """Decide what a rollback should restore. Raise `Invalid` if there is nothing to restore.
 
-    Usually the result is a `RolloutGoal` for an earlier version. If the last change only moved traffic between deployed
-    versions, the result is instead each version's previous percentage of the calls.
+    Usually the result is a `RolloutGoal` for the version `to` or, by default, for the version that served before. If
+    `to` is None and the last change only moved traffic between deployed versions, the result is instead each version's
+    previous percentage of the calls.
     """
     incoming = [version for version in reversed(function.versions.values()) if version.is_incoming]
     if to:

@@ -50,7 +50,11 @@ class RolloutOptions:
 
 
 def plan_rollout(function: FunctionState, goal: RolloutGoal, options: RolloutOptions) -> list[Step]:
-    """Return the steps that take the function from its current state to the goal."""
+    """Return the steps that take the function from its current state to the goal.
+
+    This function does not know whether GPUs are spare. With `options.replace`, it plans to free them in any case. So
+    callers first try a plan without that option.
+    """
     builder, target, shares = PlanBuilder(function), goal.version, function.shares
     old = predecessor(function, target)
     others = [version for version in function.in_use if version.id != target.id]
@@ -130,8 +134,8 @@ def _prepare_target(builder: PlanBuilder, goal: RolloutGoal, old: VersionState |
 def _start_target(builder: PlanBuilder, goal: RolloutGoal, needed: int, preferred: int = 0) -> None:
     """Plan the steps that deploy the version being rolled out, and wait for its instances to be healthy.
 
-    The plan waits for `preferred` healthy instances. If the clusters have no room for that many, it accepts fewer, but
-    never fewer than `needed`.
+    The plan waits for `preferred` healthy instances, up to the goal's maximum, or for `needed` if that is more. If the
+    clusters have no room for that many, it accepts fewer, but never fewer than `needed`.
     """
     preferred = max(needed, min(preferred, _total_maximum(goal.specs)))
     builder.ensure_deployed(goal.version, with_total_minimum(goal.specs, preferred))
@@ -185,7 +189,10 @@ def _switch_traffic(
     others: list[VersionState],
     keep_warm: timedelta | None,
 ) -> None:
-    """Plan to send all calls to the version `target`, and to take the versions in `others` out of service."""
+    """Plan to send all calls to the version `target`, and to take the versions in `others` out of service.
+
+    With `keep_warm`, those that can still take calls stay deployed for that long, but receive none.
+    """
     for other in others:
         builder.mark_leaving(other)
     if others or function.weights:
@@ -197,9 +204,13 @@ def _switch_traffic(
 def _replace_others(
     builder: PlanBuilder, function: FunctionState, goal: RolloutGoal, old: VersionState | None
 ) -> list[VersionState]:
-    """Plan to start the version being rolled out on GPUs that are freed by stopping other versions.
+    """Plan to start the version being rolled out on GPUs that are freed by stopping the function's other versions.
 
-    Only versions of the same function are stopped. Return those of them that are still deployed after these steps.
+    `old` is the version that is being replaced. Any further versions that are in use or kept warm are stopped first. If
+    those had instances, the new version starts on their GPUs, and `old` keeps running. Otherwise the instances of `old`
+    are replaced one at a time.
+
+    Return `[old]` if the caller must still plan to stop `old`, and otherwise an empty list.
     """
     target, shares = goal.version, function.shares
     old = old if old and old.id in shares else None
@@ -257,7 +268,11 @@ def _gpus_per_instance(specs: Specs) -> int:
 def plan_undo(
     before: FunctionState, now: FunctionState, target: VersionState, *, only_lacks_room: bool = False
 ) -> list[Step]:
-    """Return the steps that undo a failed deploy or rollback, taking the function from `now` back to `before`.
+    """Return the steps that undo a failed deploy or rollback, given the function's states `before` and `now`.
+
+    The versions that served before get back their calls and their instance counts. If the failed version was not one of
+    them, it is undeployed but not deleted. A canary that fails is undeployed too, unless `only_lacks_room` says that an
+    existing canary merely had no GPUs to grow. That canary returns to its previous size.
 
     `target` is the version that failed to roll out, in the state that it had before the attempt. A new version had only
     a placeholder id at that time. The caller must replace that placeholder with the id that the version got when it was

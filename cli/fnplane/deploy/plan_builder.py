@@ -1,6 +1,7 @@
-"""Builds the list of steps for a deploy or rollback, omitting any step that would change nothing.
+"""Builds the list of steps for a deploy or rollback.
 
-If a command is interrupted and run again, its new plan therefore holds only the remaining steps.
+A traffic split, an annotation or a deployment that is already in effect gets no step. So if a command is interrupted
+and run again, its new plan does not repeat those changes.
 """
 
 from datetime import timedelta

@@ -42,7 +42,8 @@ def differing_fields(first: BaseModel, second: BaseModel) -> list[str]:
 def differing_spec_fields(left: Specs, right: Specs) -> list[str]:
     """Return the names of the fields that differ between two lists of deployment specifications.
 
-    GPU and instance type names are compared without regard to case.
+    The lists are compared item by item. If their lengths differ, the result is `["deploymentSpecifications"]`. GPU and
+    instance type names are compared without regard to case.
     """
     if len(left) != len(right):
         return ["deploymentSpecifications"]
@@ -72,7 +73,10 @@ class RolloutAnnotation(ExtensibleModel):
     """The progress of a deploy or rollback, saved as an annotation on a function version."""
 
     secrets: str | None = None
-    """A salted hash of the version's secrets, by which a later deploy detects whether they have changed."""
+    """A salted hash of the secrets with which the version was created.
+
+    A later deploy compares its own secrets against this hash, to decide whether it can reuse the version.
+    """
     specs: Specs | None = None
     """The deployment specifications (instance types and counts) that the version is meant to run with.
 
@@ -171,7 +175,8 @@ class FunctionState:
     def stable(self) -> VersionState | None:
         """The function's main version: the one with the largest share of calls, or None if none is serving.
 
-        A version that is still being rolled out, such as a canary, is chosen only if no other version is serving.
+        A version that is still being rolled out, such as a canary, is chosen only if no other version is serving. A
+        version whose status is DEPLOYING does not count as serving.
         """
         shares = self.shares
         serving = [

@@ -76,8 +76,8 @@ class Resize:
 class WaitHealthy:
     """Wait until the version accepts calls and has enough healthy instances.
 
-    The step waits for `preferred` instances. If the clusters have no room for that many, it accepts fewer, but never
-    fewer than `needed`.
+    The step waits for `preferred` or `needed` instances, whichever is more. If the clusters have no room for that many,
+    it accepts fewer, but never fewer than `needed`.
     """
 
     version: UUID
@@ -117,7 +117,7 @@ class SetTraffic:
 
 @dataclass(frozen=True)
 class Undeploy:
-    """Undeploy a version. If `graceful`, its queued calls are served first."""
+    """Undeploy a version, without waiting for it to stop. If `graceful`, its queued calls are served first."""
 
     version: UUID
     graceful: bool = True

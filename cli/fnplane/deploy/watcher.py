@@ -62,15 +62,19 @@ class RolloutWatcher:
         self._no_capacity_times: list[float] = []
 
     def skip_past_events(self, id: UUID) -> None:
-        """Mark the version's existing events as seen, so that they are neither printed nor counted as failures."""
+        """Mark the version's existing events as seen, so that they are neither printed nor counted as failures.
+
+        This does nothing if the watcher has already read that version's events.
+        """
         if id not in self._seen_events:
             self._seen_events[id] = {repr(event) for event in self._client.api.events(self._client.versions[id])}
 
     def wait_healthy(self, id: UUID, needed: int, preferred: int) -> None:
-        """Wait until the version has `preferred` healthy instances.
+        """Wait until the version accepts calls, and has `preferred` or `needed` healthy instances, whichever is more.
 
-        If the clusters have no room for that many, accept fewer. Raise `NoCapacity` if there is not even room for
-        `needed`.
+        If the clusters have no room for that many, lower the deployment's minimum to the number that fit, and wait for
+        those. Raise `NoCapacity` if there is not even room for `needed`. Raise `RolloutFailed` if instances keep
+        failing, or if someone undeploys the version.
         """
         wanted = max(needed, preferred)
         for observation in self._poll(id):
@@ -127,7 +131,11 @@ class RolloutWatcher:
             self._progress.set_status("its last deployment is still draining")
 
     def _lacks_capacity(self, observation: Observation) -> bool:
-        """Return whether the clusters have had no room for an instance for so long that the rollout should fail."""
+        """Record one poll, and return whether the clusters have lacked room for so long that waiting should end.
+
+        Time during which any of the function's instances are stopping does not count, because those instances will free
+        GPUs. The measurement then starts again from zero.
+        """
         if not observation.capacity_error or self._is_freeing_gpus():
             self._no_capacity_times = []
             return False

@@ -24,7 +24,10 @@ class Inventory:
 
 
 async def take_inventory(store: Store, vault: Vault) -> Inventory:
-    """List what the store and vault hold. Raise `Misconfigured` if a newer release has upgraded the store."""
+    """Return the store's schema versions and tables (without their rows), and the vault's entries.
+
+    Raise `Misconfigured` if a newer release has upgraded the store.
+    """
     versions, layouts = {}, []
     for service in catalog.STATEFUL_SERVICES:
         schema = catalog.schema_of(service)

@@ -83,6 +83,8 @@ class RestoreRepairer:
     async def fail_unfinished_tasks(self, deleted: Collection[UUID]) -> int:
         """Mark each unfinished task in a restored backup as ERRORED, and return how many there were.
 
+        All tasks' instances are also marked as terminating, so that no agent starts them.
+
         `deleted` holds the ids of tasks that were deleted while the backup was being taken. Those are marked so that
         the `tasks` service erases their data.
         """

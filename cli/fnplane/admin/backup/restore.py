@@ -51,7 +51,11 @@ class _BackupSummary:
 
 
 async def restore(path: Path, options: Mapping[str, Any]) -> None:
-    """Verify the backup at `path`, and restore it into an empty store and vault. It is safe to run again."""
+    """Verify the backup at `path`, and restore it into an empty store and vault.
+
+    Tasks that had not ended when the backup was taken are marked as failed. If a restore is interrupted, running it
+    again completes it.
+    """
     settings = load(BackupSettings, **options)
     with encrypted_file.open_reader(path, settings.obtain_passphrase) as frames:
         manifest = read_manifest(frames)
@@ -137,9 +141,10 @@ def _require_supported_schemas(path: Path, manifest: BackupManifest) -> None:
 async def _find_restored_rows(
     store: Store, vault: Vault, vault_entries: dict[str, str], frames: encrypted_file.FrameReader, revision_prefix: str
 ) -> set[Key]:
-    """Return the identities of the rows that an earlier, interrupted run of this restore has written.
+    """Return the identities of the backup's rows that an interrupted run of this restore has already written.
 
-    Raise `Misconfigured` if the store or the vault holds anything that is not from this backup.
+    Raise `Misconfigured` if the store or the vault holds anything that is not from this backup. Rows that the
+    interrupted run wrote as repairs are accepted but not returned. Their revisions start with `revision_prefix`.
     """
     inventory = await take_inventory(store, vault)
     present = {

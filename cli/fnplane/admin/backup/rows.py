@@ -120,8 +120,11 @@ class RowCopier:
     async def _copy_blob_of(self, layout: TableLayout, row: Row) -> Row | None:
         """Copy the blob (stored file) that a row refers to, and return the row to put in the backup.
 
-        If the blob is gone because the row has changed, the row is read again and its new blob is copied. The result is
-        then the newer row, or None if the row has been deleted.
+        If the blob is gone, the row is read again:
+
+        - If the row has changed, its new blob is copied, and the newer row is returned.
+        - If the row, or the task that it belongs to, has been deleted, None is returned.
+        - If the row is unchanged, the blob is counted as missing, and the row is still returned.
         """
         for _ in range(_MAX_ATTEMPTS):
             record = _TABLES_WITH_BLOBS[layout.name].decode(row)
@@ -140,8 +143,11 @@ class RowCopier:
     async def _copy_secrets_of(self, layout: TableLayout, row: Row) -> Row | None:
         """Copy the secrets that a row refers to, and return the row to put in the backup.
 
-        If a secret is gone because the row has changed, the row is read again and its new secrets are copied. The
-        result is then the newer row, or None if the row has been deleted.
+        If a secret is gone, the row is read again:
+
+        - If the row has changed, its new secrets are copied, and the newer row is returned.
+        - If the row has been deleted, None is returned.
+        - If the row is unchanged, the secrets that remain are copied, and the row is still returned.
         """
         table = next((it for it in self._layouts if it.name == _SECRETS_TABLE), None)
         if table is None:

@@ -35,7 +35,7 @@ class UninstallSettings(Settings):
     context: str | None = None
     """The kube context. The default is the current one."""
     wait_seconds: NonNegativeInt = 600
-    """How many seconds to wait for the operation to finish."""
+    """How many seconds to wait for each step to finish."""
 
 
 class InstallSettings(UninstallSettings):
@@ -85,9 +85,10 @@ async def install(file: Path, options: Mapping[str, Any]) -> None:
 
 
 async def uninstall(options: Mapping[str, Any]) -> None:
-    """Drain the cluster's instances, and delete fnplane's Kubernetes operator.
+    """Drain the cluster's instances, and delete fnplane's agent and Kubernetes operator.
 
-    The namespace in which instances run is deleted too, unless it holds PersistentVolumeClaims.
+    The namespace in which instances run is deleted too, unless it holds PersistentVolumeClaims. The cluster stays
+    registered with the control plane.
     """
     settings = load(UninstallSettings, **options)
     kubectl, timeout = Kubectl.select_and_print(settings.context), f"--timeout={settings.wait_seconds}s"

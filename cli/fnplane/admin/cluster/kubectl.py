@@ -17,9 +17,10 @@ class Kubectl:
 
     @classmethod
     def select_and_print(cls, name: str | None) -> Self:
-        """Select the named kube context, or the current one, and print it with its server.
+        """Return a `Kubectl` for the kube context `name`, or for the current context if `name` is None.
 
-        The context is printed because acting on the wrong cluster is the most common mistake.
+        The kubeconfig is not changed. The context and its server are printed, because acting on the wrong cluster is
+        the most common mistake.
         """
         config = cls(name or "").run_json("config", "view", "--minify", "--output=json")
         context, server = config["contexts"][0]["name"], config["clusters"][0]["cluster"]["server"]
@@ -40,5 +41,5 @@ class Kubectl:
         return json.loads(self.run(*arguments) or "null")
 
     def find(self, *resource: str) -> Any:
-        """Return the result of `kubectl get`, or None if the object does not exist."""
+        """Return the parsed JSON output of `kubectl get`, or None if the object does not exist."""
         return self.run_json("get", *resource, "--ignore-not-found", "--output=json")

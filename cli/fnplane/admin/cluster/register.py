@@ -56,7 +56,7 @@ class RegisterSettings(ClientSettings):
     If unset, the cluster's existing list stays.
     """
     region: Label = "default"
-    """The cluster's region, by which deployments can select it."""
+    """A new cluster's region, by which deployments can select it."""
     runtime: RuntimeKind | None = None
     """How the cluster runs instances. The default is `kubernetes` if a kube context is given, or else `process`."""
     context: str | None = None
@@ -64,7 +64,7 @@ class RegisterSettings(ClientSettings):
     output: Path | None = None
     """The handoff file to write for a Kubernetes cluster. The default is `NAME-register-values.yaml`."""
     replace_key: bool = False
-    """If the cluster already exists, keep its ids and give it a new key."""
+    """Give an existing cluster a new key, and by default replace its instances."""
     keep_workers: bool = False
     """Keep instances running when replacing the cluster's key. Unsafe if that key leaked."""
 
