@@ -66,6 +66,8 @@ class Call(CallStream):
         self.rank = (priority, 0, self.arrived, self.request_id)
         """The call's sort key in the queue: its priority, its round, its arrival time and its request id.
 
+        The lowest key is served first, so a lower priority number is more urgent.
+
         The round is a number that makes accounts take turns. An account's successive calls get successive round
         numbers. Sorting by round therefore serves one call from each account before a second call from any of them.
         """

@@ -82,6 +82,9 @@ class Dispatcher:
         count as unresponsive. So this method first asks them for their status, and waits briefly for the replies.
         Otherwise an idle version would seem to have no workers, and code that chooses between versions would never
         choose it.
+
+        A version that has no pool at this dispatcher is skipped, even if it has workers. `submit` and
+        `request_instance` create a version's pool.
         """
         pools = [self.pools[version] for version in versions if version in self.pools]
         for pool in pools:

@@ -73,11 +73,12 @@ class QueueLimits:
 class FairQueue:
     """The queued calls of one function version, ordered by priority and then round-robin between accounts.
 
-    Calls of equal priority are served in numbered rounds. Each new call goes into the round after that of its account's
-    previous call, so the accounts take turns.
+    A lower priority number is served first. Calls of equal priority are served in numbered rounds, with at most one
+    call from each account in a round.
 
-    One account may fill the whole queue. When another account's call then arrives, it evicts the newest call of the
-    account that has the most calls queued.
+    One account may fill the whole queue. A call that arrives at a full queue evicts the newest call of the account that
+    has the most calls queued. But if its own account would then have the most, or be tied for the most, the arriving
+    call is refused instead.
     """
 
     def __init__(self, limits: QueueLimits) -> None:
@@ -103,9 +104,10 @@ class FairQueue:
         """Queue a new call, in a place that makes accounts take turns.
 
         Calls of equal priority are served in numbered rounds. The new call goes into the round after that of its
-        account's previous call.
+        account's previous call, or after the round that is being served, whichever is later.
 
-        Raises `Overloaded` if the queue is full and no other call can be evicted.
+        If the queue is full, calls of accounts that have more queued are evicted to make room. Raises `Overloaded` if
+        that is not possible.
         """
         self._make_room(call)
         if not self.calls:
@@ -146,7 +148,10 @@ class FairQueue:
         return bisect_left(self.calls, call.rank, key=_RANK)
 
     def next_accounts(self) -> tuple[str, ...]:
-        """Return the accounts of the next few calls, in order, considering only the highest queued priority."""
+        """Return the distinct accounts of the next few calls, in queue order.
+
+        Only calls that have the same priority as the first queued call are considered.
+        """
         calls = self.calls[:_LOOKAHEAD_CALLS]
         return tuple(dict.fromkeys(call.account for call in calls if call.rank[0] == calls[0].rank[0]))
 

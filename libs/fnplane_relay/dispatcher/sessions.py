@@ -34,10 +34,11 @@ class SessionCall(Poll):
     """
 
     async def wait_until_admitted(self) -> None:
-        """Wait until the worker accepts the call.
+        """Wait until the worker has accepted the call and has asked for the rest of the request body.
 
-        Call this before sending more of the request body. Until the worker accepts, only the body's first chunk has
-        been sent, so a refused call can still be retried on another worker.
+        Call this before sending more of the body. Until the worker accepts, only the body's first chunk has been sent,
+        so a refused call can still be retried on another worker. Do not call this if the first chunk was the whole
+        body, because the worker then never asks for more.
         """
         while not self._credit:
             await self._wait_for_writer_wakeup()
@@ -53,7 +54,8 @@ class SessionClient(PollClient):
     async def join(self, session_id: str) -> SessionLocation | None:
         """Add a client connection to an existing sticky session, and return where the session is.
 
-        Return None if no worker has the session. After a successful join, the caller must call `leave`.
+        Return None if no worker has the session. Raises `Unavailable` if the bus is down or no reply arrives in time.
+        After a successful join, the caller must call `leave`.
         """
         call_id = secrets.token_hex(8)
         reply = self._pending_joins[call_id] = asyncio.Future[SessionLocation | None]()

@@ -44,7 +44,10 @@ class WorkerState(Link):
 
     @property
     def free(self) -> int:
-        """The number of slots that appear free. It is 0 if the worker is unresponsive or accepts no calls."""
+        """The number of slots that appear free. It is 0 if the worker is unresponsive or accepts no calls.
+
+        It is negative if more slots appear to be in use than the worker has.
+        """
         if self.accepting and self.missed_heartbeats < _UNRESPONSIVE_AFTER:
             return self.limit - self.used_by_others - len(self.streams)
         return 0

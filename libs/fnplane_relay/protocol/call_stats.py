@@ -19,7 +19,10 @@ Processes exchange counts by bucket index, so all releases must use the same bou
 
 
 class CallStats(msgspec.Struct, gc=False):
-    """The error count and the latency histogram of one function version's finished calls."""
+    """The error count and the latency histogram of one function version's finished calls.
+
+    A call counts as an error if its status was 429 or 5xx, or if it failed after its response had started.
+    """
 
     errors: int = 0
     latencies: dict[int, int] = {}

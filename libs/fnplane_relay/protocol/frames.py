@@ -40,7 +40,7 @@ class CallMode(IntEnum):
 
 
 class Outcome(IntEnum):
-    """Whether a worker's response is the function's own, a notice that the call still runs, or a zip of outputs."""
+    """What a worker's response holds: a result, a notice that the call is still running, or a zip archive."""
 
     RESPONSE = 0
     PENDING = 1  # The call is still running. The worker holds it and expects a poll.
@@ -92,7 +92,8 @@ class RequestStart(Chunk, tag=1):
     poll_seconds: int
     """The value of the caller's `NVCF-POLL-SECONDS` header: how long it offered to wait for a response.
 
-    Unlike `timeout_seconds`, it is not reduced by the time that the call spent in the queue.
+    Unlike `timeout_seconds`, it is not reduced by the time that the call spent in the queue. In a request that opens a
+    sticky session, this field instead holds the session's idle timeout in seconds.
     """
     trace: dict[str, str] | None = None
     """The trace context, if the call is sampled for tracing."""
@@ -193,15 +194,15 @@ class Refused(Frame, tag=8):
 class SlotRequest(Frame, tag=9):
     """Asks a worker to reserve its next free slot (capacity for one call) for the sending dispatcher.
 
-    The fields describe the dispatcher's first queued call, so that the worker can choose fairly between dispatchers.
-    `waited` is the seconds that this call has been queued. If it is None, the dispatcher has no queued call, and gives
-    up its request and any slot that is reserved for it.
+    The fields describe the dispatcher's first queued call, so that the worker can choose fairly between dispatchers. A
+    lower `priority` is more urgent. `waited` is the seconds that this call has been queued. If `waited` is None, the
+    dispatcher gives up its request and any slot that is reserved for it.
     """
 
     waited: float | None = None
     priority: int = 0
     accounts: tuple[str, ...] = ()
-    """The accounts of the next calls in the dispatcher's queue, in the order of those calls."""
+    """The distinct accounts of the next few calls in the dispatcher's queue, in the order of those calls."""
 
 
 class Cancel(Frame, tag=10):

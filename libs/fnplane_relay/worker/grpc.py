@@ -51,7 +51,10 @@ async def forward(exchange: Exchange, channel: Http2Channel, sampler: OwnerSpanS
 
 
 async def check_health(host: str, port: int) -> str:
-    """Call the standard gRPC health service for the whole server, and return the status, such as `SERVING`."""
+    """Call the standard gRPC health service, and return the whole server's status, such as `SERVING`.
+
+    If the server responds with a gRPC error, return `UNIMPLEMENTED` or a text that gives the error's code.
+    """
     with closing(Http2Channel(host, port)) as channel:
         try:
             stream = await channel.request("POST", _HEALTH_CHECK_PATH, [(b"content-type", b"application/grpc")], False)

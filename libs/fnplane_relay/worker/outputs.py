@@ -147,7 +147,11 @@ def output_files(output_dir: str, *, skip: str = _PROGRESS_FILE) -> dict[str, in
 
 @contextmanager
 def open_directory(path: str, *names: str) -> Iterator[int]:
-    """Yield a file descriptor for `path`, or for the subdirectory `names` in it, without following links."""
+    """Yield a file descriptor for the directory `path`, or for the subdirectory `path/names[0]/names[1]/...`.
+
+    Raises `OSError` if the last component of `path`, or any of `names`, is a symbolic link. Links in the earlier
+    components of `path` are followed.
+    """
     flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
     fd = os.open(path, flags)
     try:

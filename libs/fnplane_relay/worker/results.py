@@ -37,14 +37,18 @@ class BufferedResult:
         return self._body.seek(0, os.SEEK_END)
 
     def chunks(self) -> Iterator[tuple[bytes, bool]]:
-        """Yield each chunk of the body, and whether it is the last. Each iteration starts from the beginning."""
+        """Yield each chunk of the body, and whether it is the last. Each call starts from the first chunk."""
         size = self.size
         for start in range(0, size or 1, CHUNK_BYTES):
             self._body.seek(start)
             yield self._body.read(CHUNK_BYTES), start + CHUNK_BYTES >= size
 
     async def collect(self, connection: HttpConnection, request_id: str, output_dir: str, limit: int) -> None:
-        """Read the function's response and its output files, up to `limit` bytes in total.
+        """Read the function's response and its output files into this result.
+
+        If there are output files, or the body is larger than `MAX_INLINE_BYTES`, the result is a zip archive of the
+        body and the files. If their total size exceeds `limit` bytes, the result is a 502 error. If the function's
+        status is 400 or higher, the status is kept, but the body is replaced with a problem details document.
 
         A failure is recorded as an error result instead of being raised, because the caller may poll for it later.
         """

@@ -23,8 +23,11 @@ class WorkerSession:
     """A sticky session, which reserves one of a worker's slots for a client's calls.
 
     A slot is the capacity for one concurrent call. The session ends when the client closes its last connection. If that
-    connection breaks instead, the session stays open for a reconnect. The client may never return, and the message that
-    reports a closing may be lost, so the session also ends after an idle timeout.
+    connection breaks instead, the session stays open for a reconnect, unless a queued call needs the slot or the worker
+    is shutting down.
+
+    The session also ends after it has had no call for its idle timeout, even if a client is still connected. This frees
+    the slot if the client never returns, or if the message that reports a closed connection is lost.
     """
 
     def __init__(self, first: Exchange, upstream: Upstream) -> None:

@@ -64,7 +64,10 @@ class SlotAllocator:
         self._reservations.pop(dispatcher, None)
 
     def reserve_for_waiters(self, until: float) -> list[str]:
-        """Reserve free slots for waiting dispatchers, and return the dispatchers to notify."""
+        """Reserve a free slot for each waiting dispatcher while any are left, and return those dispatchers.
+
+        `until` is recorded as each reservation's expiry time. The caller must call `expire_reservation` at that time.
+        """
         reserved_for = []
         for dispatcher in sorted(self._waiting, key=self._rank):
             if dispatcher in self._reservations or self.has_free:

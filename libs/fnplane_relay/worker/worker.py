@@ -81,7 +81,10 @@ class Worker:
         return self._slots.in_use
 
     def set_accepting(self, accepting: bool) -> None:
-        """Start or stop accepting new calls. Calls in progress continue."""
+        """Start or stop accepting new calls and new sticky sessions.
+
+        Calls in progress continue, and a sticky session that is already open can still make new calls.
+        """
         self._accepting = accepting
         self._announce_with_retry(_FIRST_RETRY_SECONDS)
 
@@ -94,7 +97,8 @@ class Worker:
     async def drain(self) -> None:
         """Stop accepting calls, and wait until the worker can stop without losing anything.
 
-        That is when all running calls and sticky sessions have ended, and the control plane has stored all results.
+        That is when all running calls and sticky sessions have ended, and the control plane has stored all results. A
+        sticky session that has no client connection is ended at once.
         """
         self._is_draining, was_accepting = True, self._accepting
         self.set_accepting(False)

@@ -59,9 +59,12 @@ class Settings(ServiceSettings, FrontendSettings, StickySessionSettings):
     """The settings of the `invocation` service."""
 
     max_queued_calls: PositiveInt = QueueLimits.calls_per_version
-    """The maximum number of calls that one replica queues for one function version. Excess calls get 429."""
+    """The maximum calls queued per replica and function version.
+
+    Beyond that, the newest call of the account with the most queued gets 429.
+    """
     max_queued_bytes: PositiveInt = QueueLimits.bytes
-    """The maximum bytes that all of one replica's queued calls may hold. Excess calls get 429."""
+    """The maximum bytes of one replica's queued calls. Beyond that, the account with the most bytes queued gets 429."""
     region: str = Field("local", pattern=r"^[A-Za-z0-9_.-]+$")
     """The region name that functions receive in the `NVCF-INVOCATION-REGION` header."""
     blobs: str | None = None
@@ -70,9 +73,9 @@ class Settings(ServiceSettings, FrontendSettings, StickySessionSettings):
     All replicas and the `api` service must share it.
     """
     public_url: str | None = Field(None, pattern=r"^https?://[^/\s]+$")
-    """The scheme and host used in links to large results. By default, links use the address that the caller used."""
+    """The scheme and host of links to large results. The default is the address that the caller used."""
     trace_ratio: float = Field(0.01, ge=0, le=1)
-    """The fraction of calls to trace, from 0 to 1. It applies to calls that have no `traceparent` header."""
+    """The fraction (0 to 1) of calls without a `traceparent` header that are traced."""
 
 
 @asynccontextmanager

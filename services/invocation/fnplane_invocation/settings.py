@@ -31,11 +31,11 @@ class FrontendSettings(Settings):
     max_buffered_bytes: PositiveInt = 64 * 1024 * 1024
     """The maximum bytes of an `exec` or LLM request (413 if larger), or a non-streamed LLM response (502 if larger)."""
     vanity_file: Path | None = None
-    """The YAML file that maps custom (vanity) host names to functions. It is reloaded on change."""
+    """The YAML file that maps vanity hosts to functions. It is reloaded on change."""
     llm_routing_methods: Annotated[frozenset[RoutingMethod], NoDecode, _COMMA_SEPARATED] = frozenset(RoutingMethod)
     """The `routingMethod` values that models may use, separated by commas. Calls to a model using any other get 400."""
     llm_default_routing_method: RoutingMethod = RoutingMethod.POWER_OF_TWO
-    """The routing method for a model that does not set `routingMethod`. It must be one of the allowed methods."""
+    """The routing method for a model whose `routingMethod` is unset or unknown. It must be an allowed method."""
     llm_session_instances: NonNegativeInt = 0
     """How many instances `wait-and-widen` routing tries first for a session's calls. 0 disables this."""
     llm_enforce_uris: bool = False

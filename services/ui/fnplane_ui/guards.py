@@ -27,10 +27,10 @@ TICKET_PARAMETER = "ticket"
 
 
 def require_same_origin(request: Request, *, needs_header: bool = True) -> None:
-    """Raise Forbidden unless the request comes from a page on the console's own origin.
+    """Raise Forbidden if the request's headers show that it comes from a page on another origin.
 
-    With `needs_header`, the request must also have the `fnplane-console` header, which other sites cannot send. The
-    header's value is not checked here.
+    A request that has neither `Sec-Fetch-Site` nor `Origin` passes that test. With `needs_header`, the request must
+    also have the `fnplane-console` header, which other sites cannot send. The header's value is not checked here.
     """
     headers = request.headers
     if site := headers.get("sec-fetch-site"):

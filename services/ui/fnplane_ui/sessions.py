@@ -54,7 +54,7 @@ class SessionStatus(ApiModel):
     refusal: str | None = None
     """Why the API rejects the credential in the browser's session. It is set only when `caller` is absent."""
     renewable: bool = False
-    """Whether the session can be renewed with a refresh token, after the API has rejected its credential."""
+    """Whether the session has a refresh token with which to renew it. False unless `refusal` is set."""
     open_admin: bool
     """Whether the console offers to sign in as an admin without a credential."""
     provider: str | None = None
@@ -140,7 +140,7 @@ class DownloadRequest(ApiModel):
     """A request for a link to a task result."""
 
     path: Annotated[str, Field(pattern=DOWNLOAD_PATH, max_length=512)]
-    """The console's path of the task result to download."""
+    """The task result's download path, starting with `/ui/api`."""
 
 
 @routes.post("/downloads")
@@ -162,8 +162,8 @@ async def leave_for_provider(
 ) -> UrlResponse:
     """Start a single sign-on, and get the identity provider's URL.
 
-    The `fnplane-console` response header holds a secret. The page must send that secret in the same header to finish
-    the sign-in.
+    This ends the browser's current session, if it has one. The `fnplane-console` response header holds a secret. The
+    page must send that secret in the same header to finish the sign-in.
     """
     proof = secrets.token_urlsafe()
     login_state = OidcLoginState(

@@ -83,7 +83,9 @@ class CallPipeline:
     async def admit(self, context: RequestContext, caller: Principal, target: CallTarget) -> Route:
         """Choose the function version for a call, and apply that version's rate limit.
 
-        Return the version's `Route`, which has what is needed to send calls to it.
+        Return the version's `Route`, which has what is needed to send calls to it. Raises `Forbidden` if the version
+        has a limit on LLM tokens, because only the LLM frontend can enforce that limit. That frontend calls
+        `admit_to_route` instead.
         """
         route = _require_no_token_limit(await self._route_table.choose(caller, target))
         await self.admit_to_route(context, caller, target, route)

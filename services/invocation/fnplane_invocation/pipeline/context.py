@@ -68,11 +68,16 @@ class RequestContext:
         self.on_close: Callable[[], object] | None = None
         self.span: Span | None = None
         self.status = 0
-        """The HTTP status that was sent to the caller, or 0 if none has been sent yet."""
-        self.is_pending = False
-        """Whether the caller got a 202 response, and the call is still running.
+        """The HTTP status that was sent to the caller, or 0 if none has been sent yet.
 
-        The metrics then count the call's outcome later, when its result is stored, and not when this request ends.
+        The metrics read it when the request ends, so it may then be set to a status that was never sent. That is
+        `CLIENT_CLOSED_REQUEST` after an early disconnect or, on the gRPC port, the HTTP status that matches an error.
+        """
+        self.is_pending = False
+        """Whether this request started a slow call, and fnplane responded 202 because the call is still running.
+
+        The metrics then count the call's outcome later, when its result is stored, and not when this request ends. This
+        is False for a poll, and for a 202 that the function itself sent.
         """
         self.send = send
         self._stream: Call | Poll
@@ -101,7 +106,8 @@ class RequestContext:
     def revoke(self, error: DomainError) -> None:
         """End the request because its client has lost access, for example because its API key was revoked.
 
-        Any code that is waiting for the function's response is interrupted, and sees `error` as the reason.
+        Any code that is waiting for the function's response is interrupted, and sees `error` as the reason. An open
+        WebSocket is instead closed with code 1008 (policy violation).
         """
         if self.status == 101:
             self.scope[UPGRADE].close(POLICY_VIOLATION, str(error), within=_WEBSOCKET_CLOSE_SECONDS)
@@ -138,7 +144,10 @@ class RequestContext:
         self._stream, self._attached = stream, True
 
     def detach(self) -> None:
-        """Close the current attempt to call the function, but keep the client's HTTP request open for a retry."""
+        """Close the current attempt to call the function, but keep the client's HTTP request open for a retry.
+
+        Raises `CallerDisconnected` if the client has already disconnected.
+        """
         if self._watcher and self._watcher.done():
             raise CallerDisconnected
         self.close()

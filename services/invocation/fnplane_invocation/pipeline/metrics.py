@@ -1,8 +1,8 @@
-"""Records each function call in three places.
+"""Records function calls in three places.
 
 The first is the Prometheus metrics, which have the names that NVCF's dashboards use. The second is the statistics of
 recent latency and errors that are kept for each function version. The third is the usage counts of the caller's
-account.
+account, which include a call only if an instance responded to it.
 """
 
 import time
@@ -52,7 +52,8 @@ class HandlerMetrics:
 class CallMetrics(Collector):
     """A Prometheus collector of function calls, by function version and by HTTP handler.
 
-    It also adds each call to its version's statistics of recent latency and errors, and to its account's usage.
+    It also adds each call to its version's statistics of recent latency and errors. If an instance responded to the
+    call and the call is billed, it adds the call to the usage of the caller's account.
     """
 
     def __init__(self, dispatcher: Dispatcher, meter: UsageMeter) -> None:

@@ -46,8 +46,9 @@ def parse_uuid(text: bytes) -> UUID | None:
 def direct_target(headers: dict[bytes, bytes]) -> CallTarget | None:
     """Return the function, and any version, that a request names in its headers, or None if it names none.
 
-    The function id comes from the `function-id` header. Without that header, it comes from a host name of the form
-    `[<version>.]<function>.<anything>`.
+    The ids come from the `function-id` and `function-version-id` headers. Without `function-id`, they come from a host
+    name of the form `[<version>.]<function>.<anything>`, but `function-version-id` still takes precedence. A header
+    that is not a UUID is treated as absent.
     """
     function_id = parse_uuid(headers.get(b"function-id", b"")[:37])
     version_id = parse_uuid(headers.get(b"function-version-id", b"")[:37])
@@ -100,8 +101,12 @@ def asset_ids(references: Iterable[bytes]) -> list[UUID]:
 def forwarded_headers(client_headers: Headers, target: bytes, caller: Principal, request_id: bytes) -> Headers:
     """Return the request headers to send to the function.
 
-    The client's headers come first, without those that a client may not set. The platform's headers follow, with the
-    request id and the caller's identity. Headers that describe the instance are added later, when the call reaches it.
+    The client's headers come first, without its credential and without those that a client may not set. `Content-Type`
+    defaults to JSON. The platform's headers follow, with the request id and the caller's identity. Headers that
+    describe the instance are added later, when the call reaches it.
+
+    Raises `HeadersTooLarge` if `target` (the path and query) and the client's headers together exceed
+    `MAX_HEADER_BYTES`.
     """
     size = len(target)
     has_type = False

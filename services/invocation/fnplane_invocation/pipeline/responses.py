@@ -20,8 +20,8 @@ def call_headers(status: int, request_id: bytes) -> Headers:
 def response_headers(status: int, headers: Headers, request_id: bytes) -> Headers:
     """Return the response headers to send to the caller, given those that the function sent.
 
-    The function may not set the headers that fnplane reserves, such as `nvcf-reqid`. Those are removed, or are set to
-    fnplane's own values. All others are passed on.
+    The function may not set the headers that fnplane reserves, such as `nvcf-reqid` and `Date`. Those are removed, or
+    are set to fnplane's own values. A 204 or 304 response also loses `Content-Length`. All others are passed on.
     """
     dropped = _DROPPED_HEADERS | {b"content-length"} if status in _BODYLESS_STATUSES else _DROPPED_HEADERS
     return [header for header in headers if header[0] not in dropped] + call_headers(status, request_id)

@@ -195,9 +195,11 @@ class RouteTable:
     def pick(self, routes: list[Route]) -> Route:
         """Choose the function version for a call, at random by the versions' traffic weights.
 
-        The version that is drawn may have scaled to zero, and a new instance for it might never start. So if other
-        versions have instances, or are configured to always keep some, the call goes to one of those instead. An
-        instance is still requested for the version that was drawn first, so that it can serve later calls.
+        Without a traffic split, all versions have the same weight.
+
+        A version is warm if it has instances, or is configured to always keep some. If the version that is drawn is not
+        warm, an instance for it might never start. So if any other version is warm, the draw is repeated among the warm
+        versions. An instance is still requested for the version that was drawn first, so that it can serve later calls.
         """
         picked = _weighted_choice(routes)
         warm = [route for route in routes if route.keeps_instances or self._dispatcher.has_workers(route.version)]
@@ -276,8 +278,9 @@ class RouteTable:
     ) -> list[Route]:
         """Return the function versions to which a queued call could move, or an empty list if it should stay.
 
-        A call moves if its current version can no longer serve it. It also moves if its version has no instance, and
-        another version has one or is configured to keep one.
+        A call moves if its current version can no longer serve it. If its version has no instance, the call can also
+        move to a version that has one. If its version has no instance and may scale to zero, the call can move to a
+        version that is configured to always keep one, too.
         """
         try:
             eligible = self._filter_eligible(caller, CallTarget(watched.function_id, None), routes, model)

@@ -22,7 +22,10 @@ class ArchiveStore:
         self._public_url = public_url
 
     async def store(self, context: RequestContext, response: ResponseStart) -> str:
-        """Store a large result, which the instance sends as a zip archive, for an hour. Return its download link."""
+        """Store a large result, which the instance sends as a zip archive, for an hour. Return its download link.
+
+        Raises `CallAborted` with status 502 if no blob store is configured, or if it is unavailable.
+        """
         if self._blobs is None:
             raise CallAborted(Abort(response.call, NO_BLOB_STORE, 502))
         try:

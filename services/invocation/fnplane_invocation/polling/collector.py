@@ -82,6 +82,8 @@ class ResultCollector:
         Return the result. If storing fails, the worker keeps its copy, so that the result can be stored later. An
         ordinary response is still returned in that case. A large result, which the worker sends as a zip archive, can
         only be downloaded from storage, so `Unavailable` is raised for it.
+
+        If no blob store is configured, a zip archive is discarded, and a 502 error becomes the call's result.
         """
         if response.outcome is Outcome.ARCHIVE and self._has_blobs:
             try:

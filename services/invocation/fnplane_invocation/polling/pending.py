@@ -66,7 +66,8 @@ class PendingCallManager:
         """Wait for the start of the response to a new call, and return it.
 
         A response of 202 tells the client to poll for the result later. Before returning such a response, this stores
-        the database record that those polls need.
+        the database record that those polls need. If the function itself sent the 202, the response is returned even if
+        the record cannot be stored.
         """
         collected = call.request.mode is CallMode.COLLECT
         try:
@@ -93,6 +94,9 @@ class PendingCallManager:
         collected: bool = False,
     ) -> ResponseStart | ArchivedResult:
         """Serve a poll for the result of an earlier call. Return the result, or a 202 if the call is still running.
+
+        Raises `NotFound` if the call is unknown, has expired or is another account's. Raises `TimedOut` if the call's
+        instance is gone or does not respond.
 
         The earlier call got its 202 in one of two ways. Usually fnplane sent the 202 because the call was slow, and
         goes on collecting the function's response. But if the response was being streamed, the function may have sent
@@ -200,7 +204,8 @@ class PendingCallManager:
     ) -> ResponseStart:
         """Forward a caller's poll to the function, for a call to which the function itself responded 202.
 
-        The poll counts against the instance's concurrency limit like a call, so it waits while the instance is full.
+        The poll counts against the instance's concurrency limit like a call, so it waits while the instance is full. If
+        the instance is still full after `timeout_seconds`, this returns a 202 without asking the function.
         """
         assert pending_call.function_polls_at
         path = pending_call.function_polls_at.encode()

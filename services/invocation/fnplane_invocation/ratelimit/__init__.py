@@ -1,1 +1,4 @@
-"""Rate limit counters that are shared by all replicas of this service, and that survive restarts."""
+"""Rate limit counters that are shared by all replicas of this service.
+
+A counter survives a restart only if its time window is an hour or longer.
+"""

@@ -1,7 +1,7 @@
 """Saves rate limit counters in the database, so that they survive when a replica stops.
 
-Only counters with a long time window are saved. Each counter is kept in the memory of one replica, called its owner. A
-call changes only the owner's copy, and a background loop saves that copy.
+Only counters with a time window of an hour or longer are saved. Each counter is kept in the memory of one replica,
+called its owner. A call changes only the owner's copy, and a background loop saves that copy.
 
 When replicas join or leave, some counters get a new owner. The new owner reads such a counter from the database when a
 call first needs it, and that call waits for the read. The old and the new owner may briefly both update the counter. So
@@ -106,9 +106,10 @@ class Counters:
 
 
 class CounterStore:
-    """Saves this replica's in-memory rate limit counters to the database.
+    """Saves this replica's rate limit counters to the database, if their window is an hour or longer.
 
-    It also loads a counter from the database when this replica takes that counter over from another replica.
+    It also loads such a counter from the database when this replica first needs it, for example after a restart or
+    after taking the counter over from another replica.
     """
 
     def __init__(

@@ -31,8 +31,9 @@ and the number of calls that are allowed in that time.
 class FixedWindows(Counters):
     """Counts calls in fixed time windows. A window opens with its first call.
 
-    A call is checked against several limits in order, such as the user's and then the account's. If one limit rejects
-    the call, the call still counts against that limit and the earlier ones, but not against the later ones.
+    A call is checked against several budgets in order, such as the user's and then the account's. Each budget can have
+    several windows. If a budget rejects the call, the call still counts in all the windows of that budget and of the
+    earlier ones, but not in those of the later ones.
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:

@@ -83,6 +83,7 @@ def forwarded_metadata(context: RequestContext, caller: Principal, session_id: s
     """Return the gRPC metadata (request headers) to send to the function.
 
     This is the caller's metadata, without the caller's credential and without headers that only the platform may set.
+    The sticky session's id is added as `nvcf-reqid`. Unlike on the main HTTP port, no header identifies the caller.
     `grpc-timeout` is reduced by the time that the call has already waited.
     """
     forwarded = requests.forwarded_headers(

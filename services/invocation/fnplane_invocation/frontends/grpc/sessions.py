@@ -1,7 +1,8 @@
 """Manages the sticky sessions of client connections on the gRPC port.
 
-A sticky session sends a connection's calls to one function version to the same instance. A connection that calls
-several versions has a session for each. A new connection can rejoin an existing session by sending the session's id.
+A sticky session is for one function version, and keeps a connection's calls on one instance of that version. A
+connection that calls several versions has a session for each. A new connection can rejoin an existing session by
+sending the session's id.
 """
 
 import asyncio
@@ -65,7 +66,7 @@ class _SessionUse:
 
 @dataclass(slots=True, eq=False)
 class StickySession:
-    """A reservation that keeps a client connection's calls to one function on the same instance.
+    """A reservation that keeps a client connection's calls on one instance of a function version.
 
     The session counts as one call against the instance's concurrency limit, however many calls run in it.
     """

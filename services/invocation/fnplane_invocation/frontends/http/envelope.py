@@ -56,6 +56,7 @@ def wrap(request_id: str, response_start: ResponseStart, body: bytes) -> Respons
     """Convert a function's response to the format of the `exec` route.
 
     That format is a JSON object (the envelope) with the request id, the call's status and the function's JSON response.
+    A 204 or 304 response gets no envelope. Raises `CallAborted` if the status is 200 and the body is not JSON.
     """
     response: Raw | UnsetType = UNSET
     with suppress(msgspec.DecodeError, ValueError, RecursionError):

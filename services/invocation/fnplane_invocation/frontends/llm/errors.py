@@ -35,7 +35,10 @@ class LlmError(errors.DomainError):
 
 
 def as_llm_error(error: CallAborted | errors.DomainError) -> LlmError:
-    """Convert any error of a call to an `LlmError` with the matching status and headers."""
+    """Convert any error of a call to an `LlmError`.
+
+    A `DomainError` keeps its usual HTTP status and headers. A `CallAborted` always becomes a 502.
+    """
     if isinstance(error, LlmError):
         return error
     if isinstance(error, CallAborted):

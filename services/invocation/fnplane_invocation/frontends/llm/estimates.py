@@ -1,7 +1,8 @@
 """Estimates a request's input tokens without a tokenizer.
 
-Usage is normally charged from the token counts that the model server reports. If the caller disconnects before that
-report, its input is charged by this estimate instead.
+Load balancing and token rate limits use the estimate before the request runs. Usage is normally charged from the token
+counts that the model server reports. The input is charged by the estimate only if the caller disconnects or loses
+access after the output has started, but before that report.
 """
 
 import msgspec

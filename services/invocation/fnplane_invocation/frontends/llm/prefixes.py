@@ -23,7 +23,9 @@ def prefix_checksums(pool: str, prompt_start: bytes) -> list[int]:
     """Return the checksums of increasingly long prefixes of a prompt, shortest first.
 
     Each prefix is 12.5% longer than the previous one, and at least 64 bytes longer. Because the lengths grow
-    geometrically, even a long prompt produces only a few checksums.
+    geometrically, even a long prompt produces only a few checksums. A prompt under 64 bytes produces none.
+
+    `pool` names the function and the model. It seeds the checksums, so that they differ between models.
     """
     prefixes, checksum, start = [], zlib.crc32(pool.encode()), 0
     while (end := start + max(_MIN_STEP_BYTES, start // 8)) <= len(prompt_start):

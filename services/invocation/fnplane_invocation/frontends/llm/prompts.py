@@ -114,7 +114,7 @@ class Prompt:
     """The session id to return to the caller, who sends it again to stay on the same instance."""
     affinity_key: bytes = b""
     prefix: bytes = b""
-    """The start of the prompt's text.
+    """The start of the prompt as raw JSON: any `tools` and `instructions`, and then the main text.
 
     Prefix-aware routing uses it to prefer an instance that recently got a prompt with the same start, and so may have
     that text in its KV cache.
@@ -145,8 +145,11 @@ def split_model(model: str) -> tuple[CallTarget, str]:
 def parse_prompt(endpoint: OpenAiEndpoint, body: bytes, fields: RawFields, name: str, session: bytes) -> Prompt:
     """Validate an OpenAI API request, and return it with its body rewritten for the model server.
 
-    `name` is the model's name on that server, and replaces the request's `model` field. `session` is the value of the
-    `x-multi-turn-session-id` header, which a caller sends in order to stay on the same instance.
+    `name` is the model's name on that server, and replaces the request's `model` field. A chat or Responses request is
+    also changed to ask for a stream, even if the caller did not ask for one.
+
+    `session` is the value of the `x-multi-turn-session-id` header, which a caller sends in order to stay on the same
+    instance. A `prompt_cache_key` or a `conversation` id in the body takes precedence over that header.
     """
     fields["model"] = Raw(encode(name))
     if endpoint is OpenAiEndpoint.EMBEDDINGS:

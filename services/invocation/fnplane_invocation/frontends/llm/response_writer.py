@@ -35,10 +35,10 @@ def _upstream_headers(response: ResponseStart, excluded: frozenset[bytes]) -> He
 
 
 class ResponseWriter:
-    """Sends one model server response to the caller, either streamed or merged into one JSON document.
+    """Sends one model server response to the caller: as a stream, as one JSON document, or unchanged.
 
-    `on_first_token` runs when the model starts producing output. `on_complete` gets the token usage, and runs before
-    the caller can see that the response is complete.
+    `on_first_token` runs when the model starts producing output. `on_complete` gets the token usage, or None if the
+    server reported none. It runs before the caller can see that the response is complete, and may run more than once.
     """
 
     def __init__(
@@ -66,7 +66,12 @@ class ResponseWriter:
         )
 
     async def send(self, response: ResponseStart) -> None:
-        """Read the model server's response, and send it to the caller."""
+        """Read the model server's response, and send it to the caller.
+
+        On the chat and completions endpoints, an error response is raised as an `LlmError` instead of being sent. On
+        the other endpoints, an error response is sent unchanged. A malformed or truncated event stream also raises
+        `LlmError`.
+        """
         succeeded = 200 <= response.status < 300
         content_type = next((value for name, value in response.headers if name == b"content-type"), b"").lower()
         has_events = b"event-stream" in content_type or (

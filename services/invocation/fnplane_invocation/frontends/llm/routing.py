@@ -174,7 +174,11 @@ class LlmBalancingPolicy:
         return [worker for worker in workers if worker.address not in self._tried]
 
     def _best_of_two(self, workers: Sequence[T]) -> T | None:
-        """Pick two workers at random, and return the one with the lower estimated time to first token."""
+        """Pick two workers at random, and return the one with the lower estimated time to first token.
+
+        If the estimates are nearly equal, return the one that is running fewer calls. Return None if `workers` is
+        empty.
+        """
         if len(workers) < 2:
             return workers[0] if workers else None
         index = int(random.random() * len(workers))
@@ -257,6 +261,8 @@ class LlmBalancingPolicy:
         Every replica of this service computes the same score. The scores are exponentially distributed, so that a
         caller can weight the workers: if each score is divided by its worker's weight, each worker has the lowest score
         for a share of the keys that is proportional to its weight.
+
+        Scores are cached by instance alone, so every call on one policy object must pass the same `key`.
         """
         instance = worker.address.instance
         if instance not in self._scores:

@@ -13,7 +13,8 @@ class SseDecoder:
     def feed(self, data: bytes, end: bool) -> list[bytes]:
         """Add bytes from the stream, and return the server-sent events that are now complete.
 
-        Within each returned event, lines are separated by a line feed, and the last line has none.
+        Set `end` for the stream's last bytes. An unfinished event is then returned too. Within each returned event,
+        lines are separated by a line feed, and the last line has none.
         """
         if data:
             ended_with_cr, self._ended_with_cr = self._ended_with_cr, data.endswith(b"\r")

@@ -58,8 +58,8 @@ class TokenBuckets(Counters):
     def take(self, charge: TokenCharge) -> TokenDecision:
         """Count the LLM tokens in `charge` against their rate limit if they fit, and return the decision.
 
-        A limit can have several time windows, such as one per minute and one per day. If the tokens do not fit in all
-        of them, none are counted, and the decision says how long to wait.
+        A limit can have several time windows, such as one per minute and one per day. If any window lacks room for the
+        tokens, they are counted in no window, and the decision says how long to wait.
         """
         now, wait = self._clock(), 0.0
         for seconds, size in charge.windows:
@@ -71,7 +71,10 @@ class TokenBuckets(Counters):
         return TokenDecision(wait, size - math.ceil(deficit), deficit * seconds / size)
 
     def adjust(self, charge: TokenCharge) -> None:
-        """Count LLM tokens against a rate limit, or refund them, without checking whether the limit is exceeded."""
+        """Count LLM tokens against a rate limit, or refund them, without ever refusing the charge.
+
+        A bucket cannot go into debt: a charge for more tokens than are left only empties the bucket.
+        """
         now = self._clock()
         for seconds, size in charge.windows:
             deficit = self._deficit(charge, seconds, size, now)
@@ -122,7 +125,7 @@ class TokenLimiter(DistributedLimiter[TokenCharge, TokenDecision]):
         return TokenReservation(owner_replica, charge, headers)
 
     def settle(self, reservation: TokenReservation, used: int) -> None:
-        """Charge or refund the difference between the tokens used and the tokens reserved."""
+        """Charge or refund the difference between the LLM tokens that a request used and those it reserved."""
         reserved = reservation.charge
         difference = TokenCharge(reserved.bucket, reserved.windows, used - reserved.tokens)
         if reservation.owner_replica == self._name:

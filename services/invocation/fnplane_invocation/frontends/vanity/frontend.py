@@ -84,7 +84,11 @@ class VanityFrontend:
         return app
 
     async def vanity(self, context: RequestContext, host: VirtualHost) -> None:
-        """Handle one request to a custom (vanity) host name, by calling the function that is configured for it."""
+        """Handle one request to a custom (vanity) host name, by calling the function that is configured for it.
+
+        Only a POST can call a function. This also serves `GET /v1/status/{id}`, which polls for a slow call's result,
+        and `GET /v1/models` on a host that has models.
+        """
         method, path = context.scope["method"], context.scope["path"]
         if (
             method == "GET"

@@ -120,7 +120,7 @@ class PathEntry(VanityEntry):
     """An entry of the vanity file that maps one URL path to a function."""
 
     path: Annotated[str, Field(pattern=_PATH), AfterValidator(_validate_path)]
-    """The path at which the function is served."""
+    """The path where POST requests call the function."""
 
 
 class ModelEntry(VanityEntry):
@@ -129,7 +129,7 @@ class ModelEntry(VanityEntry):
     model_name: str
     """The model name that callers send."""
     session_timeout: Annotated[int, Field(ge=0, le=MAX_POLL_SECONDS)] = 0
-    """The seconds that calls wait if they send no `NVCF-POLL-SECONDS` header. 0 means 300."""
+    """The seconds to wait for a response if `NVCF-POLL-SECONDS` is absent. 0 means 300."""
     too_many_requests_message: str | None = None
     """Text to append to the message of uncompressed 429 responses."""
 

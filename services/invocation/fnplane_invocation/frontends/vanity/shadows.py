@@ -43,9 +43,9 @@ async def discard_message(message: Message) -> None:
 
 
 class PrimaryContext(RequestContext):
-    """The context of a client's request that is also copied to other models (shadow models).
+    """The context of a client's request to a vanity host, which may be copied to other (shadow) models.
 
-    This context serves the original request, whose response goes to the client. It starts the copies only once the
+    This context serves the original request, whose response goes to the client. It starts any copies only once the
     original has passed every check and limit.
     """
 
