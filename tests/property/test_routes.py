@@ -27,7 +27,7 @@ ORDER = ["GET", "HEAD", "POST", "PATCH", "PUT", "DELETE"]
 
 @pytest.fixture
 def seeded_account(tmp_path):
-    """An account with one resource of every kind, and a token that lacks the scope to run local processes.
+    """An account with one resource of every kind. Its token has every scope except `run_process`.
 
     Generated requests can contain any host name. The control plane therefore runs in a network namespace from which no
     other host can be reached.

@@ -55,7 +55,11 @@ class FakeTransport(asyncio.Transport):
 
 
 def parse_response(data, cuts):
-    """Feed `data` in pieces to the worker's HTTP connection, close it, and return the parsed response."""
+    """Parse `data` with the worker's HTTP client, and return the status, headers, body and trailers.
+
+    The data arrives in pieces, split at the offsets in `cuts`, and then the connection closes. Only the headers whose
+    names the tests generate are returned.
+    """
 
     async def read():
         connection, transport = HttpConnection(), FakeTransport()

@@ -1,4 +1,7 @@
-"""Tests that each earlier release's data still loads in full, and that no route has changed incompatibly."""
+"""Tests that each earlier release's data still loads in full, and that its API clients still work.
+
+The incompatible changes in `ANNOUNCED_BREAKS` are allowed.
+"""
 
 import json
 import shutil
@@ -21,7 +24,8 @@ RELEASE_DIRS = sorted(it.parent for it in RELEASES.glob("*/expected.json"))
 ANNOUNCED_BREAKS = {"0.1.0": ("GET /metrics: ",)}
 """For each release, the API operations that have deliberately changed incompatibly since then.
 
-The changelog has an upgrade step for each of them.
+The test ignores a reported change whose text starts with one of these strings. The changelog has an upgrade step for
+each of them.
 """
 each_release = pytest.mark.parametrize("home", RELEASE_DIRS, ids=lambda home: home.name)
 
@@ -61,7 +65,10 @@ def without_schema_names(document):
 
 
 def breaking_changes(then, now):
-    """Return the changes from one OpenAPI document to another that would break a client."""
+    """Return a line of text for each change from the OpenAPI document `then` to `now` that breaks a client.
+
+    The routes under `/internal/` are not compared.
+    """
     with tempfile.TemporaryDirectory() as directory:
         files = Path(directory, "then.json"), Path(directory, "now.json")
         for file, document in zip(files, (then, now), strict=True):

@@ -1,6 +1,6 @@
-"""Checks that a record's columns change only through a migration, and only by addition.
+"""Checks that the store's tables change only through a migration, and that no column is removed or changed.
 
-`schemas/` holds the columns of every schema version.
+`schemas/` has a file for each service, which lists the columns at every version of that service's schema.
 """
 
 import json

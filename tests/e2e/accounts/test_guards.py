@@ -61,9 +61,10 @@ class RouteWalker:
         return self._tokens[key]
 
     def snapshot_account(self):
-        """Return everything that an admin can read about the test account, without the fields that change over time.
+        """Return what an admin can read about the test account, so that a test can check that nothing changed.
 
-        Every read must succeed, which also proves that the requests name resources that exist.
+        The snapshot leaves out what changes over time, such as timestamps, usage and the audit log. Every read must
+        succeed, which also proves that the requests name resources that exist.
         """
         reads = [
             it for it in self.routes if it.method == "GET" and (it.is_admin_route or it.host in ("sis", "api-keys"))
@@ -124,7 +125,9 @@ class RouteWalker:
     def frontend_statuses(self, credential):
         """Call the test account's functions in each supported way, and return the set of HTTP statuses.
 
-        The ways include plain HTTP, the OpenAI API, WebSocket and gRPC.
+        The ways include plain HTTP, the OpenAI API, WebSocket and gRPC. A gRPC status is converted to its HTTP
+        equivalent. Pass a credential that should be refused, because this helper fails if the WebSocket or gRPC call
+        succeeds.
         """
         function, http = self.seeded.function, self.plane.anonymous
         auth_headers = bearer(credential) if credential else {}

@@ -59,6 +59,8 @@ def exhaust_limits(plane):
 def wait_for_counters_to_persist(are_exhausted):
     """Wait about 3 s for the rate counters to be saved, because killing the server can lose the latest counts.
 
+    Meanwhile, assert that `are_exhausted()` stays true.
+
     The wait is split into three waits of one second. If the whole machine freezes for a few seconds, a single wait
     would run out while the server does nothing. With three, the server still gets the other two.
     """

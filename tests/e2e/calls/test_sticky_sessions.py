@@ -49,7 +49,7 @@ def frontends(request, plane):
 
 @pytest.fixture
 def client():
-    """A function that creates HTTP clients, each with its own connection."""
+    """A callable that creates an HTTP client for calling a function. Each client has its own connection."""
     with ExitStack() as stack:
 
         def make(frontend, function, *, http2=False, **headers):

@@ -37,7 +37,10 @@ def served_by(response):
 
 
 def until_only_version_serves(version, call):
-    """Wait until `version` serves eight calls in a row, which is enough for every replica to have handled some."""
+    """Wait until `version` serves eight calls in a row, which is enough for every replica to have handled some.
+
+    `call` must make one call, and return the id of the version that served it.
+    """
     until(lambda: all(call() == version.version_id for _ in range(8)))
 
 

@@ -1,6 +1,7 @@
 """Tests of vanity hosts, which are custom host names for functions.
 
-The tests run both on `fnplane up` and behind the gateway of a distributed control plane.
+The tests that use the `hosts` fixture run twice: on `fnplane up`, and behind the gateway of a distributed control
+plane.
 """
 
 import json

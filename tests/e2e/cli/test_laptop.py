@@ -1,6 +1,6 @@
-"""Tests that the Python client and the client-side commands work on Windows and macOS.
+"""Tests that the Python client and the client-side commands work on simulated Windows and macOS machines.
 
-Every other command must say that it needs Linux.
+The other commands, such as `fnplane up` and `fnplane backup`, must fail there and say that they need Linux.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Tests of `fnplane login`, and of how the command finds its control plane and its credentials."""
+"""Tests of `fnplane login`, and of how other `fnplane` commands find their control plane and credentials."""
 
 import json
 import stat

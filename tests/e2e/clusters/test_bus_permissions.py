@@ -1,4 +1,7 @@
-"""Tests of what a real NATS server allows agents and workers to do, after `icms` responds to its auth callout."""
+"""Tests of which subjects a real NATS server lets agents and workers publish and subscribe to.
+
+NATS asks `icms` for these permissions whenever an agent or a worker connects. That request is the auth callout.
+"""
 
 import asyncio
 from contextlib import AsyncExitStack

@@ -1,4 +1,7 @@
-"""Tests that an account's instances run on another account's cluster only with its consent or an admin's approval."""
+"""Tests that an account must accept another account's cluster before its instances are placed there.
+
+An admin's approval of the cluster also suffices, unless the account has withdrawn its consent.
+"""
 
 import json
 

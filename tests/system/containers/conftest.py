@@ -1,6 +1,6 @@
 """Fixtures that start a control plane and registries on one simulated host, and an agent on a second one.
 
-The tests run once with Docker on the second host, and once with Podman.
+By default, a test that uses them runs once with Docker on the second host, and once with Podman.
 """
 
 import json

@@ -1,4 +1,7 @@
-"""Tests of the units in systemd/. No systemd runs here, so each unit is verified and its command is run with --help."""
+"""Tests of the unit files in systemd/, without running systemd.
+
+Each file must pass `systemd-analyze verify`, and its command must succeed with `--help`.
+"""
 
 import shlex
 import subprocess

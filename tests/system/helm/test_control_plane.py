@@ -36,7 +36,10 @@ def pod_of(workload):
 
 
 def settings_of(kind, workload):
-    """Load a settings class from the environment variables of a workload's first container."""
+    """Return the settings that a rendered Kubernetes workload, such as a Deployment, gives its first container.
+
+    The settings class `kind` parses them from the container's environment variables.
+    """
     variables = {it["name"]: it["value"].replace("$$", "$") for it in pod_of(workload)["containers"][0]["env"]}
     with pytest.MonkeyPatch.context() as environment:
         for name, value in variables.items():

@@ -1,4 +1,4 @@
-"""Tests that install and upgrade the charts on a real cluster.
+"""Tests of installing and upgrading fnplane's Helm charts on a real cluster.
 
 The tests share one control plane, so each must leave it running.
 """
@@ -48,9 +48,10 @@ def stack(tmp_path_factory):
 
 @contextmanager
 def steady_calls(stack):
-    """Send calls and management requests during the block, and then assert that none failed.
+    """Send calls and management requests during the block, and then assert that they succeeded.
 
-    The callers reuse their connections and never retry.
+    The callers reuse their connections and never retry. The only error that is tolerated is that Cassandra is
+    unavailable, which can happen on a busy machine.
     """
     outcomes, stop = Counter(), threading.Event()
 

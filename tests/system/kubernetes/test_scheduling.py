@@ -1,4 +1,7 @@
-"""Tests of where the real scheduler puts pods. The nodes have no kubelet, so pods are placed but never start."""
+"""Tests of where the real scheduler puts pods, and of the agent's options for pods.
+
+Most tests add fake nodes, which have no kubelet. A pod can be placed on such a node, but never starts there.
+"""
 
 from collections import Counter
 
@@ -20,7 +23,10 @@ def until_placed(rig, function, count):
 
 
 def occupy_node(rig, namespace, node, labels):
-    """Put a pod with these labels on the node, as an instance in another namespace would."""
+    """Create a namespace, and in it a pod with these labels that is bound to `node`.
+
+    The pod stands in for another instance that already occupies the node.
+    """
     rig.cluster.kubectl("create", "namespace", namespace)
     until(lambda: rig.cluster.get("serviceaccounts", namespace=namespace))
     spec = {"nodeName": node, "containers": [{"name": "a", "image": "a"}]}

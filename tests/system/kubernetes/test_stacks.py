@@ -1,4 +1,7 @@
-"""Tests of the compute plane and observability charts, and of k3d's service aliases, against a real API server."""
+"""Tests that a real Kubernetes API server accepts the compute plane and observability charts.
+
+This module also tests the Services that the k3d setup script creates as aliases for a control plane on another host.
+"""
 
 import socket
 from functools import partial

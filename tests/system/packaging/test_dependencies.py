@@ -1,4 +1,4 @@
-"""Tests of what an install of fnplane pulls in on each system. They need the package index."""
+"""Tests of which packages an install of fnplane brings on each platform. They need the package index."""
 
 import re
 import subprocess

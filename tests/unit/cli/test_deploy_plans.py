@@ -113,8 +113,8 @@ def summarize(planned):
 def outcome(function):
     """Return what a rollout left behind, as three values.
 
-    They are each version's share of the traffic, each deployed version's instance limits, and the versions whose
-    rollout is unfinished.
+    The first is each version's share of the traffic. The second gives each deployed version's minimum and maximum
+    instance counts, and whether it is kept warm. The third is the set of deployed versions whose rollout is unfinished.
     """
     deployed = {id: it for id, it in function.versions.items() if it.is_deployed}
     bounds = {

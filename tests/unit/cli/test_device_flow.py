@@ -1,4 +1,4 @@
-"""Tests of the command's requests to an identity provider, and of how it reports the provider's failures."""
+"""Tests of the OAuth device flow in `fnplane login`, and of how it reports an identity provider's failures."""
 
 import subprocess
 import sys

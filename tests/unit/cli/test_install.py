@@ -76,7 +76,10 @@ class Checkout:
         (self.directory / name).write_text(text)
 
     def install(self, **variables):
-        """Install the package `sample`, and return the finished process. A request that leaves loopback fails."""
+        """Run the installer for the package `sample`, and return the finished process.
+
+        HTTPS requests to any host but 127.0.0.1 fail, because by default they go to a proxy that does not exist.
+        """
         machine = {"PATH": os.defpath, "HOME": self.directory, "XDG_CONFIG_DIRS": self.directory / "etc"}
         machine |= {"PIP_CONFIG_FILE": self.directory / "pip.conf", "PIP_RETRIES": 0, "UV_HTTP_RETRIES": 0}
         machine |= {"HTTPS_PROXY": "http://127.0.0.1:1", "NO_PROXY": "127.0.0.1"}

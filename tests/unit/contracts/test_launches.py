@@ -1,6 +1,6 @@
-"""Checks that a launch, the description of what an instance runs, has the same JSON as in release 0.1.0.
+"""Checks that the JSON of a launch, which describes what an instance runs, is compatible with release 0.1.0.
 
-Agents, services and stored rows from that release still use that format.
+Agents, services and stored rows from that release still use that format. Fields may be added to it.
 """
 
 import json

@@ -1,4 +1,7 @@
-"""Tests of the replication that a keyspace gets when none is configured."""
+"""Tests of how many copies of its data a Cassandra keyspace keeps when no replication is configured.
+
+They also check that an existing keyspace's replication factor is raised, and is never lowered.
+"""
 
 import asyncio
 from contextlib import AsyncExitStack, ExitStack

@@ -24,7 +24,7 @@ MAX_FAILURE_SECONDS = 15
 
 @pytest.fixture(autouse=True)
 def _long_timeouts(monkeypatch):
-    """Raise the client's timeouts, which a healthy server on a busy machine may exceed."""
+    """Lengthen the vault client's timeouts, because a healthy server on a busy machine may exceed them."""
     for limit in ("_REQUEST_SECONDS", "_CALL_SECONDS"):
         monkeypatch.setattr(f"fnplane_core.vault.openbao.{limit}", DEADLINE)
 
@@ -43,7 +43,10 @@ async def connect(vault_server, prefix):
 
 @pytest.fixture
 def policy(vault_server, prefix):
-    """The name of a new Vault policy that grants only what fnplane needs in addition to Vault's `default` policy."""
+    """The name of a new Vault policy that lets a token create, read, update and list this test's entries.
+
+    fnplane must work with only this policy and Vault's `default` policy.
+    """
     rules = f"""
         path "secret/data/{prefix}/*" {{ capabilities = ["create", "read", "update"] }}
         path "secret/metadata/{prefix}/*" {{ capabilities = ["list"] }}
@@ -66,7 +69,10 @@ def approle(vault_server, prefix, policy):
 
 @pytest.fixture
 def logins(vault_server, prefix):
-    """A callable that returns the unexpired tokens that Vault has issued through this test's login method."""
+    """A callable that returns the lease ids of the unexpired tokens from this test's Vault login method.
+
+    Each login adds one id, so a test can tell whether the client has logged in again.
+    """
 
     def logins():
         path = f"sys/leases/lookup/auth/{prefix}/login?list=true"

@@ -1,4 +1,4 @@
-"""Tests of the scopes that a service's token grants."""
+"""Tests that a service's token grants the scopes that the service has now, even if the token lists others."""
 
 from joserfc.jwk import KeySet
 

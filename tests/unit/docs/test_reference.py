@@ -1,4 +1,7 @@
-"""Checks that the generated reference pages are fresh and complete, and that OpenAPI describes everything."""
+"""Checks that the manual's generated reference pages are up to date and cover every setting.
+
+Also checks that every operation, parameter, response and field in the OpenAPI documents has a description.
+"""
 
 import re
 from collections.abc import Iterator
@@ -31,7 +34,7 @@ NOT_SET_BY_USERS = {
 
 
 def source_files() -> Iterator[tuple[str, str]]:
-    """Yield the module name and the text of each source file."""
+    """Yield the module name and the text of each Python file under cli/, libs/ and services/."""
     for parent in (ROOT / "cli", ROOT / "libs", *(ROOT / "services").iterdir()):
         for path in parent.rglob("*.py"):
             yield ".".join(path.relative_to(parent).with_suffix("").parts), path.read_text()

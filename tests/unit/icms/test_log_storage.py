@@ -22,7 +22,10 @@ from tests.support.process_logs import follow_process_log
 
 @pytest.fixture
 async def log_rig(icms):
-    """A log service with two instances, `first` and `second`, and the helpers `add` and `read`."""
+    """The log service of `icms`, and the ids of two instances of one function version: `first` and `second`.
+
+    The helper `add` stores lines for an instance, and the helper `read` reads the version's log.
+    """
     logs = LogService(LogStore(icms.keyspace), icms.clusters, icms.fleet, MemoryBus(), timedelta(days=300), icms.clock)
     cluster = await icms.cluster("a", 2)
     version = (await icms.deploy(2)).version

@@ -1,6 +1,7 @@
 """Tests of the periodic scans that detect changes whose notification was lost.
 
-In a large control plane, the scans must skip unchanged objects and still find every change.
+A scan must find every changed object. To stay cheap in a large control plane, it visits only a limited number of the
+unchanged objects, which take turns.
 """
 
 import asyncio

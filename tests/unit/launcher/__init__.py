@@ -1,1 +1,1 @@
-"""Tests of the launcher that start no control plane."""
+"""Unit tests of the launcher. They start no control plane."""

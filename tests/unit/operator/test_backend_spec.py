@@ -1,4 +1,4 @@
-"""Tests of reading an NVCFBackend's specification, and the Helm values file that cluster registration writes."""
+"""Tests of parsing a cluster's handoff file, and the specification of an NVCFBackend custom resource."""
 
 from uuid import uuid4
 

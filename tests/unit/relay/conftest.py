@@ -1,4 +1,4 @@
-"""The fixture that gives each test dispatchers and workers on a lossy bus."""
+"""The fixture that gives a test dispatchers and workers on a bus that the test can make lose messages."""
 
 import pytest
 

@@ -28,7 +28,7 @@ def mirror(certificates):
 
 @pytest.fixture(scope="session")
 def denied_site(certificates):
-    """A site that is not among the control plane's allowed hosts."""
+    """An HTTPS server on loopback that is not among the control plane's allowed hosts."""
     with HttpsSite(certificates) as site:
         yield site
 
@@ -53,7 +53,7 @@ def reval(tmp_path_factory, certificates, site, mirror, registry):
 
 @pytest.fixture(scope="session")
 def strict_reval(tmp_path_factory, certificates, site, mirror, registry):
-    """A client of a control plane that has every optional chart rule turned on."""
+    """A client of a control plane that enforces every optional chart rule and sanitizes charts' metadata."""
     settings = {"extra_chart_rules": "all", "sanitize_chart_metadata": True, "preserved_chart_labels": "team"}
     yield from _run_reval(tmp_path_factory.mktemp("strict"), certificates, site, mirror, registry, **settings)
 

@@ -1,6 +1,7 @@
-"""Tests of each rule on a chart's objects, using a chart that breaks only that rule.
+"""Tests of the validation rules for a chart's objects, each with a chart that breaks only that rule.
 
-Rules 1 to 6 are tested in test_sources.py and test_rendering.py.
+docs/reference/chart-validation.md numbers the rules. The rules on fetching and rendering a chart are tested in
+test_sources.py and test_rendering.py.
 """
 
 import pytest

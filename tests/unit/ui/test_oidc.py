@@ -25,7 +25,7 @@ def provider():
 
 @pytest.fixture
 async def console(provider):
-    """A function that returns the console's client of the provider, with the given client secret."""
+    """A callable that takes an OAuth client secret, and returns the console's client for the fake provider."""
 
     def connect(secret=None):
         oidc = {"oidc_issuer": provider.url, "oidc_client_id": "my console", "oidc_client_secret": secret}
