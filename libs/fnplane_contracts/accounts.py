@@ -19,7 +19,7 @@ class AccountLimits(ApiModel):
     max_functions_allowed: int = 1000
     """The maximum number of function versions, counted across all of the account's functions."""
     max_tasks_allowed: int = 1000
-    """The maximum number of tasks that the account may have at once."""
+    """The maximum number of tasks that the account may have. A task that has ended counts until it is deleted."""
     max_telemetries_allowed: int = 50
     """The maximum number of telemetries (saved destinations for logs, metrics and traces)."""
     max_registry_credentials_allowed: int = 50
@@ -37,6 +37,9 @@ class AccountLookup(ApiModel):
     nca_id: str | None = None
     """The id of the account that was found, or absent if none was.
 
+    A lookup by account id finds only an account that an admin can act for. An id that API keys use, but that was never
+    created as an account, is not found.
+
     A lookup can also be by client id, which is the subject of an external identity provider's tokens. If that client
     once belonged to an account and was removed from it, the value is an empty string.
     """
@@ -49,7 +52,10 @@ class AccountGenerationLookup(AccountLookup):
     """
 
     generation: int = 0
-    """The number of earlier accounts, now deleted, that had the same id as this account."""
+    """The number of earlier accounts, now deleted, that had the same id as this account.
+
+    It is 0 if `deleted` is true.
+    """
     deleted: bool = False
     """Whether the account is deleted.
 
@@ -77,7 +83,7 @@ class TaskCount(ApiModel):
     """The number of tasks in an account."""
 
     tasks: int
-    """The number of tasks."""
+    """The number of tasks, including those that have ended but have not been deleted."""
 
 
 class CallerIdentity(ApiModel):

@@ -73,7 +73,11 @@ class Assignment(ApiModel):
     instance_id: str
     """The instance's id."""
     state: InstanceState
-    """The state that the agent last reported, or TERMINATING if the instance must stop."""
+    """The instance's state, as `icms` has recorded it.
+
+    It is PENDING until the agent first reports a state, and then follows the agent's reports. TERMINATING tells the
+    agent to stop the instance.
+    """
     launch: Launch
     """Everything that the agent needs to start the instance, such as its image, arguments and environment."""
     gpu: str
@@ -90,7 +94,11 @@ class Assignments(ApiModel):
     """All the instances that a cluster should run."""
 
     serial: int
-    """A counter that increases whenever an assignment is added or removed."""
+    """The version number of this list of the instances that a cluster should run.
+
+    It increases whenever an instance is added or removed. If the list is long enough for the agent to cache it, the
+    number also increases when `icms` changes a listed instance.
+    """
     backend: str
     """The name of the cluster group (a named set of clusters) that this cluster belongs to."""
     region: str

@@ -62,7 +62,11 @@ class ArtifactSource:
     registry: str
     """The host whose registry credentials are used for the download."""
     path: str
-    """What to download: a file name for an `https://` URI, a repository for `hf://`, or an object key for `s3://`."""
+    """What to download.
+
+    It is a file name for an `https://` URI, and a repository for `hf://`. For `s3://`, it is either one object's key or
+    the prefix of a directory of objects.
+    """
     revision: str = "main"
     region: str = "us-east-1"
     include: tuple[str, ...] = ()
@@ -77,7 +81,7 @@ class Artifact(ExtensibleModel):
     kind: ArtifactKind
     """Whether the artifact is a model or a resource."""
     name: str
-    """The relative path of the directory that the artifact is downloaded into."""
+    """The directory that the artifact is downloaded into, relative to the `models` or `resources` directory."""
     version: str = ""
     """The version that the user gave the artifact, or empty."""
     uri: str

@@ -119,8 +119,9 @@ class AssertionOrigin(ApiModel):
     account: str | None = None
     """The account that owns the instance.
 
-    If this account stops using the cluster, the assertion (the signed token that was issued for the instance) is
-    revoked.
+    If this account withdraws from the cluster, the assertion (the signed token that was issued for the instance) is
+    revoked. The field is absent from the token with which a task sends its reports, so that the task can still upload
+    its files after a withdrawal.
     """
 
 

@@ -89,4 +89,7 @@ class AuditPage(ApiModel):
     entries: list[AuditLogEntry]
     """The entries, newest first."""
     cursor: str | None = None
-    """The cursor of the next page. Absent on the last page."""
+    """The cursor of the next page, which may turn out to be empty.
+
+    Absent if this page has fewer than `limit` entries.
+    """

@@ -74,7 +74,7 @@ class ChartValidationRequest(ApiModel):
     """A request to validate or render a Helm chart."""
 
     helm_chart: Annotated[Text, Field(min_length=1, max_length=2048)]
-    """The chart's URL: `https://` and an archive, or `oci://` and a repository."""
+    """The chart's URL: either the `https://` URL of a chart archive, or an `oci://` reference."""
     configuration: Values = Field(default_factory=dict)
     """The Helm values to render the chart with."""
     release_name: _Name = RELEASE_NAME

@@ -81,7 +81,7 @@ class ClusterGroup(ApiModel):
     gpus: list[GpuOffer]
     """The GPU types that the group's clusters offer."""
     clusters: list[ClusterGroupMember]
-    """The clusters in the group."""
+    """The group's clusters that the requesting account may use."""
 
     @classmethod
     def of(cls, clusters: list[ClusterView], usage: InstanceTypeUsage) -> Self:

@@ -31,7 +31,7 @@ class ClusterAccessUpdate(ApiModel):
 
 
 class ClusterUpdate(ApiModel):
-    """The settings of a cluster that can be changed after it is registered."""
+    """A request to replace the settings of a registered cluster. An omitted field is reset to its default."""
 
     cluster_group_name: Label
     """The name of the group of clusters that this cluster belongs to. A deployment selects a group with `backend`."""
@@ -47,11 +47,18 @@ class ClusterUpdate(ApiModel):
     region: Annotated[Label, AfterValidator(str.lower)]
     """The cluster's region, which is stored in lower case."""
     nvca_version: Annotated[str, Field(max_length=64)]
-    """The version of the cluster's agent."""
+    """The version of the cluster's agent. The agent's next report overwrites it."""
     capabilities: list[Label] = Field(default_factory=list)
-    """The cluster's feature flags, under NVCF's names, such as `DynamicGPUDiscovery`."""
+    """The cluster's feature flags, under NVCF's names, such as `DynamicGPUDiscovery`.
+
+    fnplane stores and shows them, but they do not change how the cluster runs.
+    """
     attributes: list[Label] = Field(default_factory=list)
-    """Labels for the cluster, such as `HostIsolation`. A deployment can require a cluster that has certain labels."""
+    """Labels for the cluster. A deployment can require a cluster that has certain labels.
+
+    An isolation label, such as `HostIsolation`, meets that requirement only if the cluster's agent reports that it
+    enforces the isolation.
+    """
     custom_attributes: list[Label] = Field(default_factory=list)
     """Additional labels that the cluster's owner defines. A deployment can require them, like those in `attributes`."""
     cluster_source: ClusterSource = "ngc-managed"
@@ -219,8 +226,9 @@ class ClusterNames(ApiModel):
 def require_offered_type(field: str, placement: Placement, clusters: list[ClusterView]) -> tuple[Gpu, InstanceType]:
     """Return the GPU and instance type that `placement` asks for, or raise `Invalid` if no cluster offers them.
 
-    `placement` is a request's choice of GPU, instance type and clusters. `clusters` are those that the account may use.
-    `field` is the name of the request's field to mention in the error. Free capacity is not checked.
+    `clusters` are those that the account may use. If `placement` names a cluster group or clusters, they must be among
+    these, and only they are searched. The requested regions, zones and attributes are not checked, and neither is free
+    capacity. `field` is the name of the request's field to mention in the error.
     """
     if not clusters:
         raise Invalid(f"No cluster is registered for this account. {_SEE_OFFERS}")

@@ -103,7 +103,8 @@ class Program(ExtensibleModel):
     container_environment: list[EnvironmentVariable] | None = None
     """Environment variables to set.
 
-    Their names must not start with `NVCF_`. For a task, they must not start with `NVCT_` either.
+    Their names must not start with `NVCF_`. For a task, they must not start with `NVCT_` either. With a `process://`
+    image, the variables that the agent sets, such as `PORT` and `CUDA_VISIBLE_DEVICES`, are refused too.
     """
     helm_chart: ChartUrl | None = None
     """The URL of a Helm chart to install, in place of a container image."""

@@ -72,7 +72,10 @@ class InstanceView(ApiModel):
 
     @property
     def shown_state(self) -> InstanceState:
-        """The state to show to NVCF's clients, which know only STARTING, RUNNING and TERMINATING."""
+        """The state to show to NVCF's clients, which know only STARTING, RUNNING and TERMINATING.
+
+        Every other state, including UNHEALTHY, is shown as STARTING.
+        """
         is_known_to_nvcf = self.state in (InstanceState.RUNNING, InstanceState.TERMINATING)
         return self.state if is_known_to_nvcf else InstanceState.STARTING
 
@@ -97,15 +100,19 @@ class WorkloadView(ApiModel):
     A failure can still be reported while the instance's replacement is starting.
     """
     all_failed: bool = False
-    """Whether every wanted instance has failed to start, or no cluster could run the instances.
+    """Whether every desired instance has failed to start, or no cluster could run the instances.
 
-    Waiting for free GPUs does not count. For a task, this is true only if its instance has ended or is being stopped,
-    and has not completed.
+    An instance counts as failed once it has been tried on the other suitable clusters, or has failed 3 times in a row.
+    Waiting for free GPUs does not count, and the value is false if no instance is desired. For a task, this is true
+    only if its instance has ended or is being stopped, and has not completed.
     """
     stalled: bool = False
     """Whether the workload needs instances, but has none running or starting, and cannot start one right now."""
     blocked: int = 0
-    """How many of the desired instances are being retried after a failure, or cannot be placed on any cluster."""
+    """How many of the desired instances are being retried after a failure, or cannot be placed right now.
+
+    Instances that are waiting for free GPUs count too.
+    """
     steady_seconds: float | None = None
     """The seconds since `wanted` (the desired instance count) last changed. Absent if it never has.
 
@@ -138,12 +145,12 @@ class ScaleRequest(ApiModel):
     """A request to change a workload's desired number of instances."""
 
     wanted: Annotated[Integer, Field(ge=0)]
-    """The new desired number of instances."""
+    """The new desired number of instances. `icms` raises or lowers it to fit the workload's minimum and maximum."""
     if_wanted: Integer
     """The desired instance count that the caller last read.
 
     The request sets a new count only if the stored count still equals this value. Otherwise another writer has changed
-    the count first, and the request has no effect.
+    the count first, and the request fails with 409.
     """
     reason: Annotated[str, Field(max_length=500)]
     """Why the number is changing. It is recorded in the version's events."""
@@ -166,7 +173,7 @@ class ClusterWorkers(ApiModel):
     revision: str
     """Identifies the current content of this cluster's list of the instances that may receive calls.
 
-    A caller sends this value back in its next request. If the list has not changed, the response then omits it.
+    A caller sends this value back in its next request. If the list has not changed, that response omits `instanceIds`.
     """
     instance_ids: list[str] | None = None
     """The ids of the instances that may receive calls. Absent if the caller's cached copy of this list is current."""
@@ -217,7 +224,7 @@ class LogReadRequest(ApiModel):
     cursor: dict[UUID, int] | None = None
     """The cursor from the previous response, to continue from."""
     tail: Annotated[Integer, Field(ge=0, le=MAX_TAIL_LINES)] = 0
-    """How many of the latest lines to return, if there is no cursor."""
+    """How many of the latest lines to return, if there is no cursor. With 0, only a cursor is returned."""
     since: datetime | None = None
     """Return only lines after this time, if there is no cursor."""
 

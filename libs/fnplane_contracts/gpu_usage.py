@@ -20,10 +20,10 @@ class InstanceBounds(NamedTuple):
     max_instances: int
 
     def may_use(self, cluster: ClusterView) -> bool:
-        """Return whether the instances of this deployment or task are allowed to run on `cluster`.
+        """Return whether `cluster` suits the instance type and location that were requested for these instances.
 
-        The cluster must offer their instance type. It must also match any cluster group, cluster names, zones and
-        regions that were requested for them.
+        The cluster must offer the instance type. It must also match any requested cluster group, cluster names, zones
+        and regions. Required attributes and volumes are not checked.
         """
         placement = self.placement
         return (

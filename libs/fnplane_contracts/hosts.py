@@ -17,13 +17,16 @@ def is_loopback(name: str) -> bool:
 
 
 def is_exposed(url: str) -> bool:
-    """Return whether traffic to a URL would leave this machine unencrypted."""
+    """Return whether a URL is unencrypted (neither `https://` nor `tls://`) and its host is not a loopback host."""
     scheme, _, rest = url.partition("://")
     return scheme not in ("https", "tls") and not is_loopback(host_name(rest.partition("/")[0].rpartition("@")[2]))
 
 
 def is_forwarded(header_names: Iterable[str]) -> bool:
-    """Return whether a request has a header that proxies add, such as `Forwarded` or `Via`."""
+    """Return whether any of a request's header names is one that proxies add, such as `forwarded` or `via`.
+
+    The names must be in lower case.
+    """
     return any(name.startswith(("forwarded", "via", "x-forwarded-", "x-real-ip")) for name in header_names)
 
 

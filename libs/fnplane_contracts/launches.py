@@ -147,7 +147,7 @@ class BaseLaunch(Timeouts):
 
     @property
     def chart_pull_paths(self) -> dict[str, str]:
-        """The path in `ess` (the secret store) of the pull credentials for each of the chart's image registries."""
+        """Maps each registry of the chart's images to the path of its pull credentials in `ess`, the secret store."""
         return {it: pull_secrets_path(self.account, it) for it in self.chart.registries} if self.chart else {}
 
     @property

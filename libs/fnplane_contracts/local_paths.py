@@ -12,7 +12,10 @@ The process holds a lock on the file for as long as it runs. If the file is not 
 be used.
 """
 CA_PATH_FILE = "trusted"
-"""The file that holds the path of the certificate that clients should trust, if `fnplane up` serves TLS."""
+"""The file in the data directory that holds the path of the TLS certificate that clients should trust.
+
+The file is empty if `fnplane up` has no such certificate.
+"""
 
 
 def default_data_dir(environment: Mapping[str, str]) -> Path:

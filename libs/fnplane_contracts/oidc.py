@@ -18,8 +18,8 @@ _HTTP_URL = re.compile(r"https?://\S+")
 class ConfigurationError(ValueError):
     """An identity provider's OpenID configuration cannot be used.
 
-    The message does not name the provider, as in "its OpenID configuration is not JSON". The code that reports the
-    error puts the provider's name before the message.
+    The message is a fragment, such as "its OpenID configuration is not JSON". The code that reports the error puts the
+    provider's name before it.
     """
 
 
@@ -62,7 +62,7 @@ class ProviderConfiguration:
 
     @classmethod
     def parse(cls, content: bytes, issuer: str, *, ignore_trailing_slash: bool = False) -> Self:
-        """Parse the OpenID configuration that was fetched from the URL `issuer`.
+        """Parse the OpenID configuration of the identity provider whose URL is `issuer`, or raise `ConfigurationError`.
 
         The configuration's own `issuer` field must equal that URL exactly, because a token's `iss` claim is also
         compared exactly. With `ignore_trailing_slash`, the two may differ by a trailing slash. Use that option if a
@@ -85,8 +85,8 @@ class ProviderConfiguration:
     def endpoint(self, name: str, *, allow_plaintext: bool) -> str:
         """Return the URL of the provider's endpoint `name`, such as `token_endpoint` or `jwks_uri`.
 
-        Raise `UntrustedConfiguration` if the URL would send unencrypted traffic to another machine, unless
-        `allow_plaintext` is set.
+        Raise `MalformedConfiguration` if the provider lists no HTTP or HTTPS URL under that name. Raise
+        `UntrustedConfiguration` if the URL is plain HTTP and its host is not loopback, unless `allow_plaintext` is set.
         """
         url = self.document.get(name)
         if not isinstance(url, str) or not _HTTP_URL.fullmatch(url):

@@ -59,7 +59,10 @@ class RateLimit(ExtensibleModel):
     per_nca_id_rate: Annotated[dict[AccountId, Rate], Field(max_length=_MAX_ACCOUNTS)] | None = None
     """Limits that replace `rateLimit` for individual accounts, by account id."""
     per_user_rate: Rate | None = None
-    """The limit for each API key owner or token subject."""
+    """The limit for each API key owner or token subject.
+
+    It applies in addition to the limit of the user's account, even if that account is in `exemptedNcaIds`.
+    """
     sync_check: bool = False
     """Accepted for compatibility with NVCF, and ignored.
 

@@ -40,7 +40,7 @@ class ServedModel(ApiModel):
     know.
     """
     token_limit: RateWindows = ()
-    """The token rate limits, as pairs of a window's length in seconds and the tokens allowed in it."""
+    """The token rate limits for each calling account, as pairs of (window length in seconds, tokens allowed in it)."""
 
 
 class LlmRouting(ApiModel):
@@ -70,7 +70,7 @@ class Route(ApiModel):
     status: FunctionStatus
     """The version's deployment status."""
     inference_url: str
-    """The path on the function's container that receives calls."""
+    """The path on the function's server that receives calls made through the `pexec` and `exec` routes."""
     rate_limit: RateLimit | None = None
     """The version's limits on calls."""
     keeps_instances: bool = False
@@ -81,7 +81,10 @@ class Route(ApiModel):
     draining: bool = False
     """Whether the version refuses new calls while it still serves the queued ones."""
     failure: str | None = None
-    """Why no instance is running or starting. Only the function's owner may see this text."""
+    """Why the version's instances fail to start. It is set only while they fail on every GPU specification.
+
+    Only the function's owner may see this text.
+    """
     llm: LlmRouting | None = None
     """The LLM settings, for an LLM function."""
     parties: frozenset[str] = frozenset()

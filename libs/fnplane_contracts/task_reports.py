@@ -23,7 +23,7 @@ class TaskProgress(ApiModel):
     percent: Percent
     """How much of the task is done, in percent."""
     name: Annotated[Text, Field(max_length=256)] = ""
-    """The name of the result (the output that the task has produced at this point)."""
+    """The name that the task gave to this progress report, which also names the task's result at this point."""
     metadata: dict[str, JsonValue] = Field(default_factory=dict)
     """The metadata that the task attached to its progress."""
     archive: UUID | None = None
@@ -34,7 +34,10 @@ class TaskProgress(ApiModel):
     Only the task workers of fnplane 0.1 send this field.
     """
     digest: Annotated[Text, Field(max_length=64)] = ""
-    """A hash of the task's output files as they were when the archive was made. It changes if any of them changes."""
+    """A hash of the paths, inodes, sizes and timestamps of the files in the uploaded archive.
+
+    A worker compares such hashes to skip files that are already stored and have not changed since.
+    """
     part: Annotated[Integer, Field(ge=1)] = 1
     """Which part of a task's result this upload is, counting from 1.
 
@@ -42,9 +45,10 @@ class TaskProgress(ApiModel):
     are split over several, called parts.
     """
     is_rest: bool = False
-    """Whether this is the last upload of a task, which holds the output files that remain when the task ends.
+    """Whether this archive belongs to the task's final upload, which holds the output files that were not yet stored.
 
-    The worker makes this upload by itself, and not because the task reported progress. `percent` is therefore ignored.
+    The worker makes that upload by itself when the task ends, and not because the task reported progress. `percent` is
+    therefore ignored.
     """
 
 
@@ -52,7 +56,7 @@ class TaskReport(ApiModel):
     """A worker's report on its task. A report with no field set is only a heartbeat."""
 
     progress: TaskProgress | None = None
-    """The task's new progress, if there is any."""
+    """The task's new progress, if there is any. It is ignored if `problem` or `lingers` is set."""
     problem: Annotated[Text, Field(max_length=1000)] | None = None
     """An error that the worker found. Reporting one ends the task with the status ERRORED."""
     lingers: bool = False
@@ -90,10 +94,10 @@ class TaskReportAck(ApiModel):
     latest: TaskProgress | None = None
     """The latest recorded progress, without its metadata."""
     uploaded: dict[str, int] = Field(default_factory=dict)
-    """Tells a worker that is starting which of the task's output files are already stored, so that it can skip them.
+    """The task's stored results (named archives of output files), so that a worker that is starting can skip them.
 
-    The files are stored as named archives, called results. This field maps each name to the latest modification time of
-    any file in that archive, in nanoseconds since 1970.
+    Each key is a result's name. The value is 0 unless a worker of fnplane 0.1 uploaded the archive. In that case it is
+    the latest modification time of the archive's files, in nanoseconds since 1970. Current workers use only the names.
     """
     digests: list[str] = Field(default_factory=list)
     """The digests of the archives of output files that are already stored for the task.

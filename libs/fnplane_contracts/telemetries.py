@@ -58,7 +58,10 @@ class Telemetries(ExtensibleModel):
     traces_telemetry_id: UUID | None = None
     """The id of the telemetry endpoint that receives traces."""
     traces_sample_ratio: Annotated[Number, Field(ge=0, le=1)] | None = None
-    """The fraction of calls that are traced, from 0 to 1. By default, every call is traced."""
+    """The fraction of calls that are traced, from 0 to 1. By default, every call is traced.
+
+    For a task, it is the probability that the task's run is traced.
+    """
 
     @model_validator(mode="after")
     def _check_ids(self) -> Self:

@@ -74,7 +74,10 @@ class UsageLine(ApiModel):
     shared: bool = False
     """Whether the function belongs to another account."""
     requests: int = 0
-    """The number of calls that the account made to the version, in this line's hour or else in the whole period."""
+    """The number of calls that the account made to the version, in this line's hour or else in the whole period.
+
+    A call counts only if an instance responded to it.
+    """
     input_tokens: int = 0
     """The number of LLM input tokens."""
     output_tokens: int = 0

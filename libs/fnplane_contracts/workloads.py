@@ -100,7 +100,10 @@ Mounts = Annotated[list[Mount], Field(max_length=16), AfterValidator(_check_moun
 
 
 class Placement(ExtensibleModel):
-    """Where a workload's instances may run. An empty filter allows every cluster."""
+    """Where a workload's instances may run.
+
+    A cluster must match every field that is set. A field that is absent or empty excludes no cluster.
+    """
 
     gpu: str
     """The name of the GPU type."""
@@ -129,10 +132,10 @@ class Stickiness(ExtensibleModel):
     size: Annotated[Duration, Field(gt=timedelta(0), le=timedelta(hours=1))]
     """How far back to look at utilisation before scaling, as an ISO 8601 duration of at most one hour."""
     threshold: Annotated[Duration, Field(ge=timedelta(0))]
-    """For how long utilisation must have been past the scaling rule's percentage before the rule applies.
+    """For how long in total utilisation must have been past the scaling rule's percentage before the rule applies.
 
-    Only the most recent period of length `size` counts. The value is an ISO 8601 duration, and must be shorter than
-    `size`.
+    Only the most recent period of length `size` counts, and the time need not be continuous. The value is an ISO 8601
+    duration, and must be shorter than `size`.
     """
 
     @model_validator(mode="after")
@@ -148,7 +151,11 @@ class ScalingRule(ExtensibleModel):
     factor: Number
     """The scaling factor. The new instance count is the number of ready instances multiplied by this factor."""
     threshold: Annotated[Integer, Field(ge=0)]
-    """The utilisation, in percent, that triggers the rule. Scaling up happens above it, and scaling down below it."""
+    """The utilisation, in percent, that triggers the rule. Scaling up happens above it, and scaling down below it.
+
+    Utilisation is the number of queued and running calls, relative to the number that the ready instances can run at
+    once. It can therefore exceed 100.
+    """
     stickiness: Stickiness | None = None
     """How long utilisation must have been past the threshold before the rule applies."""
     metric: Annotated[Text, Field(max_length=128)] | None = None
@@ -182,9 +189,15 @@ class Autoscaling(ExtensibleModel):
     """
 
     scale_up_details: ScaleUpRule | None = None
-    """The rule for adding instances."""
+    """The rule for adding instances. By default, the factor is 1.2 and the threshold is 70%.
+
+    The default threshold is raised if it would not be above the threshold for removing instances.
+    """
     scale_down_details: ScaleDownRule | None = None
-    """The rule for removing instances."""
+    """The rule for removing instances. By default, the factor is 0.8 and the threshold is 30%.
+
+    The default threshold is lowered if it would not be below the threshold for adding instances.
+    """
 
 
 class ScalingSettings(ExtensibleModel):
@@ -200,7 +213,10 @@ class ScalingSettings(ExtensibleModel):
     max_instances: MaxInstances
     """The maximum number of instances."""
     scale_to_zero_after: Timeout = timedelta(minutes=30)
-    """How long a version must go without calls before it is scaled to its minimum, as an ISO 8601 duration."""
+    """The time without calls after which the instance count drops to `minInstances`, as an ISO 8601 duration.
+
+    The autoscaler may remove surplus instances sooner, but keeps the version's last instance until then.
+    """
 
 
 class InstanceState(CaseInsensitiveEnum):
@@ -224,7 +240,8 @@ class Failure(ExtensibleModel):
     lacks_room: bool = False
     """Whether the start failed because no single node has room for the instance, although the cluster has enough GPUs.
 
-    Such a start is retried for a function, but not for a task.
+    A function's instance is then retried, and however often this happens, it does not put the version in ERROR. A task
+    is not retried.
     """
 
     def __str__(self) -> str:

@@ -81,7 +81,10 @@ class AdjustableSpecFields(InstanceSettings, ScalingSettings):
     The rules apply to the whole deployment, not only to this GPU specification.
     """
     autoscaling_configuration_policy: AutoscalingPolicy | None = None
-    """Whether to scale by `autoscalingConfiguration` or by the platform's default policy."""
+    """Whether to scale by `autoscalingConfiguration` or by the platform's default policy.
+
+    Choosing `PLATFORM_CONFIGURATION` discards any `autoscalingConfiguration`.
+    """
 
 
 class GpuSpecFields(AdjustableSpecFields, FixedSpecFields):
@@ -179,10 +182,15 @@ class GpuSpecReplacement(ApiModel):
     backend: ShortString | None = None
     """The cluster group (a named set of clusters) to run in.
 
-    This request cannot change the group, so the value must be the one that the deployment already has.
+    This request cannot change the group. If the specification was deployed with a group, the request must repeat it.
+    Otherwise the request must omit this field.
     """
     clusters: list[ShortString] | None = None
-    """The names of the clusters to run on. They cannot differ from those given when the version was deployed."""
+    """The names of the clusters to run on.
+
+    This request cannot change them. If the specification was deployed with cluster names, the request must repeat them.
+    Otherwise the request must omit this field.
+    """
 
 
 class DeploymentReplacement(ApiModel):
@@ -255,8 +263,9 @@ def with_shared_autoscaling(specs: list[GpuSpec]) -> list[GpuSpec]:
 def with_spec_changes(specs: list[GpuSpec], changes: Mapping[UUID, Mapping[str, Any]]) -> list[GpuSpec]:
     """Return the GPU specifications with `changes` applied.
 
-    `changes` maps a specification's id to its new field values. A change to the autoscaling settings applies to every
-    specification. Raise `Invalid` if a specification's `minInstances` would exceed its `maxInstances`.
+    `changes` maps a specification's id to its new field values. A change to `autoscalingConfiguration` or
+    `autoscalingConfigurationPolicy` applies to every specification. Raise `Invalid` if a specification's `minInstances`
+    would exceed its `maxInstances`.
     """
     configuration = specs[0].autoscaling_configuration
     for change in changes.values():

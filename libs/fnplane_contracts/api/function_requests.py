@@ -52,7 +52,8 @@ class NewLlmConfig(LlmConfig):
     token_rate_limit: TokenRateOrBlank | None = None
     """The model's token rate limits, such as `1000-M,20000-H` for 1,000 per minute and 20,000 per hour.
 
-    A blank value is treated as if it were omitted.
+    The limits apply to each calling account separately, and count both input and output tokens. A blank value is
+    treated as if it were omitted.
     """
 
     @field_validator("routing_method", "token_rate_limit")
@@ -137,7 +138,8 @@ class LlmConfigUpdate(ApiModel):
     token_rate_limit: TokenRateOrBlank | None = None
     """The model's token rate limits, such as `1000-M,20000-H` for 1,000 per minute and 20,000 per hour.
 
-    A blank value removes the limits.
+    The limits apply to each calling account separately, and count both input and output tokens. A blank value removes
+    the limits.
     """
 
     @model_validator(mode="after")
@@ -183,8 +185,9 @@ class FunctionUpdate(ApiModel):
     def changes(self) -> dict[str, object]:
         """Return the new tags, annotations and rate limit that this request sets, by field name.
 
-        The caller applies them to one version, where each value replaces the old one entirely. The request's LLM
-        settings are not returned, because those must be applied to every version of the function.
+        The caller applies them to one version, where each value replaces the old one entirely. Empty tags or
+        annotations are returned as None, which removes them. The request's LLM settings are not returned, because those
+        must be applied to every version of the function.
         """
         labels: dict[str, object] = {"tags": self.tags, "annotations": self.annotations}
         labels = {name: value or None for name, value in labels.items() if value is not None}

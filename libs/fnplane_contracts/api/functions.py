@@ -88,7 +88,8 @@ class LlmConfig(ExtensibleModel):
     token_rate_limit: Name | None = None
     """The model's token rate limits, such as `1000-M,20000-H` for 1,000 per minute and 20,000 per hour.
 
-    The units are S (second), M (minute), H (hour), D (day) and W (week).
+    The units are S (second), M (minute), H (hour), D (day) and W (week). The limits apply to each calling account
+    separately, and count both input and output tokens.
     """
     tokenizer: Name | None = None
     """The name of the model's tokenizer. fnplane stores it, but does not use it to handle calls."""
@@ -123,7 +124,10 @@ class FunctionDefinition(Program):
     description: Description | None = None
     """A description of the function. By default, its name."""
     function_type: FunctionType = FunctionType.DEFAULT
-    """The kind of function. `LLM` functions are called through the OpenAI-compatible routes."""
+    """The kind of function. `LLM` functions are called through the OpenAI-compatible routes.
+
+    `STREAMING` is accepted, and behaves like `DEFAULT`.
+    """
     inference_url: Uri
     """The path on the function's server that receives calls made through the `pexec` and `exec` routes.
 
@@ -136,7 +140,7 @@ class FunctionDefinition(Program):
     helm_chart_service_name: Annotated[str, Field(pattern=r"^[a-z]([a-z0-9-]*[a-z0-9])?$", max_length=63)] | None = None
     """The name of the chart's Service that receives calls. It is required with `helmChart`."""
     health: FunctionHealth | None = None
-    """The health check. By default, `GET /v2/health/ready` must return 200 within 10 seconds.
+    """The health check. By default, each check is a `GET /v2/health/ready` that must return 200 within 10 seconds.
 
     For a gRPC function, the default is a gRPC health check instead.
     """

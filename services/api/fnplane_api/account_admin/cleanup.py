@@ -92,7 +92,8 @@ class AccountCleaner:
     async def sweep(self) -> None:
         """Finish the cleanup of every deleted account that still needs it.
 
-        This covers cleanups that were interrupted, and accounts deleted by fnplane 0.1, which did no cleanup.
+        This covers cleanups that were interrupted, and accounts deleted by fnplane 0.1, which did no cleanup. First,
+        `apikeys` is told about every deletion or reuse of an id that this process has not yet reported to it.
         """
         accounts = await self.accounts.records.list(PARTITION)
         for account in accounts:  # Revoke keys first, so that another service's outage cannot delay that.

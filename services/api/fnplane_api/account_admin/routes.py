@@ -50,7 +50,11 @@ async def create_account(id: NcaId, body: NewAccount, service: AccountServiceDep
 
 @routes.get("/v2/nvcf/accounts", dependencies=IS_ADMIN)
 async def list_accounts(service: AccountServiceDep) -> AccountList:
-    """List all accounts, with their limits and clients."""
+    """List all accounts, with their limits and clients.
+
+    Deleted accounts are left out. So is an id that API keys or tokens use but that was never created as an account,
+    except for the default account.
+    """
     return AccountList(cloud_accounts=await service.views(*await service.accounts.all()))
 
 
@@ -73,8 +77,8 @@ async def patch_account(id: NcaId, body: AccountPatch, service: AccountServiceDe
 async def delete_account(id: NcaId, service: AccountServiceDep) -> None:
     """Delete an account, revoke its credentials, and delete its telemetries, registry credentials and assets.
 
-    The request is refused while the account has functions, tasks or clusters, or a function is shared with it. The
-    default account cannot be deleted.
+    The request is refused while the account has functions, clusters or tasks (even ended ones), or a function is shared
+    with it. The default account cannot be deleted.
     """
     await service.delete(id)
 
@@ -120,9 +124,9 @@ async def find_account(
 ) -> AccountGenerationLookup:
     """Look up an account id.
 
-    The response says whether an admin can act for the account, whether the account is deleted, and how many earlier
-    accounts had the id (`generation`). `issuedAt` is a token's issue time in Unix seconds. If an account with this id
-    was deleted after that time, the response reports the account as deleted.
+    The response has `ncaId` only if an admin can act for the account. It also says whether the account is deleted, and
+    how many earlier accounts had the id (`generation`). `issuedAt` is a token's issue time in Unix seconds. If an
+    account with this id was deleted after that time, the response reports the account as deleted.
     """
     generation = await accounts.generation(id, issued_at)
     return AccountGenerationLookup(

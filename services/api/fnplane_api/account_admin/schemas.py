@@ -39,7 +39,7 @@ class NewAccount(_LimitsRequest):
     max_functions_allowed: Annotated[Integer, Field(ge=1, le=UNLIMITED)] = UNLIMITED
     """The maximum number of function versions."""
     max_tasks_allowed: Annotated[Integer, Field(ge=1, le=UNLIMITED)] = UNLIMITED
-    """The maximum number of tasks that the account may have at once."""
+    """The maximum number of tasks that the account may have. A task that has ended counts until it is deleted."""
     max_telemetries_allowed: Annotated[Integer, Field(ge=1, le=25)] = 25
     """The maximum number of telemetry endpoints."""
     max_registry_credentials_allowed: Annotated[Integer, Field(ge=1, le=25)] = 25
@@ -61,7 +61,7 @@ class AccountPatch(_LimitsRequest):
     max_functions_allowed: LargeLimit | None = None
     """The maximum number of function versions."""
     max_tasks_allowed: LargeLimit | None = None
-    """The maximum number of tasks that the account may have at once."""
+    """The maximum number of tasks that the account may have. A task that has ended counts until it is deleted."""
     max_telemetries_allowed: SmallLimit | None = None
     """The maximum number of telemetry endpoints."""
     max_registry_credentials_allowed: SmallLimit | None = None

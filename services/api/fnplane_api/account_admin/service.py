@@ -124,7 +124,10 @@ class AccountService:
         raise NotFound("There is no such client.")
 
     async def clients_by_account(self) -> dict[str, list[str]]:
-        """Return the client ids of every account, by account id."""
+        """Return the client ids of each account that has clients, by account id.
+
+        Clients that were removed from their account are listed under the empty string.
+        """
         by_account = {DEFAULT_ACCOUNT: [ADMIN_CLIENT]}
         for client in await self.accounts.clients.list(PARTITION):
             by_account.setdefault(client.account, []).append(client.id)

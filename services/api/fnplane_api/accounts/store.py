@@ -53,7 +53,10 @@ class Account(Record):
     It is compared with `gpu_limit_serial` to find out whether the account's current limit still has to be sent.
     """
     deletions: list[datetime] = Field(default_factory=list)
-    """When each account that has had this id was deleted, oldest first."""
+    """When each account that has had this id was deleted, oldest first.
+
+    When a deleted account's cleanup finishes, its entry is moved forward to that moment.
+    """
     cleanup: CleanupState = CleanupState.NONE
     """How far the removal of a deleted account's credentials and resources has got.
 
@@ -119,8 +122,9 @@ class AccountStore:
     async def is_managed(self, id: str) -> bool:
         """Return whether an admin can act for the account.
 
-        This is true for an existing account and for the default account. It also stays true for a deleted account until
-        all of its resources are removed, so that the admin can still delete any that remain.
+        This is true for the default account, and for an account that an admin has created. It stays true for a deleted
+        account until all of its resources are removed, so that the admin can still delete any that remain. It is false
+        for an id that is in use but was never created as an account.
         """
         if (account := await self.records.get(PARTITION, id)) is None:
             return id == DEFAULT_ACCOUNT

@@ -113,7 +113,8 @@ class AssetService:
     async def resolve_link(self, token: str, *, uploads: bool) -> tuple[AssetLink, Asset]:
         """Return the link that has this token, and its asset.
 
-        Raise `Forbidden` if the link is invalid or has expired.
+        `uploads` is true to accept only an upload link, and false to accept only a download link. Raise `Forbidden` if
+        the link is unknown, expired or of the other kind, or if its asset is gone.
         """
         link = await self._links.get(digest_of(token))
         if link and link.uploads == uploads and (asset := await self._assets.get(link.account, link.asset_id)):

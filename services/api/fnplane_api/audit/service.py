@@ -22,7 +22,9 @@ class AuditService:
         }
 
     async def page(self, account: str, query: AuditQuery, services: list[AuditedService]) -> AuditPage:
-        """Return one page of the account's entries from the selected services, newest first.
+        """Return one page of the account's entries from `services`, newest first.
+
+        An empty list selects all services.
 
         If any service fails to respond, the whole request fails. Otherwise entries would be missing from the page, and
         the reader could not tell.

@@ -19,10 +19,9 @@ from fnplane_core.service.chart_admission import ChartAdmission
 
 
 def require_runnable(definition: FunctionDefinition) -> None:
-    """Raise `Invalid` if fnplane cannot run everything that the function's definition asks for.
+    """Raise `Invalid` if a function has neither an image nor a Helm chart, or lists invalid models or resources.
 
-    Registration accepts any valid NVCF definition, even one that fnplane cannot run. This check at deployment is
-    therefore where unsupported features are refused.
+    Registration accepts such a definition, because NVCF does. It is therefore refused here, at deployment.
     """
     if not (definition.container_image or definition.helm_chart):
         raise Invalid("containerImage: functions without an image cannot be deployed by this version of fnplane.")
@@ -67,7 +66,8 @@ class ChartDeployAdmission:
     async def admit(self, version: FunctionVersion, specs: list[GpuSpec]) -> list[GpuSpec]:
         """Validate the Helm chart once for each GPU specification, using that specification's Helm values.
 
-        Return the specifications, each with the registries that host the chart's images filled in.
+        Return the specifications, each with the registries that host the chart's images filled in. If the function has
+        no chart, return them unchanged.
         """
         definition, account = version.definition, version.account
         if not (url := definition.helm_chart):

@@ -29,5 +29,8 @@ async def terminate_instance(
     icms: IcmsDep,
     request: Request,
 ) -> None:
-    """Terminate an instance. It finishes its running calls and stops, and a new instance replaces it."""
+    """Terminate an instance. A function's instance finishes its running calls, stops, and is replaced.
+
+    A task's instance is not replaced.
+    """
     request.scope[ACTED_FOR] = await icms.terminate(instance_id, None if caller.is_admin else caller.account)

@@ -55,8 +55,9 @@ def health_of(workloads: list[WorkloadView]) -> list[HealthInfo]:
 def failure_of(workloads: list[WorkloadView]) -> str | None:
     """Return why the deployment cannot run, if all of its GPU specifications have failed to start an instance.
 
-    Return None if any specification may still start an instance. A specification that has never been asked for an
-    instance counts as able to start one, because the autoscaler will try it when a call is waiting.
+    The text is the first specification's failure. Return None if any specification may still start an instance. A
+    specification that is scaled to zero counts as able to start one, because the autoscaler will try it when a call is
+    waiting.
     """
     if workloads and all(workload.stalled and workload.all_failed for workload in workloads) and workloads[0].failure:
         return workloads[0].failure.cause

@@ -103,7 +103,7 @@ async def patch_specification(
 ) -> GpuSpecResponse:
     """Change one GPU specification's minimum and maximum instance counts, timeouts or autoscaling.
 
-    An autoscaling change applies to the whole deployment.
+    A change to `autoscalingConfiguration` or `autoscalingConfigurationPolicy` applies to the whole deployment.
     """
     version = await deployments.adjust(await deployments.find(caller, deployment_id), {spec_id: body.changes()})
     (spec,) = (spec for spec in deployment_of(version).specs if spec.gpu_specification_id == spec_id)

@@ -82,7 +82,11 @@ async def add_version(
     functions: FunctionServiceDep,
     telemetries: TelemetryServiceDep,
 ) -> FunctionResponse:
-    """Add a version to an existing function. The version takes no calls until it is deployed."""
+    """Add a version to an existing function. The version takes no calls until it is deployed.
+
+    All versions of an LLM function share their routing methods, token rate limits and priorities. Those that this
+    request sets are applied to the earlier versions at once. Those that it omits are copied from the earlier versions.
+    """
     return await _register(function_id, body, caller, functions, telemetries)
 
 

@@ -29,7 +29,7 @@ class ActiveInstance(ApiModel):
     location: str
     """The name of the cluster that the instance runs on."""
     instance_status: str
-    """The instance's state: `STARTING`, `RUNNING` or `TERMINATING`."""
+    """The instance's state: `STARTING`, `RUNNING` or `TERMINATING`. An unhealthy instance is shown as `STARTING`."""
     icms_request_id: UUID
     """The id of the GPU specification that the instance belongs to."""
     instance_created_at: datetime
@@ -72,7 +72,11 @@ class FunctionView(FunctionDefinition):
     health_uri: str
     """The path of the health check, the same as `health.uri`."""
     secrets: list[str] | None = None
-    """The names of the version's secrets. Their values are never returned."""
+    """The names of the version's secrets. Their values are never returned.
+
+    The names are included only in the response to registering the version, and when a caller with the scope
+    `list_functions_details` gets a single version.
+    """
     active_instances: list[ActiveInstance] | None = None
     """The version's instances.
 
@@ -134,7 +138,10 @@ class SharedFunctionView(ApiModel):
 
 
 def view_for(account: str, version: FunctionVersion) -> FunctionView | SharedFunctionView:
-    """Return the full view of a version for its owner, and the restricted view for any other account."""
+    """Return a `FunctionView` if `account` owns the version, and the restricted `SharedFunctionView` otherwise.
+
+    Neither result includes the version's instances, secret names or annotations.
+    """
     full_view = FunctionView.of(version)
     if version.account == account:
         return full_view

@@ -41,7 +41,11 @@ class FunctionService:
     async def register(
         self, caller: Principal, definition: FunctionDefinition, secrets: SecretData, function_id: UUID | None
     ) -> FunctionVersion:
-        """Register a new function, or a new version of an existing function if `function_id` is given."""
+        """Register a new function, or a new version of an existing function if `function_id` is given.
+
+        All versions of an LLM function share their LLM settings. The new version inherits the settings that it omits,
+        and the settings that it gives are also written to the earlier versions.
+        """
         caller.require_covers(function_id)
         if definition.is_process:
             caller.require(Scope.RUN_PROCESS)
@@ -73,10 +77,10 @@ class FunctionService:
     async def usable_versions(
         self, caller: Principal, function_id: UUID, version_id: UUID | None = None
     ) -> list[FunctionVersion]:
-        """Return the versions of a function that the caller may list and call.
+        """Return the versions of a function that the caller may list and call, or only the version `version_id`.
 
-        The function may belong to another account that has shared it. For an operation that only the owner may perform,
-        use `own_versions` or `get`.
+        Raise an error instead of returning an empty list. The function may belong to another account that has shared
+        it. For an operation that only the owner may perform, use `own_versions` or `get`.
         """
         candidates = [
             version
@@ -93,7 +97,8 @@ class FunctionService:
     async def own_versions(self, caller: Principal, function_id: UUID) -> list[FunctionVersion]:
         """Return the versions of a function that the caller's account owns, oldest first.
 
-        If the caller's credential is restricted to some versions, only those are returned.
+        If the caller's credential is restricted to some versions, only those are returned. Raise `NotFound` or
+        `Forbidden` instead of returning an empty list.
         """
         versions = _covered_versions(caller, await self._store.versions.list(caller.account, function_id))
         if not versions:

@@ -79,8 +79,9 @@ class RegistrySecrets:
     async def _publish_kind(self, account: str, registry: str, kind: ArtifactType, path: str) -> None:
         """Update the secret from which agents read all of an account's credentials for one registry and artifact type.
 
-        The secret must match the credentials in the database, which another request may be changing at the same time.
-        This method therefore compares the two again after each write, and repeats the write until they match.
+        The secret is deleted if there are no such credentials. It must match the credentials in the database, which
+        another request may be changing at the same time. This method therefore compares the two again after each write,
+        and repeats the write until they match. It raises `Unavailable` after 20 attempts.
         """
         for _ in range(_MAX_ATTEMPTS):
             stored = await self._read(path)

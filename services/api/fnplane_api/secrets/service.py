@@ -48,7 +48,8 @@ class FunctionSecrets:
     def syncing(self, version: FunctionVersion) -> AbstractAsyncContextManager[None]:
         """Return a context manager to wrap around the creation, change or deletion of a version.
 
-        If the version does not exist when the `with` block ends, its secrets are deleted.
+        If the version does not exist when the `with` block ends, its secrets are deleted. After an outage or an
+        unexpected error, a periodic job makes that check later instead.
         """
         intent = SecretsIntent(
             bucket=bucket_of(version.id),
@@ -61,7 +62,10 @@ class FunctionSecrets:
         return self._intents.recording(intent)
 
     async def merge(self, version: FunctionVersion, data: SecretData) -> None:
-        """Add or replace secrets by name, and make running instances fetch them again."""
+        """Add or replace a version's secrets by name, and make its running instances fetch them again.
+
+        Raise `Invalid` if the version is deployed and has no secrets yet.
+        """
         if not version.secret_names and version.status is not FunctionStatus.INACTIVE:
             raise Invalid(
                 "secrets: a deployed version that has none cannot be given any. Delete its deployment first, or make "

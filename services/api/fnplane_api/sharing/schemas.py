@@ -39,7 +39,7 @@ class PartiesRequest(ApiModel):
 
 class PartyRequest(ApiModel):
     authorized_party: Party
-    """The account to add or remove."""
+    """The account to add or remove. Its `ncaId` cannot be `*`."""
 
 
 class SharingView(ApiModel):

@@ -48,7 +48,10 @@ class PositionView(ApiModel):
     function_version_id: UUID
     """The id of the version that the call is queued for."""
     position_in_queue: int
-    """The number of calls ahead of this one."""
+    """The number of calls ahead of this one in the queue of the `invocation` replica that holds it.
+
+    Calls that are queued at other replicas are not counted.
+    """
     position: int
     """The same as `positionInQueue`, under the name that nvcf-cli reads."""
 
@@ -82,7 +85,10 @@ async def get_function_queues(
     functions: FunctionServiceDep,
     load_aggregator: LoadAggregatorDep,
 ) -> QueueList:
-    """Get the queue depth of each of a function's deployed versions. Returns 404 if none is deployed."""
+    """Get the queue depth of each of a function's deployed versions. Returns 404 if none is deployed.
+
+    A version whose status is `ERROR` counts as not deployed.
+    """
     return await _queue_list(await functions.usable_versions(caller, function_id), load_aggregator)
 
 
@@ -94,7 +100,7 @@ async def get_version_queue(
     functions: FunctionServiceDep,
     load_aggregator: LoadAggregatorDep,
 ) -> QueueList:
-    """Get the queue depth of a version. Returns 404 if the version is not deployed."""
+    """Get the queue depth of a version. Returns 404 if the version is not deployed, or its status is `ERROR`."""
     return await _queue_list(await functions.usable_versions(caller, function_id, version_id), load_aggregator)
 
 

@@ -11,9 +11,12 @@ from fnplane_relay.protocol.call_stats import CallStats
 
 class CallsView(ApiModel):
     calls: int
-    """The number of calls in the time covered: one point's interval, or the whole period for a version's totals."""
+    """The number of calls that ended in one point's interval or, for a version's totals, in the whole period."""
     errors: int
-    """The number of failed calls in the time covered: one point's interval, or the whole period for a version's totals.
+    """The number of calls that failed in one point's interval or, for a version's totals, in the whole period.
+
+    A call counts as failed if it got status 429 or 5xx, got a gRPC server error, or its response broke off. Other 4xx
+    statuses do not count.
     """
     p50_ms: float | None = None
     """The median call latency in milliseconds, or null if there were no calls."""

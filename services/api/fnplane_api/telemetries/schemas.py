@@ -30,7 +30,11 @@ class NewTelemetry(NewTelemetrySecret):
     protocol: TelemetryProtocol
     """The OTLP transport."""
     provider: TelemetryProvider
-    """The kind of backend at the endpoint, such as `GRAFANA_CLOUD`. It determines how the credential is sent."""
+    """The kind of backend at the endpoint, which determines how the credential is sent.
+
+    Only `OTEL_COLLECTOR`, `GRAFANA_CLOUD`, `SERVICENOW`, `PROMETHEUS` and `VICTORIAMETRICS` are accepted. To reach
+    another backend, add an OpenTelemetry Collector that exports to it.
+    """
     types: Annotated[list[Signal], Field(min_length=1)]
     """The kinds of data that the endpoint accepts: `LOGS`, `METRICS` or `TRACES`."""
 

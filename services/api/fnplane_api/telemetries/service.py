@@ -110,9 +110,9 @@ class TelemetryService:
             raise Unavailable("Too many writers are changing this account's telemetries.")
 
     async def any_held(self, account: str) -> bool:
-        """Return whether any of the account's telemetry endpoints is held, that is, protected from deletion.
+        """Return whether a task, or a function that is still being registered, uses any of the account's telemetries.
 
-        An endpoint is held while a task uses it, or while a function that uses it is being registered.
+        Functions that are already stored are not checked.
         """
         return any(hold.ids for hold in self._without_expired_holds(await self._row(account)).holds.values())
 

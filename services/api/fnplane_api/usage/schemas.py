@@ -17,7 +17,7 @@ class UsageQuery(ApiModel):
     start: UtcTime | None = Field(None, alias="from")
     """The start of the period, in UTC unless it has an offset.
 
-    By default, the start of the period's last month.
+    By default, the start of the calendar month in which the period ends.
     """
     end: UtcTime | None = Field(None, alias="to")
     """The end of the period, in UTC unless it has an offset. By default, now."""
@@ -50,7 +50,7 @@ class VersionUsage(ApiModel):
     hour: datetime | None = None
     """The start of the hour that this entry covers. It is present only with `by=hour`."""
     requests: int
-    """The number of calls that the account made to the version."""
+    """The number of calls that the account made to the version. A call counts only if an instance responded to it."""
     gpu_seconds: float
     """The time for which the version's instances held GPUs, in seconds, multiplied by the number of GPUs."""
     input_tokens: int

@@ -118,7 +118,9 @@ class VersionStore:
     async def split_of(self, function_id: UUID, versions: list[FunctionVersion]) -> TrafficSplit:
         """Return the function's traffic split, given its existing `versions`.
 
-        If the stored split gives a percentage to a deleted version, that percentage is divided among the existing ones.
+        If the stored split gives a percentage to a deleted version, that percentage is divided among the existing ones,
+        in proportion to their weights. The result's `weights` are empty if there is no split, or if no existing version
+        has a weight above 0.
         """
         split = await self.splits.get(function_id) or TrafficSplit(function_id=function_id)
         return split.restricted_to({version.id for version in versions})

@@ -49,9 +49,11 @@ class TrafficSplit(Record):
     """
 
     def restricted_to(self, versions: Collection[UUID]) -> "TrafficSplit":
-        """Return a copy of this traffic split that includes only `versions`.
+        """Return a copy of this traffic split whose current and previous weights include only `versions`.
 
-        The percentages of the versions that are left out are divided among the versions that remain.
+        The percentages of the versions that are left out are divided among the others, in proportion to their weights.
+        If no remaining version has a weight above 0, `weights` becomes empty, which means no split. In the same case,
+        `previous` becomes None, which means nothing to roll back to.
         """
         previous = self.previous and (rescale_to(self.previous, versions) or None)
         return self.changed(weights=rescale_to(self.weights, versions), previous=previous)
