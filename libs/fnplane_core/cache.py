@@ -21,7 +21,8 @@ REFRESH_AFTER = 20.0
 TRUST_FOR = 30.0
 """Once a cached value is this many seconds old, a reader waits for a fresh one.
 
-The reader still gets the old value if the service that supplies it is down, or takes more than a second to respond.
+If the service that supplies the value is down, or takes more than a second to respond, the reader still gets the old
+value, until that value is `OUTAGE_GRACE` seconds old.
 """
 OUTAGE_GRACE = 3600.0
 """The maximum age, in seconds, of a cached value that is served while the service that supplies it is down."""
@@ -54,7 +55,11 @@ class Cache(Generic[K, V]):
         self._tasks: set[asyncio.Task[V]] = set()
 
     async def get(self, key: K, fetch: Callable[[], Awaitable[V]]) -> V:
-        """Return the cached value, or call `fetch` for it. Concurrent callers share one fetch."""
+        """Return the key's cached value, or call `fetch` if there is none or it is too old.
+
+        A value that is only due for a refresh is returned at once, while `fetch` runs in the background. Concurrent
+        callers share one fetch.
+        """
         entry = self._entries.get(key)
         now = self._clock()
         if entry and now < entry.refresh_at:
@@ -72,7 +77,8 @@ class Cache(Generic[K, V]):
     async def get_latest(self, key: K, fetch: Callable[[], Awaitable[V]]) -> V:
         """Fetch and return a fresh value, without reusing a fetch that began before this call.
 
-        If the service that supplies the value is down or slow, return the cached value instead.
+        If the service that supplies the value is down, or takes more than a second, fall back to `get`. That returns
+        the cached value if there is one, and otherwise waits for a fetch, which may raise.
         """
         entry = self._entries.get(key)
         if not (entry and entry.source_down):

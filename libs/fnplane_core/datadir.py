@@ -19,9 +19,10 @@ from fnplane_core.files import write_atomically
 
 @contextmanager
 def lock_data_dir(directory: Path) -> Iterator[None]:
-    """Create a data directory, and lock it against other processes during the block.
+    """Create a data directory if it is missing, and lock it against other processes during the block.
 
-    If this process is killed, the kernel releases the lock.
+    Raise `Misconfigured` at once if another process holds the lock, or if the directory cannot be written. If this
+    process is killed, the kernel releases the lock.
     """
     lock = FileLock(directory / "lock", blocking=False)
     try:

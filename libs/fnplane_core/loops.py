@@ -53,9 +53,9 @@ async def background(*work: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
 
 
 async def repeat(name: str, work: Callable[[], Awaitable[object]], *, every: float) -> None:
-    """Run `work` immediately and then every `every` seconds, until cancelled.
+    """Run `work` immediately, and again `every` seconds after each run ends, until cancelled.
 
-    A failure is logged and retried after a short backoff.
+    A failure is logged, and `work` then runs again after a short backoff instead.
     """
     failures = 0
     while True:

@@ -12,7 +12,7 @@ def restricted_security_context(*capabilities: str) -> Manifest:
 
 
 def env_entries(environment: Mapping[str, str]) -> list[Manifest]:
-    """Return a container's `env` list, with the values escaped so that Kubernetes does not expand them."""
+    """Build a container's `env` list, with the values escaped so that Kubernetes does not expand them."""
     return [{"name": name, "value": escape_expansion(value)} for name, value in environment.items()]
 
 

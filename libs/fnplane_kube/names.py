@@ -22,8 +22,8 @@ CHART_LABEL = "fnplane/chart"
 
 
 def chart_namespace(instance_id: str) -> str:
-    """Return the namespace of a Helm chart instance.
+    """Return the name of a Helm chart instance's namespace, which is `sr-` followed by the instance's id.
 
-    An admission policy in install.yaml lets the agent create and delete only namespaces with this prefix.
+    An admission policy in install.yaml lets the agent create and delete only namespaces whose names begin with `sr-`.
     """
     return f"sr-{instance_id}"

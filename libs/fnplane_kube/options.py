@@ -43,7 +43,7 @@ class ModelCacheOptions(StrictOptions):
     storage_classes: Annotated[list[Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9.-]*$")]], Field(min_length=1)] = [  # noqa: RUF012
         "nvcf-sc"
     ]
-    """The storage classes to use for the cache, in order of preference."""
+    """The storage classes that the cache may use. The first that exists and supports `ReadWriteMany` is chosen."""
     catalog: dict[str, list[AccessMode]] = Field(default_factory=dict)
     """The access modes that volumes support, by storage provisioner. Entries override fnplane's built-in list."""
     size: Annotated[str, Field(pattern=r"^[1-9]\d*[MGTP]i?$")] = "1Ti"
@@ -88,7 +88,7 @@ class Toleration(StrictOptions):
     """A Kubernetes toleration."""
 
     key: str = ""
-    """The taint key to tolerate. Empty, with the operator `Exists`, it matches every taint."""
+    """The taint key to tolerate. An empty key requires the operator `Exists`, and matches every key."""
     operator: Literal["Equal", "Exists"] = "Equal"
     """Whether the taint's value must equal `value`, or the key must only exist."""
     value: str = ""
@@ -149,7 +149,10 @@ class NetworkOptions(StrictOptions):
     cluster_network_cidrs: list[IPv4Network | IPv6Network] = Field(
         _PRIVATE_NETWORKS, alias="clusterNetworkCIDRs", validate_default=True
     )
-    """The networks that instances may not reach. By default, the private address ranges."""
+    """The networks that instances may not reach. By default, the private address ranges.
+
+    The cluster's DNS, the control plane, explicitly allowed hosts and whatever `customPolicies` allows stay reachable.
+    """
     custom_policies: dict[VolumeName, dict[str, Any]] = Field(default_factory=dict)
     """The `spec` of each additional NetworkPolicy, by name."""
 
@@ -175,7 +178,7 @@ class ProfilingOptions(StrictOptions):
     """Which functions' pods are labelled for GPU profiling."""
 
     function_ids: list[UUID | Literal["*"]] = Field(default_factory=list)
-    """The ids of the functions to profile, or `*` for all."""
+    """The ids of the functions whose pods are labelled for GPU profiling. The item `*` stands for all functions."""
 
 
 class PodOptions(StrictOptions):
@@ -184,13 +187,13 @@ class PodOptions(StrictOptions):
     tolerations: list[Toleration] = Field(default_factory=list)
     """Tolerations to add to instances' pods."""
     runtime_class_name: str | None = None
-    """The RuntimeClass of instances' pods, such as `nvidia` on k3s."""
+    """The RuntimeClass of instances' pods, such as `nvidia` on k3s. Pods that run in Kata Containers ignore it."""
     image_pull_policy: Literal["Always", "IfNotPresent"] = "Always"
     """The image pull policy. Unless it is `Always`, an account can run other accounts' cached private images."""
     scheduling_timeout: Duration = timedelta(seconds=10)
-    """How long a function's pod may stay unschedulable. It is then reported, and another cluster is tried."""
+    """How long a function's pod may stay unschedulable before its instance fails and another cluster is tried."""
     enforce_shares: bool = True
-    """Whether an instance's share of its node's resources is limited in proportion to its share of the GPUs."""
+    """Whether an instance's CPU, memory and storage are limited in proportion to its share of its node's GPUs."""
     node_reserve: Annotated[float, Field(ge=0, lt=1)] = 0.1
     """The fraction of each node's resources that is withheld from instances and left for daemon sets."""
     worker_resources: ResourceRequirements = ResourceRequirements()
@@ -210,6 +213,9 @@ class PodOptions(StrictOptions):
     checkpoints: bool = False
     """Whether to use NvSnap, which saves a checkpoint of a warmed-up pod and starts later pods from it."""
     restore_from: dict[UUID, Annotated[str, Field(min_length=1)]] = Field(default_factory=dict)
-    """For each function version id, the hash of the saved pod (an NvSnap checkpoint) that its pods start from."""
+    """For each function version id, the hash of the saved pod (an NvSnap checkpoint) that its pods start from.
+
+    It has no effect unless `checkpoints` is on.
+    """
     gpu_profiling: ProfilingOptions = ProfilingOptions()
     """Which functions' pods are labelled for GPU profiling."""

@@ -69,7 +69,8 @@ class BlobStore:
     async def names(self) -> list[str]:
         """Return the names of the files and folders at the top level of the blob store.
 
-        For example, a blob named `a/b` is listed only as its folder, `a`.
+        For example, a blob named `a/b` is listed only as its folder, `a`. The temporary files of unfinished writes are
+        listed too, with names that end in `.part`.
         """
 
         def list_names() -> list[str]:

@@ -80,7 +80,10 @@ def is_connected(bus: Bus) -> bool:
 
 
 async def request(bus: Bus, subject: str, data: bytes, *, timeout: float) -> bytes:
-    """Publish a request and return the first reply. Raises `NoResponder` or `TimeoutError`.
+    """Publish a request and return the first reply.
+
+    Raises `NoResponder` if nobody subscribes to `subject`, or if the bus is down or cannot keep up. Raises
+    `TimeoutError` if no reply arrives within `timeout` seconds.
 
     A responder must not send an empty reply, because the bus uses an empty message to report that nobody is subscribed.
     """

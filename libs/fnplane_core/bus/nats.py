@@ -210,7 +210,10 @@ class NatsBus:
         return connection if connection and connection.is_connected and not connection.lost.is_set() else None
 
     async def _stay_connected(self) -> None:
-        """Connect to each server in turn until the bus is closed, backing off after failures."""
+        """Keep a connection to one NATS server open until the bus is closed.
+
+        When the connection is lost or cannot be made, try the next server, backing off after failures.
+        """
         failures = 0
         while not self._closed:
             server = self._servers.pop(0)

@@ -72,7 +72,7 @@ Other notices carry the id of what changed. This one does not say which client c
 instead.
 """
 LOGS_CHANGED = Notice("logs", UUID)
-"""Sent with a version's id when its log has new lines."""
+"""Sent with the id of a function version or a task when its log has new lines."""
 WORKERS_CHANGED = "notice.v1.workers"
 """The subject on which `icms` announces that the list of trusted workers has changed.
 

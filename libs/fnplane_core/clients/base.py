@@ -69,7 +69,8 @@ class ServiceClient:
     async def _send(self, method: str, path: str, body: BaseModel | None = None, **options: Any) -> httpx.Response:
         """Send a request and return its successful response, or raise the matching `DomainError`.
 
-        The option `deadline` limits each attempt, in seconds. Other options go to httpx.
+        After a 401, the request is sent once more if the credential gives a new token and the body is not passed as
+        `content`. The option `deadline` limits each of these attempts, in seconds. Other options go to httpx.
         """
         headers, deadline = dict(options.pop("headers", {})), options.pop("deadline", _DEADLINE_SECONDS)
         propagate.inject(headers)

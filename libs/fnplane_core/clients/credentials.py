@@ -1,7 +1,7 @@
 """The bearer credentials that service clients send, and a clock that follows the control plane's time.
 
-An agent signs its own tokens, and the control plane checks their expiry. So the agent uses that clock, and not its own,
-to set the tokens' issue and expiry times.
+An agent on a host without Kubernetes signs its own tokens, and the control plane checks their expiry. So that agent
+uses the control plane's time, and not its own, to set the tokens' issue and expiry times.
 """
 
 import asyncio
@@ -33,10 +33,10 @@ def fixed_credential(token: str) -> Credential:
 
 
 class RenewingCredential:
-    """A credential that renews its token halfway through the token's lifetime.
+    """A credential that obtains a new token when it is used after half of the token's lifetime has passed.
 
-    While renewal fails, the old token is used until it expires. `clock` should give the wall time of the server that
-    verifies the token.
+    While `obtain` raises `Unavailable`, the old token is used until shortly before it expires. `clock` should give the
+    wall time of the server that verifies the token.
     """
 
     def __init__(self, obtain: Callable[[], Awaitable[TokenGrant]], clock: Callable[[], float] = time.time) -> None:

@@ -35,7 +35,10 @@ class EssClient(ServiceClient):
         return (await self._request_model(SecretReadResponse, "GET", f"/v1/{path}", headers=headers)).data
 
     async def write(self, path: str, data: SecretData, *, if_version: UUID | None = None) -> None:
-        """Replace a secret. With `if_version`, raise `Conflict` unless the secret is still at that version."""
+        """Create a secret, or replace all of its keys and values with `data`.
+
+        With `if_version`, raise `Conflict` unless the secret is still at that version.
+        """
         body = SecretWriteRequest(data=data, options=SecretWriteOptions(cas=if_version))
         await self._send("PUT", f"/v1/{path}", body, headers={NAMESPACE_HEADER: NAMESPACE})
 

@@ -128,8 +128,8 @@ class IcmsClient(ServiceClient):
     async def release_account(self, account: str, generation: int) -> None:
         """Ask `icms` to remove a deleted account's access to clusters. Safe to repeat.
 
-        This removes the GPUs reserved for the account, its permissions to use other accounts' clusters, and its
-        acceptances of those accounts' offers.
+        For every cluster, this removes the account's GPU reservations, its permission to use the cluster, and the
+        record of whether it agreed to use the cluster when the owner shared it.
         """
         with unavailable_if_too_old(_TOO_OLD_TO_DELETE):
             await self._send("PUT", f"/internal/v1/accounts/{account}/release", AccountRelease(generation=generation))
@@ -165,9 +165,10 @@ class IcmsClient(ServiceClient):
         return owner
 
     async def fleet(self, version_id: UUID) -> list[WorkloadView]:
-        """Return a function version's workloads, with their instances.
+        """Return the workloads of a function version or a task, with their instances.
 
-        A workload is the group of instances that runs one GPU specification of a deployment, or one task.
+        A workload is the group of instances that runs one GPU specification of a deployment, or one task. For a task,
+        pass the task's id as `version_id`.
         """
         return (await self._request_model(Fleet, "GET", f"/internal/v1/versions/{version_id}/workloads")).workloads
 

@@ -45,7 +45,7 @@ class HostIdentity:
 
 
 OpenTo = Annotated[list[AccountOrAll] | None, NoDecode, BeforeValidator(split_commas)]
-"""The type of a setting that lists, with commas, the accounts besides its owner that may use a cluster."""
+"""The type of a setting that lists, with commas, the accounts that may use a cluster besides its owner."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,11 @@ class RegistrationOptions:
 async def register_cluster(
     icms: IcmsClient, account: str, name: str, keys: ClusterKeys, options: RegistrationOptions
 ) -> ClusterView:
-    """Register a cluster with these public keys, or replace an existing cluster's keys if the options allow it."""
+    """Register a cluster with these public keys, and return the cluster.
+
+    If the account already has a cluster of this name, raise `Invalid` unless `options.replace_key` is set. With that
+    option, replace the existing cluster's keys, and return the cluster as it was before the change.
+    """
 
     async def find_existing() -> ClusterView | None:
         return next(

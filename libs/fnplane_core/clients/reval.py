@@ -31,8 +31,8 @@ class RevalClient(ServiceClient):
     ) -> list[RenderedObject]:
         """Ask the `reval` service to render a Helm chart into the Kubernetes objects of one instance.
 
-        `values` are Helm values that override those which the user configured. `reval` also checks the chart, and this
-        method raises `Invalid` if the chart breaks one of its rules.
+        Each top-level key of `values` replaces that key in the Helm values that the user configured. `reval` also
+        checks the chart, and this method raises `Invalid` if the chart breaks one of `reval`'s rules.
         """
         request = ChartValidationRequest.for_chart(chart, port, credentials).changed(
             configuration=chart.configuration | (values or {}),

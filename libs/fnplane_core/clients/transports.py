@@ -28,9 +28,11 @@ class InProcessTransport(httpx.AsyncBaseTransport):
 class ReplicaTransport(httpx.AsyncBaseTransport):
     """An httpx transport that round-robins over one service's replicas, and fails over on connection errors.
 
-    Requests between services are idempotent, so retrying is safe. A replica that timed out may be frozen or cut off
-    from the network, so later requests try it last. An occasional request still tries it first, and once it responds it
-    returns to the normal rotation.
+    A request is sent again if its connection cannot be made or breaks. That is safe because requests between services
+    are idempotent. A request that times out waiting for its response is not sent again.
+
+    A replica that timed out may be frozen or cut off from the network, so later requests try it last. An occasional
+    request still tries it first, and once it responds it returns to the normal rotation.
     """
 
     def __init__(

@@ -64,7 +64,7 @@ class TrustedIssuer(BaseModel):
     jwks_url: str | None = None
     """The URL of the issuer's public keys. By default it comes from the issuer's OpenID configuration."""
     account: AccountId | None = None
-    """The only account that the issuer's tokens may act for."""
+    """The account that all of the issuer's tokens act for. It cannot be combined with `groups` or `clients`."""
     clients: bool = False
     """Whether this issuer's tokens can belong to the OAuth clients that are registered with accounts.
 
@@ -72,7 +72,10 @@ class TrustedIssuer(BaseModel):
     one issuer may set this.
     """
     scopes: Scopes = _DEFAULT_USER_SCOPES
-    """The scopes that this issuer's tokens may claim. If a token lists any other scope, that scope is ignored."""
+    """The scopes that this issuer's tokens may claim. If a token lists any other scope, that scope is ignored.
+
+    This does not limit the scopes that a token gets through `groups`.
+    """
     groups_claim: str = Field("groups", min_length=1)
     """The name of the claim that lists a token's groups."""
     groups: dict[str, IssuerGroup] = Field(default_factory=dict)
@@ -148,7 +151,9 @@ class ExternalIssuer(TokenIssuer):
         """Verify a token, and return the caller with its account and scopes.
 
         Scopes are read from the `scopes` claim, an array as in NVCF. Without that claim, they are read from OAuth's
-        `scope` string. But a token that gets its account through one of the configured groups gets its scopes from the
+        `scope` string. Only the scopes that the issuer's settings allow are kept.
+
+        A token that gets its account through one of the configured groups is an exception. It gets its scopes from the
         groups too, and both claims are ignored.
         """
         claims = await self.verify(token)
@@ -174,7 +179,10 @@ class ExternalIssuer(TokenIssuer):
         `subject` is a token's `sub` claim. If the result is None, the token's account is chosen from the issuer's
         settings instead, and may be the default account. A client's token must never gain access to an account that
         way. So this method raises `Forbidden`, rather than returning None, in two cases: the client has been removed
-        from its account, or this issuer is not the one that is configured to issue clients' tokens.
+        from its account, or this issuer does not have the `clients` setting.
+
+        Clients are not looked up at all for an issuer that has `account` or `groups` but not `clients`. The result is
+        then always None.
         """
         account = await self._client_directory.account_of(subject) if self._client_directory else None
         if account is not None and not self._trusted.clients:

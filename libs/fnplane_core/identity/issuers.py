@@ -17,7 +17,7 @@ class TokenIssuer:
     """A trusted token issuer. It fetches and caches the issuer's keys, and verifies tokens with them."""
 
     _failure_backoff_seconds = 0
-    """How long to wait after a failed fetch of the keys before trying again."""
+    """For this many seconds after a failed fetch of the keys, another fetch fails at once without a request."""
 
     def __init__(self, name: str, audience: str, fetch_keys: Callable[[], Awaitable[KeySet]]) -> None:
         self.name = name
@@ -28,7 +28,11 @@ class TokenIssuer:
         self._refetched_at = -math.inf
 
     async def verify(self, token: str) -> tokens.Claims:
-        """Return a token's claims. Raise `Unauthenticated`, or `Unavailable` if the keys cannot be fetched."""
+        """Verify a token, and return its claims.
+
+        Raise `Unauthenticated` if the token is invalid or has expired, and `Unavailable` if the issuer's keys are
+        needed and cannot be fetched.
+        """
         key_id = tokens.UnverifiedToken.of(token).key_id
         keys = await self._cache.get(None, self._fetch_keys)
         # An unknown key id may be a newly rotated key. Anyone can send one, so refetches are rate limited.

@@ -17,7 +17,7 @@ class CredentialSource(NamedTuple):
     The credential stops working if the account is deleted, the key is revoked or the issuer is no longer trusted.
 
     A caller can use one credential to obtain a delegated token, a short-lived token for calling functions. That token
-    has the same source as the original credential, so the two stop working together.
+    has the same source as the original credential, so any of these events invalidates both.
     """
 
     account: str
@@ -39,7 +39,7 @@ class Principal:
     resources: frozenset[tuple[str, str]] | None = None
     """The resources that an API key or a delegated token may access, as pairs of a type and an id.
 
-    None for any other token, which may access everything in its account.
+    None for any other token, which is limited by its account and scopes but not to particular resources.
     """
     client_id: str = ""
     """The `client_id` value in the request that created the caller's delegated token.
@@ -117,14 +117,14 @@ class Principal:
             raise Forbidden(f"The resources of this {credential} do not cover {target}{hint}.")
 
     def refuse_uncovered(self, function_id: UUID, version_id: UUID | None, owner: str | None) -> None:
-        """Raise `Forbidden` if a function was not found because the caller's credential may not access it.
+        """Raise `Forbidden` if the caller's credential is limited to a list of functions that omits this one.
 
-        An API key or a delegated token can be limited to a list of functions. Call this method after a lookup on the
-        caller's behalf found nothing. If the method returns, that list was not the cause, so report "not found".
+        An API key or a delegated token can have such a list. Call this method after a lookup on the caller's behalf
+        found nothing. If the method returns, the list was not the cause, so report "not found".
 
         `owner` is the account that owns the function. Pass None if the function does not exist, and also if it belongs
-        to another account and is not shared with the caller's. Those two cases then give the same response, so a caller
-        cannot discover other accounts' functions.
+        to another account and is not shared with the caller's. Those two cases then give the same response, which may
+        be `Forbidden`, so a caller cannot discover other accounts' functions.
         """
         if self.parent:
             for principal in (replace(self, parent=None), self.parent):

@@ -51,7 +51,7 @@ class Stream:
             await self.wait_for_change()
 
     def read_nowait(self) -> tuple[bytes, bool]:
-        """Return the body bytes received so far, and whether the body has ended.
+        """Return the body bytes received since the last read, and whether the body has ended.
 
         The peer's flow control window is reopened only here, so a slow reader slows the sender.
         """

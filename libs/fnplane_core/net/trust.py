@@ -14,8 +14,10 @@ class ReloadingTrustContext(ssl.SSLContext):
     """A client TLS context that follows changes to a CA bundle file.
 
     An `SSLContext` can gain authorities but never lose one, so this class builds a new context when the file changes,
-    and hands each new connection to it. Open connections are unaffected. If the file is invalid, a warning is logged
-    and the last good bundle stays in use.
+    and hands each new connection to it. Open connections are unaffected.
+
+    The constructor raises `Misconfigured` if the file is invalid. If the file becomes invalid later, a warning is
+    logged and the last good bundle stays in use.
     """
 
     def __new__(cls, file: Path, setting: str) -> Self:

@@ -1,4 +1,4 @@
-"""Makes httpx report a connection that was reset as soon as it opened as a connection error, under uvloop.
+"""Makes httpx raise a connection error when, under uvloop, the peer resets a connection that has just opened.
 
 When httpcore wraps a new connection, it asks for the connection's socket. uvloop has no socket to give once the peer
 has reset the connection, so httpcore fails with an `AttributeError`. Callers would neither retry that nor try another
@@ -14,7 +14,10 @@ from httpcore2._backends.anyio import AnyIOStream
 
 @cache
 def report_early_resets() -> None:
-    """Patch httpcore for the whole process, which also covers the clients that other libraries create."""
+    """Patch httpcore to raise `ConnectError`, not `AttributeError`, if a new connection has already been reset.
+
+    The patch applies to the whole process, so it also covers the clients that other libraries create.
+    """
     wrap = AnyIOStream.__init__
 
     def wrap_if_open(self: AnyIOStream, stream: Any) -> None:

@@ -26,7 +26,11 @@ class ClientConnection:
     def __init__(self) -> None:
         self.is_closed = False
         self.is_broken = False
-        """Whether the connection was reset or was closed by the server, rather than closed normally by the client."""
+        """Whether the connection ends for any reason other than a normal close by the client.
+
+        It is true after a reset. It is also true as soon as the server asks the client to leave, as during a shutdown,
+        even if the connection is still open.
+        """
         self.on_close: list[Callable[[], None]] = []
 
     def close(self, *, broken: bool) -> None:

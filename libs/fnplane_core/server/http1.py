@@ -135,8 +135,9 @@ class Http1Connection(HttpToolsProtocol):
     def _progress(self) -> object:
         """Return a value by which to detect a stalled client: it stays the same while the client is stalled.
 
-        The value changes whenever the client sends data that the server is waiting for, or reads data that the server
-        is waiting to send. Return None if the server is not waiting for the client.
+        The value changes when the client sends more of a request's body, or reads data that the server is waiting to
+        send. It does not change while a request's headers arrive, so the headers get one timeout in total. Return None
+        if the connection is idle, or the server is not waiting for the client.
         """
         if unsent := self.transport.get_write_buffer_size():
             return "reading", unsent, self._write_resumes

@@ -153,7 +153,10 @@ class Http2Connection(http2.Connection):
             super().on_event(event)
 
     def retire(self, within: float) -> None:
-        """Send GOAWAY, so that the client makes new requests elsewhere. Requests already sent are still served."""
+        """Send GOAWAY, so that the client makes new requests elsewhere. Requests already sent are still served.
+
+        Nothing is sent on a connection that has only just opened and has had no request. A later call sends it.
+        """
         self._client.is_broken = True
         # grpcio misses a GOAWAY that arrives with the handshake, and retries on that connection until the call's
         # deadline. So skip a new connection: a stopping server calls `drain` again every second.
@@ -172,11 +175,11 @@ class Http2Connection(http2.Connection):
         asyncio.get_running_loop().call_later(_CLOSE_DELAY_SECONDS, self._end)
 
     def watch(self, timeout: int) -> None:
-        """Close the connection if it has long had no streams, and check that its client is still there.
+        """Close the connection if it is unused, or if its client has stopped responding. Call this once a second.
 
-        Call this once a second. A client that has sent nothing for `timeout` seconds gets a ping. After twice `timeout`
-        seconds of silence, the connection is aborted. So a stream may stay quiet for as long as its client answers
-        pings.
+        The connection is unused once it has had no streams for the keep-alive period. A client that has sent nothing
+        for `timeout` seconds gets a ping. After twice `timeout` seconds of silence, the connection is aborted. So a
+        stream may stay quiet for as long as its client answers pings.
         """
         self._idle_seconds = 0 if self.streams else self._idle_seconds + 1
         self._silent_seconds += 1

@@ -61,7 +61,7 @@ def _raise_open_file_limit() -> None:
 
 
 def stop_requested() -> asyncio.Event:
-    """Return an event that SIGINT or SIGTERM sets. A second SIGINT ends the process at once."""
+    """Return an event that SIGINT or SIGTERM sets. Once it is set, a further SIGINT ends the process at once."""
     event = asyncio.Event()
 
     def on_signal(number: signal.Signals) -> None:
@@ -116,8 +116,10 @@ class _Server(uvicorn.Server):
         """Wait for the open requests to finish, and cancel those that outlast the grace period.
 
         If a lame duck period is configured, this method first lets that period pass. During it, the server works as
-        usual, but asks its clients to reconnect to another replica. The ports keep accepting requests until after this
-        method returns.
+        usual, but asks its clients to reconnect to another replica.
+
+        The ports keep accepting requests until after this method returns, but it does not wait for requests that arrive
+        once the grace period has begun.
         """
         state = self.server_state
         if self._drain.begun.is_set():
@@ -167,7 +169,11 @@ async def _cancel_requests(requests: Iterable[asyncio.Task[None]]) -> None:
 
 
 def _respond_when_cancelled(app: ASGIApp) -> ASGIApp:
-    """Wrap an app so that a request that shutdown cancels gets a 500 response, and logs no traceback."""
+    """Wrap an app so that a request that is cancelled by shutdown gets a 500 response, and logs no traceback.
+
+    This applies to ordinary HTTP/1.1 requests whose response has not begun. Any other request has its stream or
+    connection closed instead.
+    """
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -34,9 +34,12 @@ def is_handshake(method: str, headers: Headers) -> bool:
 def extract_subprotocol_headers(headers: Headers) -> tuple[Headers, bytes | None]:
     """Turn WebSocket subprotocols such as `function-id.<id>` into request headers.
 
-    A browser cannot set headers on a WebSocket, so it offers them as subprotocols instead. Returns the new headers, and
-    the first subprotocol that was converted, if any. A browser fails the connection unless the server accepts one of
-    its offers, so the response names that subprotocol if the app chooses none.
+    A browser cannot set headers on a WebSocket, so it offers them as subprotocols instead. A header that the request
+    already has is not replaced.
+
+    Return all of the request's headers after the conversion, and one of the converted subprotocols, or None if there
+    was none. A browser fails the connection unless the server accepts one of its offers, so the response names that
+    subprotocol if the app chooses none.
     """
     offered = [item.strip() for name, value in headers if name == _PROTOCOL_HEADER for item in value.split(b",")]
     new_headers = [header for header in headers if header[0] != _PROTOCOL_HEADER]

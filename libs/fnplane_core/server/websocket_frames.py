@@ -60,7 +60,8 @@ class FrameScanner:
 class FrameFilter:
     """Passes on the bytes that one end of a WebSocket sends, and can end them with a close frame.
 
-    After `close`, it passes the rest of the current frame, then the close frame, and then nothing more.
+    After `close`, it passes the rest of the current frame, then the close frame, and then nothing more. The close frame
+    is left out if the sender has already sent its own.
     """
 
     def __init__(self, *, masked: bool) -> None:
@@ -78,7 +79,8 @@ class FrameFilter:
         """Start closing this direction of the WebSocket, and return the bytes to send now.
 
         Between two frames, those bytes are the close frame. In the middle of a frame there are none, and `filter`
-        returns the close frame once that frame has ended.
+        returns the close frame once that frame has ended. No close frame is added if the sender has already sent its
+        own.
         """
         self._close_frame = close_frame(code, reason, masked=self._masked)
         return self.filter(b"")
@@ -86,8 +88,8 @@ class FrameFilter:
     def filter(self, data: bytes) -> bytes:
         """Take the next bytes from one end of a WebSocket, and return the bytes to forward to the other end.
 
-        Until `close` is called, all bytes are forwarded. After that, only the rest of the current frame is forwarded,
-        followed by a close frame.
+        Until `close` is called, all bytes are forwarded. After that, only the rest of the current frame is forwarded. A
+        close frame follows it, unless the sender has already sent its own.
         """
         passed = b""
         if self._close_frame is None:

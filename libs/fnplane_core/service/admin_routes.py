@@ -45,8 +45,9 @@ class AdminRoute:
     def acting_principal(self, admin: Principal) -> Principal:
         """Return the identity and scopes with which an admin's request runs when it acts for another account.
 
-        For each scope `admin:X` that the admin holds, the result has the scope `X` in that account. Scopes that the
-        admin holds for their own account are left out, because they give no rights in another account.
+        For each scope `admin:X` that the admin holds, the result has the scope `X` in that account. The admin's own
+        `ACCOUNT_SCOPES` are left out, because they give rights only in the admin's own account. The admin's other
+        scopes are kept.
         """
         admin_scopes = {
             scope.removeprefix(ADMIN_SCOPE_PREFIX) for scope in admin.scopes if scope.startswith(ADMIN_SCOPE_PREFIX)
@@ -86,9 +87,10 @@ class _AdminRouteMiddleware:
 
 
 def install(app: FastAPI, root: str) -> None:
-    """Give the routes under `root` admin variants, both in the app and in its OpenAPI document.
+    """Add an admin variant of each route under `root`, both to the app and to its OpenAPI document.
 
-    With the variant `<root>/accounts/{ncaId}/X`, an admin calls `<root>/X` for the account `ncaId`.
+    With the variant `<root>/accounts/{ncaId}/X`, an admin calls `<root>/X` for the account `ncaId`. A route gets no
+    variant if it requires no scope, or if its path matches `_WITHOUT_ADMIN_ROUTES`.
     """
     app.add_middleware(_AdminRouteMiddleware, root)
     generate_openapi = app.openapi

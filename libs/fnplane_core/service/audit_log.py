@@ -73,7 +73,7 @@ class AuditLog:
         await self._entries.replace(row.changed(entry=row.entry.changed(status=status, ids=ids)))
 
     async def newest(self, account: str, query: AuditQuery) -> list[AuditLogEntry]:
-        """Return the account's entries that match the query, newest first."""
+        """Return up to `query.limit` of the account's entries that match the query, newest first."""
         entries: list[AuditLogEntry] = []
         for hour_row in reversed(await self._hours.list(account)):
             if len(entries) < query.limit and query.overlaps_hour(hour_row.hour):

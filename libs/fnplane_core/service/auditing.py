@@ -153,8 +153,9 @@ def _reads_header(route: Dependant, header: str) -> bool:
 def _created_ids(response: Response) -> dict[str, UUID] | None:
     """Return the ids of the resources that a request created, by field name, from its JSON response.
 
+    An id is a UUID in a field whose name is `id` or ends in `Id`. Nothing else from a response reaches the audit log.
     If the response has only one field, as in `{"function": {...}}`, the ids are taken from the object in that field.
-    Only UUID values are taken, so nothing else from a response reaches the audit log.
+    Return None if there are no ids.
     """
     body = json.loads(bytes(response.body)) if response.media_type == "application/json" else None
     if isinstance(body, dict) and len(body) == 1:

@@ -115,7 +115,7 @@ def _parameter_models(dependant: Dependant) -> Iterator[type]:
 
 
 def _describe(entries: dict[str, dict[str, Any]], model: type) -> None:
-    """Set the description of each OpenAPI property or parameter to the docstring of its field in `model`.
+    """Give each OpenAPI property or parameter that has no description the docstring of its field in `model`.
 
     `entries` holds the properties or parameters by their JSON names.
     """

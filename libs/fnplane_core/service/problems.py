@@ -49,7 +49,10 @@ def as_problem(error: Exception, path: str) -> JSONResponse:
 
 
 def describe_validation_errors(validation_errors: Any) -> str:
-    """Describe each invalid field in a list of pydantic errors. Values are omitted, as they may be secrets."""
+    """Return one message that describes the first ten errors in a list of pydantic validation errors.
+
+    The message names each invalid field but omits its value, which may be a secret.
+    """
     descriptions = []
     for invalid in validation_errors[:_MAX_ERRORS_SHOWN]:
         field = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:64]}" for part in invalid["loc"])

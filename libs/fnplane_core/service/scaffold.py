@@ -103,10 +103,11 @@ class Wiring:
 
 
 class Service(AsyncExitStack):
-    """Builds one service's backends, clients and app, and closes them in reverse order on exit.
+    """Builds one service's clients, background tasks and app, and cleans up in reverse order on exit.
 
-    If the service uses the store or the bus, `/ready` checks that backend. Nothing here waits for a backend or another
-    service, so services can start in any order.
+    The store, bus and vault come from the `Wiring`, and this class does not close them. If the service uses the bus,
+    `/ready` checks it, and by default the same goes for the store. Nothing here waits for a backend or another service,
+    so services can start in any order.
     """
 
     def __init__(self, name: str, settings: ServiceSettings, wiring: Wiring, *, alive: str = "UP") -> None:
@@ -165,7 +166,8 @@ class Service(AsyncExitStack):
     ) -> Authenticator:
         """Return an authenticator that drops cached credentials when the bus reports that they have changed.
 
-        An API key has a separate set of permissions for each service, and `namespace` says which set applies here.
+        It accepts tokens, and also API keys if `api_keys` is true. An API key has a separate set of permissions for
+        each service, and `namespace` says which set applies here.
 
         `keys` is a function that returns the public keys for verifying tokens. By default those public keys are fetched
         from the `apikeys` service.

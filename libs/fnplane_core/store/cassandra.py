@@ -307,10 +307,11 @@ class CassandraStore:
     async def _write(
         self, cql: str, values: Sequence[object], condition: _Condition, *, new_revision: str | None
     ) -> _Outcome:
-        """Run a conditional write, and find out whether it applied even if it times out.
+        """Run a conditional write, and return whether it applied, retrying if it times out.
 
-        After a timeout, the write is sent again. The second attempt either applies, or fails its condition and returns
-        the row's current revision. That revision shows whether the first attempt had applied.
+        A retry either applies, or fails its condition and returns the row's current revision. That revision usually
+        shows whether an earlier attempt had applied. Raise `Unavailable` if it does not, or if the attempts keep timing
+        out. The write may then have applied.
 
         A retry is worthwhile because a timeout need not mean an outage. With several nodes, a write can time out just
         because it races with another write.

@@ -22,9 +22,9 @@ class ResponsiveNodesFirstPolicy(DCAwareRoundRobinPolicy):  # type: ignore[misc]
         self._deprioritized_until: dict[Host, float] = {}
 
     def record_attempts(self, attempted: Iterable[Host], responder: Host | None) -> None:
-        """Record which of the nodes that a request was sent to responded.
+        """Record that `responder` responded to a request, and that the other nodes in `attempted` did not.
 
-        For a while, later requests try the nodes that did not respond last.
+        For a while, those other nodes come last in the order in which requests try the nodes.
         """
         for node in attempted:
             if node is responder:

@@ -36,7 +36,7 @@ class ExpiryClock:
         self.now()
 
     def now(self) -> datetime:
-        """Return the wall time, minus any forward jumps that the system's clock has made in the last day."""
+        """Return the wall time, minus any forward jumps of the system's clock that this object saw in the last day."""
         wall, uptime = self._wall(), self._uptime()
         offset, offsets = wall - uptime, self._offsets
         while offsets and offsets[-1][0] > offset - _DRIFT_SECONDS:

@@ -84,7 +84,7 @@ class Keyspace:
                 self._migrated = True
 
     async def check(self) -> None:
-        """Raise `Unavailable` if the store is down.
+        """Raise `Unavailable` if the store is down. Any pending migrations are applied first.
 
         Raise `Misconfigured` if the store's schema is too new for this release, or if a backup is only partly restored
         into it.

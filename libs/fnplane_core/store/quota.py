@@ -75,9 +75,10 @@ class Quota:
         return await self._ledgers.get(self._name, account) or QuotaLedger(quota=self._name, account=account)
 
     async def claim(self, account: str, id: str, use: QuotaUse, limit: int) -> None:
-        """Record how much of an account's quota the resource `id` uses. Repeating a claim is safe.
+        """Record how much of an account's quota the resource `id` uses, until `release` is called.
 
-        Raise `QuotaExceeded` if the account's total would exceed `limit`.
+        Raise `QuotaExceeded` if the account's total would exceed `limit`. A second claim for the same `id` changes
+        nothing, even if its amount differs.
         """
 
         def add(ledger: QuotaLedger | None) -> QuotaLedger:
@@ -122,7 +123,7 @@ class Quota:
         check a quota, the block should list the account's stored resources and add the yielded ones. This misses
         nothing, because every earlier request has either stored its resource or still has its mark.
 
-        If a process crashes inside the block, its mark expires after a minute.
+        A mark expires after a minute, so that a crash cannot leave it forever. The block must end within that time.
         """
 
         def join(ledger: QuotaLedger | None) -> QuotaLedger:

@@ -107,8 +107,8 @@ class CachedProjection(Generic[R, V]):
     """Lists a table's records with a function applied to each, and caches the function's results.
 
     Use it for a listing that is repeated often. Each listing still reads every row's revision (a value that changes
-    with each write), so the results are never stale. But only changed rows are fetched in full and decoded, which
-    avoids most of the cost.
+    with each write), so the results are never stale. But only changed rows are decoded and passed to the function,
+    which avoids most of the cost. If few rows have changed, only those are fetched in full.
     """
 
     def __init__(self, table: Table[R], project: Callable[[R], V]) -> None:

@@ -59,11 +59,11 @@ class Keyring:
     ) -> KeyringKey:
         """Add a new key, which becomes the current key after the delay `lead`, and return it.
 
-        `keep_replaced` is how long to keep an old key after a newer one has replaced it. Keys that were replaced longer
-        ago are deleted.
+        The rotation also deletes the keys that a newer key replaced more than `keep_replaced` ago. If `keep_replaced`
+        is None, all old keys are kept.
 
-        If `if_older_than` is given, the rotation happens only if the newest existing key is at least that old.
-        Otherwise nothing changes, and that existing key is returned.
+        If `if_older_than` is given, the rotation happens only if the newest existing key has been active for at least
+        that long. Otherwise nothing changes, and that existing key is returned.
         """
         while True:
             entry, now = await self._entry(), self._clock()

@@ -189,7 +189,10 @@ class OpenBaoVault:
         raise Unavailable(f"The vault has no KV version 2 engine at {self._mount}/.")
 
     async def _call(self, method: str, path: str, body: object = None) -> _VaultResponse:
-        """Send an authenticated request. After a 403, log in again and retry once."""
+        """Send an authenticated request, and return the response, whatever its status.
+
+        After a 403, log in again and retry once, unless another 403 has just caused a login.
+        """
         try:
             async with asyncio.timeout(_CALL_SECONDS):
                 lease = self._lease or await self._replace_lease(None)
@@ -207,10 +210,10 @@ class OpenBaoVault:
             raise Unavailable("The vault cannot be reached: timed out.") from error
 
     async def _renew(self) -> None:
-        """Renew the OpenBao token if half of its lifetime has passed.
+        """Log in if there is no OpenBao token yet, or renew the token if half of its lifetime has passed.
 
-        If the renewal fails, log in again to get a new token. Do the same if the renewal grants a shorter lifetime than
-        before, which means that the token is near its maximum lifetime.
+        If the token is not renewable, or OpenBao refuses the renewal, log in again. Do the same if the renewal grants a
+        shorter lifetime than before, which means that the token is near its maximum lifetime.
         """
         lease = self._lease
         if lease and time.monotonic() < lease.renew_at:

@@ -73,7 +73,7 @@ class BackendSettings(ClientSettings):
     vault_kubernetes_role: str | None = None
     """The role for Kubernetes authentication to the vault."""
     vault_kubernetes_token_file: Path | None = None
-    """The service account token for Kubernetes authentication to the vault. The default is the pod's token."""
+    """The service account token file for Kubernetes authentication to the vault. The default is the pod's."""
     vault_login_mount: str | None = None
     """The mount path of the vault's authentication method. Default: the method's name, `approle` or `kubernetes`."""
 

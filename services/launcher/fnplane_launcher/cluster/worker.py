@@ -40,8 +40,8 @@ class SidecarSettings(WorkerSettings, ConnectionSettings):
 async def run(options: Mapping[str, Any]) -> None:
     """Run the sidecar container that fnplane adds to the pod of a function's instance or of a task.
 
-    If the instance fails, write the cause as the container's Kubernetes termination message, and exit with an error
-    status.
+    If the sidecar cannot start, or a function's instance fails, write the cause as the container's Kubernetes
+    termination message, and exit with an error status.
     """
     settings = load(SidecarSettings, **options)
     os.umask(0)  # The function may run as any user, and must be able to write to the directories that it is given.

@@ -46,7 +46,8 @@ class ServiceSecrets:
     def add_for_services(self) -> None:
         """Add the secrets with which fnplane's services authenticate to each other and to the NATS bus.
 
-        Also add the NATS configuration that accepts the services' passwords.
+        Also add the bootstrap secret, the web console's session secret, and the NATS configuration that accepts the
+        services' passwords.
         """
         self.get_or_create("apikeys", "fnplane_bootstrap_secret")
         self.get_or_create("ui", "fnplane_session_secret")
@@ -90,7 +91,7 @@ class ServiceSecrets:
 
 
 def add_backup_store(credentials: ServiceSecrets, host: str) -> None:
-    """Add a store URL to the backup container's secrets, which logs in to Cassandra at `host` as the superuser."""
+    """Add a store URL to the backup container's secrets. The URL logs in to Cassandra at `host` as the superuser."""
     password = quote(credentials.get_or_create("cassandra", "cassandra.password"), safe="")
     credentials.files[BACKUP_HOLDER]["fnplane_store"] = f"cassandra://cassandra:{password}@{host}"
 

@@ -92,7 +92,8 @@ async def read_ca(kubernetes: KubernetesClient, now: datetime) -> pki.KeyPair | 
 async def public_certificate(kubernetes: KubernetesClient, tls: TlsPlan, ca: pki.KeyPair, now: datetime) -> pki.KeyPair:
     """Return the certificate that the control plane presents to callers and clusters in TLS mode `selfSigned`.
 
-    That is the existing certificate, or a new one if there is none or its renewal is due.
+    That is the existing certificate, unless it is missing or due for renewal, or its CA or host names have changed. A
+    new one is then issued, which the caller must store.
     """
     files = await read_secret(kubernetes, tls.secret, MAIN_NAMESPACE)
     current = pki.KeyPair.parse(files, f"The Secret {MAIN_NAMESPACE}/{tls.secret}") if files else None
@@ -102,7 +103,8 @@ async def public_certificate(kubernetes: KubernetesClient, tls: TlsPlan, ca: pki
 def member_files(files: Mapping[str, str], names: list[str], ca: pki.KeyPair, now: datetime) -> dict[str, str]:
     """Return the certificate files for the Secret of a server that the chart installs, such as OpenBao.
 
-    `files` is the Secret's current content, and the certificate in it is kept until its renewal is due.
+    `files` is the Secret's current content. The certificate in it is kept unless it is invalid or due for renewal, or
+    its CA or host names have changed.
 
     The control plane's own CA always signs these certificates, even if the installation otherwise uses cert-manager.
     cert-manager may get its certificates signed by OpenBao, and can then issue none until OpenBao is running with a

@@ -14,7 +14,7 @@ TLS_SECRET_TYPE = "kubernetes.io/tls"
 
 
 def manifest(kind: str, name: str, namespace: str | None = None, **fields: object) -> Manifest:
-    """Return the manifest of a core Kubernetes object, with fnplane's labels."""
+    """Build the manifest of a Kubernetes object of API version `v1`, such as a Secret, with fnplane's labels."""
     labels = {"app.kubernetes.io/part-of": "fnplane", "app.kubernetes.io/managed-by": FIELD_MANAGER}
     namespace_field = {"namespace": namespace} if namespace else {}
     return {"apiVersion": "v1", "kind": kind, "metadata": {"name": name, **namespace_field, "labels": labels}, **fields}

@@ -23,7 +23,7 @@ class TlsPlan(ApiModel):
     is empty if none does. If the admin supplies the certificate, it must be valid for all these host names.
     """
     names: list[str]
-    """The host names that a self-signed certificate must cover."""
+    """The host names that the control plane's certificate must cover when fnplane issues it, in mode `selfSigned`."""
     own_authority: bool
     """Whether the control plane's own CA, rather than an external one, signs the control plane's certificate.
 
