@@ -10,14 +10,15 @@ DEADLINE = 60
 def until(condition, *, within=DEADLINE, every=0.05):
     """Poll `condition` until it is true, and return its value. Fail after `within` seconds.
 
-    The interval between polls starts at `every` seconds and grows to four times that. A long wait then takes less CPU
-    from the processes under test.
+    The pause between polls is between `every` seconds and eight times that. It is longer when the wait has been long or
+    the polls are slow, so that polling takes little CPU from the processes under test.
     """
-    start = time.monotonic()
+    start = polled_at = time.monotonic()
     while not (value := condition()):
-        waited = time.monotonic() - start
-        assert waited < within, f"Still not true after {within} s: {_source(condition)}"
-        time.sleep(min(max(every, waited / 10), 4 * every))
+        now = time.monotonic()
+        assert now - start < within, f"Still not true after {within} s: {_source(condition)}"
+        time.sleep(min(max(every, (now - start) / 10, 2 * (now - polled_at)), 8 * every))
+        polled_at = time.monotonic()
     return value
 
 

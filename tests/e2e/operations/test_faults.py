@@ -66,6 +66,7 @@ def until_unready(distributed, *services):
 def test_store_outage_fails_management_with_503_but_not_calls(distributed, plane, cassandra_server):
     function = plane.probe().deploy()
     pids = function.pids()
+    cassandra_server.save_schema()
     with steady_calls(function) as statuses:
         cassandra_server.stop()
         try:

@@ -14,6 +14,7 @@ from tests.support.containers.images import LayerWriter, command_output
 from tests.support.helm.cli import HELM_VERSIONS, install_helm
 from tests.support.servers.programs import (
     CASSANDRA_MAIN,
+    RELAX_TIMERS,
     cassandra_class_path,
     cassandra_jvm_flags,
     conda_environment,
@@ -133,8 +134,8 @@ def add_cassandra(files):
         "-Dcassandra.skip_sync=true",
     ]
     server = f'{shlex.join(java)} -Dcassandra.jmx.local.port=7199 "$@" {CASSANDRA_MAIN}'
-    files.write("/usr/local/bin/cassandra", f'#!/bin/sh\n[ "$1" = -f ] && shift && exec {server}\n')
-    nodetool = f'{shlex.join(java)} -Xms32m -Xmx128m org.apache.cassandra.tools.NodeTool "$@"'
+    files.write("/usr/local/bin/cassandra", f'#!/bin/sh\n{RELAX_TIMERS}\n[ "$1" = -f ] && shift && exec {server}\n')
+    nodetool = f'{shlex.join(java)} org.apache.cassandra.tools.NodeTool "$@"'
     files.write("/usr/local/bin/nodetool", f"#!/bin/sh\nexec {nodetool}\n")
 
 

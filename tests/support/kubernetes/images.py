@@ -10,6 +10,7 @@ from tests.support.compose import images as servers
 from tests.support.containers.images import ContainerImage, cached_layer, layer
 from tests.support.containers.stand_in import stand_in_image
 from tests.support.servers.programs import (
+    RELAX_TIMERS,
     cassandra_jvm_flags,
     install_debian_packages,
     nats_program,
@@ -55,7 +56,7 @@ def echo():
 
 
 def cassandra():
-    return _server_image("cassandra", servers.add_cassandra, cassandra_jvm_flags())
+    return _server_image("cassandra", servers.add_cassandra, [RELAX_TIMERS, *cassandra_jvm_flags()])
 
 
 def nats():

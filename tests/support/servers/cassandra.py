@@ -6,7 +6,7 @@ from typing import Any
 
 from tests.support.servers.certificates import make_certificates
 from tests.support.servers.process import ServerProcess, free_port
-from tests.support.servers.programs import CASSANDRA_MAIN, cassandra_jvm_flags, require_program
+from tests.support.servers.programs import CASSANDRA_MAIN, RELAX_TIMERS, cassandra_jvm_flags, require_program
 
 _LOGGING = """<configuration>
   <appender name="out" class="ch.qos.logback.core.ConsoleAppender">
@@ -30,7 +30,7 @@ class CassandraServer(ServerProcess):
         super().__init__(host, port)
         self.url = f"cassandra://{self.user}:{self.password}@{self.host}:{self.port}"
         self.certificates = make_certificates(self.directory / "tls", "localhost")
-        self._storage_port = free_port()
+        self._storage_port, self._jmx_port = free_port(), free_port()
         self._seeds = [host]
 
     @property
@@ -63,6 +63,17 @@ class CassandraServer(ServerProcess):
         ) as cluster:
             session = cluster.connect()
             return [list(session.execute(statement)) for statement in statements][-1]
+
+    def save_schema(self) -> None:
+        """Flush the schema to disk. Call this before killing a node that must have its tables when it starts again."""
+        nodetool = [
+            require_program("java"),
+            *cassandra_jvm_flags(),
+            "org.apache.cassandra.tools.NodeTool",
+            "-p",
+            str(self._jmx_port),
+        ]
+        subprocess.run([*nodetool, "flush", "system_schema"], cwd=self.directory, capture_output=True, check=True)
 
     def _settings(self) -> dict[str, Any]:
         pem = self.certificates.key_file.read_text() + self.certificates.cert_file.read_text()
@@ -101,11 +112,13 @@ class CassandraServer(ServerProcess):
         (self.directory / "cassandra.yaml").write_text(json.dumps(self._settings()))
         (self.directory / "logback.xml").write_text(_LOGGING)
         return [
+            *("sh", "-c", f'{RELAX_TIMERS}; exec "$@"', "sh"),
             require_program("java"),
             *cassandra_jvm_flags(),
             f"-Dcassandra.config={(self.directory / 'cassandra.yaml').as_uri()}",
             f"-Dcassandra.storagedir={self.directory / 'data'}",
             f"-Dlogback.configurationFile={self.directory / 'logback.xml'}",
+            f"-Dcassandra.jmx.local.port={self._jmx_port}",
             # Skip fsync, which guards only against a power cut and would take most of the tests' time.
             "-Dcassandra.skip_sync=true",
             *self._flags,
@@ -129,18 +142,10 @@ class CassandraMember(CassandraServer):
     """
 
     _flags = (
-        *("-Xms512m", "-Xmx512m"),
         # Each node has a preset token, so none has to ask the others for one or wait for them.
         *("-Dcassandra.allow_unsafe_join=true", "-Dcassandra.ring_delay_ms=30000"),
         "-Dcassandra.superuser_setup_delay_ms=1000",
-        # Flushing the schema after each new table would dominate start-up. `save_schema` flushes it once.
-        "-Dcassandra.test.flush_local_schema_changes=false",
     )
-
-    def __init__(self, host: str, port: int) -> None:
-        super().__init__(host, port)
-        self._jmx_port = free_port()
-        self._flags += (f"-Dcassandra.jmx.local.port={self._jmx_port}",)
 
     @classmethod
     def ring(cls, size: int) -> "list[CassandraMember]":
@@ -149,20 +154,6 @@ class CassandraMember(CassandraServer):
         for member in members:
             member._seeds, member._storage_port = hosts, storage_port
         return members
-
-    def save_schema(self) -> None:
-        """Flush the schema to disk.
-
-        Call this once the tables exist, because a node that is killed earlier loses them.
-        """
-        nodetool = [
-            require_program("java"),
-            *cassandra_jvm_flags(),
-            "org.apache.cassandra.tools.NodeTool",
-            "-p",
-            str(self._jmx_port),
-        ]
-        subprocess.run([*nodetool, "flush", "system_schema"], cwd=self.directory, capture_output=True, check=True)
 
     def reaches_its_peers(self) -> bool:
         from cassandra import DriverException

@@ -18,6 +18,12 @@ PROMETHEUS_VERSION = "2.34.0"
 VAULT_VERSION = "2.0.1"
 
 CASSANDRA_MAIN = "org.apache.cassandra.service.CassandraDaemon"
+RELAX_TIMERS = "echo 400000 >/proc/self/timerslack_ns"
+"""A shell command that lets Linux delay the timers of the shell, and of what it starts, by up to 0.4 ms.
+
+After each request, Cassandra's threads poll for the next one in sleeps of 10 µs. With exact timers, those wake-ups are
+two thirds of the CPU time of a lightly loaded server.
+"""
 
 _APT = ("apt-get", "--option", "DPkg::Lock::Timeout=300")
 _POM = f"""<project>
@@ -74,7 +80,10 @@ def cassandra_jvm_flags(lib: Path | None = None) -> list[str]:
         *(f"--add-opens={package}=ALL-UNNAMED" for package in _OPENS.split()),
         *(f"--add-exports={package}=ALL-UNNAMED" for package in _EXPORTS.split()),
         # A small server that starts quickly, at some cost in peak speed.
-        *("-Xms1g", "-Xmx1g", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData"),
+        *("-Xms128m", "-Xmn64m", "-Xmx1g", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData"),
+        *("-XX:+UnlockDiagnosticVMOptions", "-XX:-BytecodeVerificationRemote"),
+        # Flushing the schema after each new table doubles the table's cost. A graceful stop still flushes it.
+        "-Dcassandra.test.flush_local_schema_changes=false",
         *("-Dcassandra.skip_wait_for_gossip_to_settle=0", "-Dcassandra.ring_delay_ms=0"),
         *("-Dcassandra.superuser_setup_delay_ms=0", "-Dcassandra.auth_bcrypt_gensalt_log2_rounds=4"),
         # The default, a wake-up every 2 ms, is most of an idle server's CPU use.

@@ -248,6 +248,8 @@ async def test_frozen_server_fails_waiting_calls_promptly_and_the_store_recovers
 
 async def test_write_survives_a_crash_and_the_store_recovers(connect, cassandra_server):
     notes, late = connect(), connect()
+    await notes.get("a", 1)  # The first use creates the table.
+    cassandra_server.save_schema()
     note = await notes.insert(Note(owner="a"))
     cassandra_server.stop()
     try:
