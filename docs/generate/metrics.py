@@ -19,7 +19,7 @@ from fnplane_agent.instances.metrics import worker_metrics
 from fnplane_agent.runtimes.kubernetes.driver import KubernetesDriver
 from fnplane_agent.status import AgentStatus
 from fnplane_api.deployments.gauges import StateGauges
-from fnplane_core.service.metrics import MetricsMiddleware
+from fnplane_core.server.metrics import MetricsMiddleware
 from fnplane_invocation.frontends.llm.metrics import LlmMetrics
 from fnplane_reval.settings import ChartSettings
 from fnplane_reval.validator import ChartValidator

@@ -27,8 +27,8 @@ from fnplane_core.clients.settings import ClientSettings
 from fnplane_core.docstrings import attribute_docstring
 from fnplane_core.service.logs import LogSettings
 from fnplane_core.service.scaffold import ServiceSettings
-from fnplane_core.service.telemetry import TelemetrySettings
 from fnplane_core.settings import PREFIX, Settings
+from fnplane_core.telemetry import TelemetrySettings
 from fnplane_launcher.backends import BackendSettings
 from fnplane_launcher.cluster.agent import HostCommandSettings
 from fnplane_launcher.control_plane.serve import ServeSettings

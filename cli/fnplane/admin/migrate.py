@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from fnplane_contracts.errors import Misconfigured
-from fnplane_core.service.telemetry import TelemetrySettings, telemetry
 from fnplane_core.settings import load
 from fnplane_core.store import Keyspace
+from fnplane_core.telemetry import TelemetrySettings, telemetry
 from fnplane_launcher import catalog
 from fnplane_launcher.backends import Backends, BackendSettings
 

@@ -33,10 +33,10 @@ from fnplane_core.identity.issuers import TokenIssuer
 from fnplane_core.identity.principal import AccountDirectory
 from fnplane_core.loops import background
 from fnplane_core.server.draining import DrainState
+from fnplane_core.server.metrics import MetricsMiddleware
 from fnplane_core.service import admin_routes, audit_routes, caller_routes, metrics_routes, openapi, probes, problems
 from fnplane_core.service.audit_log import AuditLog, AuditRow
 from fnplane_core.service.bodies import BodyLimits
-from fnplane_core.service.metrics import MetricsMiddleware
 from fnplane_core.settings import Settings
 from fnplane_core.store import Keyspace, Schema, Store
 from fnplane_core.vault import Vault

@@ -13,7 +13,7 @@ from functools import partial
 from uuid import UUID
 
 from fnplane_core.bus import Bus, Message
-from fnplane_core.service.metrics import LatencyHistogram
+from fnplane_core.server.metrics import LatencyHistogram
 from fnplane_relay.protocol import frames, subjects
 from fnplane_relay.protocol.frames import (
     CALL_GONE_STATUS,

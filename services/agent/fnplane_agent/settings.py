@@ -1,23 +1,20 @@
-"""The settings of the agent, and of the workers that relay calls to its instances."""
+"""The settings of the agent."""
 
 import re
-from datetime import timedelta
 from ipaddress import IPv4Network, IPv6Network
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt
 from pydantic_settings import NoDecode
 
 from fnplane_agent.gpus import CPU
+from fnplane_agent.worker_settings import WorkerSettings
 from fnplane_contracts.agents import MaintenanceMode
-from fnplane_contracts.artifacts import IDLE_TIMEOUT, MAX_MODEL_BYTES
-from fnplane_contracts.base import Duration
+from fnplane_contracts.artifacts import IDLE_TIMEOUT
 from fnplane_contracts.cluster_options import Maintenance, Volumes
 from fnplane_contracts.workloads import Timeout
-from fnplane_core.net.egress import AllowedHosts, EgressGuard
 from fnplane_core.service import ServiceSettings
-from fnplane_core.settings import Settings, split_commas
-from fnplane_relay.worker import Upstream
+from fnplane_core.settings import split_commas
 
 _MAINTENANCE_MODES = {
     Maintenance.NONE: MaintenanceMode.READY,
@@ -38,37 +35,6 @@ def _parse_gpu_counts(value: Any) -> Any:
 
 def _split_commas(value: Any) -> Any:
     return value.split(",") if isinstance(value, str) else value
-
-
-class WorkerSettings(Settings):
-    """The settings of a worker, which relays an instance's calls from the agent or a sidecar."""
-
-    unhealthy_timeout: Duration = timedelta(minutes=30)
-    """How long an instance that was once healthy may fail its health check before it is ended."""
-    progress_timeout: Duration = timedelta(minutes=5)
-    """A task below 100% fails if its progress file's `lastUpdatedAt` stays unchanged for this long."""
-    max_result_bytes: PositiveInt = Upstream.max_result_bytes
-    """The maximum bytes in a `pexec` or `exec` result, including output files. A larger result gets a 502.
-
-    A result above 5 MiB is held on disk.
-    """
-    max_model_bytes: PositiveInt = MAX_MODEL_BYTES
-    """The maximum size in bytes of one model or resource on a host. Kubernetes uses `maxModelBytes` instead."""
-    allowed_hosts: AllowedHosts = ()
-    """The comma-separated hosts, `host:port` pairs and networks to unblock for tenants.
-
-    They are exempt from the container firewall, and from the ban on private addresses in tenants' URLs.
-    """
-
-    @property
-    def egress_guard(self) -> EgressGuard:
-        """The check that blocks requests to private hosts through URLs that users supply, such as a model's URL.
-
-        Hosts that the `allowed_hosts` setting lists are exempt.
-        """
-        return EgressGuard(
-            self.allowed_hosts, " for the cluster's agent, or agentConfig.allowedHosts in an NVCFBackend"
-        )
 
 
 class AgentSettings(WorkerSettings, ServiceSettings):

@@ -75,7 +75,7 @@ class ContainerRig:
         key = bearer(self.plane.key(*scopes, account="another")["value"])
         other_plane = Plane.__new__(Plane)
         with httpx.Client(base_url=self.plane.url, headers=key, timeout=DEADLINE, trust_env=False) as http:
-            vars(other_plane).update(vars(self.plane), http=http, functions=[])
+            vars(other_plane).update(vars(self.plane), http=http, functions=[], tasks=[], teams=[])
             try:
                 yield other_plane
             finally:

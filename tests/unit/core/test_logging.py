@@ -6,7 +6,7 @@ import sys
 
 PROGRAM = """
 import logging
-from fnplane_core.service.telemetry import TelemetrySettings, telemetry
+from fnplane_core.telemetry import TelemetrySettings, telemetry
 
 with telemetry("test", TelemetrySettings()):
     for name in ("fnplane_reval.not_imported_yet", "httpx2"):

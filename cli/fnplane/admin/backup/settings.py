@@ -16,7 +16,7 @@ from pydantic import Field, SecretStr
 from fnplane_contracts import local_paths
 from fnplane_contracts.errors import Misconfigured
 from fnplane_core import datadir
-from fnplane_core.service.telemetry import TelemetrySettings, telemetry
+from fnplane_core.telemetry import TelemetrySettings, telemetry
 from fnplane_launcher.backends import Backends, BackendSettings
 
 

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from fnplane_agent.instances import identity
 from fnplane_agent.instances.identity import ClusterLocation
-from fnplane_agent.settings import WorkerSettings
+from fnplane_agent.worker_settings import WorkerSettings
 from fnplane_contracts.agents import Assignment
 from fnplane_contracts.base import iso_duration
 from fnplane_contracts.workloads import InstanceState

@@ -20,7 +20,7 @@ from prometheus_client.metrics_core import (
 from prometheus_client.registry import Collector
 
 from fnplane_contracts.routing import Route
-from fnplane_core.service.metrics import LatencyHistogram
+from fnplane_core.server.metrics import LatencyHistogram
 from fnplane_invocation.pipeline.context import RequestContext
 from fnplane_invocation.pipeline.meter import UsageMeter
 from fnplane_invocation.store import PendingCall

@@ -40,8 +40,8 @@ from fnplane_core.server.listeners import bind, serving, stop_requested
 from fnplane_core.service import Wiring
 from fnplane_core.service.metrics_routes import on_private_port
 from fnplane_core.service.problems import as_problem
-from fnplane_core.service.telemetry import telemetry
 from fnplane_core.settings import load
+from fnplane_core.telemetry import telemetry
 from fnplane_launcher.cluster.connection_settings import ConnectionSettings, no_backend, projected_token
 
 log = logging.getLogger(__name__)

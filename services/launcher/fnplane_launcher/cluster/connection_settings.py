@@ -16,7 +16,7 @@ from fnplane_core.bus.nats import NatsBus
 from fnplane_core.clients.credentials import Credential, RenewingCredential, ServerClock
 from fnplane_core.clients.icms import IcmsAgentClient
 from fnplane_core.clients.settings import ClientSettings, Origins
-from fnplane_core.service.telemetry import TelemetrySettings
+from fnplane_core.telemetry import TelemetrySettings
 
 
 class ConnectionSettings(ClientSettings, TelemetrySettings):

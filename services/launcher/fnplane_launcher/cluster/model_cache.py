@@ -14,7 +14,7 @@ from fnplane_agent.instances.base import StartFailed
 from fnplane_agent.instances.secrets import SecretSource
 from fnplane_agent.runtimes.kubernetes.sidecars import contract, function_sidecar
 from fnplane_agent.runtimes.kubernetes.specs.model_volumes import CACHE_DIR
-from fnplane_agent.settings import WorkerSettings
+from fnplane_agent.worker_settings import WorkerSettings
 from fnplane_contracts.agents import RuntimeEvent
 from fnplane_contracts.errors import DomainError, Misconfigured
 from fnplane_core.clients.ess import EssClient

@@ -11,8 +11,8 @@ from fnplane_core.clients.settings import ClientSettings
 from fnplane_core.server.listeners import bind, serving, stop_requested
 from fnplane_core.service import ServiceSettings, Wiring
 from fnplane_core.service.metrics_routes import on_private_port
-from fnplane_core.service.telemetry import TelemetrySettings, telemetry
 from fnplane_core.settings import load
+from fnplane_core.telemetry import TelemetrySettings, telemetry
 from fnplane_launcher.cluster.connection_settings import no_backend
 
 

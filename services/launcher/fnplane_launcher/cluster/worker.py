@@ -11,7 +11,7 @@ from fnplane_agent.instances.base import StartFailed
 from fnplane_agent.instances.secrets import SecretSource
 from fnplane_agent.runtimes.kubernetes.sidecars import contract, function_sidecar, processes
 from fnplane_agent.runtimes.kubernetes.sidecars.task_sidecar import ChartTaskSidecar, TaskSidecar
-from fnplane_agent.settings import WorkerSettings
+from fnplane_agent.worker_settings import WorkerSettings
 from fnplane_contracts.agents import AssertionPurpose
 from fnplane_contracts.errors import Misconfigured
 from fnplane_contracts.launches import TaskLaunch
@@ -19,8 +19,8 @@ from fnplane_core.clients.ess import EssClient
 from fnplane_core.clients.icms import IcmsAgentClient
 from fnplane_core.clients.tasks import TaskWorkerClient
 from fnplane_core.server.listeners import bind, serving, stop_requested
-from fnplane_core.service.telemetry import telemetry
 from fnplane_core.settings import load
+from fnplane_core.telemetry import telemetry
 from fnplane_launcher.cluster.connection_settings import ConnectionSettings, projected_token
 
 

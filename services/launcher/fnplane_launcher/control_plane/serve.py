@@ -19,8 +19,8 @@ from fnplane_core.server.draining import DrainState
 from fnplane_core.server.listeners import bind, stop_requested
 from fnplane_core.service import Wiring
 from fnplane_core.service.problems import as_problem
-from fnplane_core.service.telemetry import TelemetrySettings, telemetry
 from fnplane_core.settings import load
+from fnplane_core.telemetry import TelemetrySettings, telemetry
 from fnplane_launcher import catalog
 from fnplane_launcher.backends import Backends, BackendSettings
 from fnplane_launcher.gateway.proxy import ServiceProxy

@@ -38,9 +38,9 @@ from fnplane_core.server.listeners import bind, stop_requested
 from fnplane_core.server.loopback import reserving_ipv6_port
 from fnplane_core.service import Wiring
 from fnplane_core.service.problems import as_problem
-from fnplane_core.service.telemetry import TelemetrySettings, telemetry
 from fnplane_core.settings import load
 from fnplane_core.store import Keyspace
+from fnplane_core.telemetry import TelemetrySettings, telemetry
 from fnplane_ess.envelope import EnvelopeCipher
 from fnplane_launcher import catalog
 from fnplane_launcher.backends import Backends, BackendSettings

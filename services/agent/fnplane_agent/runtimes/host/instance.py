@@ -19,9 +19,9 @@ from fnplane_agent.instances.identity import ClusterLocation
 from fnplane_agent.instances.monitor import InstanceMonitor
 from fnplane_agent.instances.secrets import SecretSource
 from fnplane_agent.runtimes.base import RunningProgram, Runtime, StartRequest
-from fnplane_agent.settings import WorkerSettings
 from fnplane_agent.telemetry.exporter import TelemetryExporter
 from fnplane_agent.telemetry.sources import LogSource, MetricsAndSpans
+from fnplane_agent.worker_settings import WorkerSettings
 from fnplane_contracts.agents import Assignment
 from fnplane_contracts.errors import DomainError, Unavailable
 from fnplane_contracts.workloads import Failure, InstanceState

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from prometheus_client.metrics_core import CounterMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from fnplane_core.service.metrics import LatencyHistogram
+from fnplane_core.server.metrics import LatencyHistogram
 from fnplane_invocation.frontends.llm.prompts import OpenAiEndpoint
 
 _IDLE_TTL_SECONDS = 3600

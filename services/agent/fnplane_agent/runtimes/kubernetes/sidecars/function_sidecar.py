@@ -22,9 +22,9 @@ from fnplane_agent.instances.monitor import InstanceMonitor
 from fnplane_agent.instances.secrets import SecretFiles, SecretSource, write_secret_files
 from fnplane_agent.runtimes.kubernetes.sidecars import contract
 from fnplane_agent.runtimes.kubernetes.sidecars.contract import SidecarConfig
-from fnplane_agent.settings import WorkerSettings
 from fnplane_agent.telemetry.exporter import TelemetryExporter
 from fnplane_agent.telemetry.sources import MetricsAndSpans
+from fnplane_agent.worker_settings import WorkerSettings
 from fnplane_contracts.agents import RuntimeEvent
 from fnplane_contracts.errors import DomainError
 from fnplane_contracts.workloads import InstanceState

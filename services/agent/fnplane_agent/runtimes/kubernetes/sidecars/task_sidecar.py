@@ -14,9 +14,9 @@ from fnplane_agent.instances.secrets import SecretSource
 from fnplane_agent.runtimes.kubernetes.sidecars import processes
 from fnplane_agent.runtimes.kubernetes.sidecars.contract import SidecarConfig
 from fnplane_agent.runtimes.kubernetes.sidecars.function_sidecar import read_sidecar_config, write_secrets
-from fnplane_agent.settings import WorkerSettings
 from fnplane_agent.tasks.reporter import TaskReporter
 from fnplane_agent.tasks.uploads import UploadAbandoned
+from fnplane_agent.worker_settings import WorkerSettings
 from fnplane_contracts.task_reports import TaskReport
 from fnplane_core.clients.tasks import TaskWorkerClient
 from fnplane_core.loops import background, repeat
