@@ -15,7 +15,6 @@ test: lint
 	$(BIN)/pytest -n 4 --dist worksteal -m "not real and not slow"
 
 # Installs the servers, engines and tools on first use, for which it needs root, JDK 17, mvn, go and micromamba.
-# Each of the three long groups in tests/conftest.py gets a worker, and the fourth worker starts on the other tests.
 test-real: $(VENV)/.development
 	$(BIN)/python -m tests.support.servers
 	$(BIN)/pytest -n 4 --dist loadgroup --no-loadscope-reorder -m "real or slow" --durations=20

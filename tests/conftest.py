@@ -3,6 +3,8 @@
 Each fixture imports its harness when first used, so that other tests do not pay for the import.
 """
 
+import gc
+import os
 import signal
 
 import pytest
@@ -11,14 +13,14 @@ import pytest
 # ignore it too.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-_SHARED_SERVER_NAMES = {"cassandra_server", "vault_server", "distributed", "remote_backends", "cassandra", "openbao"}
-"""The fixtures and parameter values through which a test uses the session's Cassandra or Vault."""
-_FOLDER_GROUPS = {"kubernetes": "kubernetes", "compose": "containers", "containers": "containers"}
-"""Maps folders of tests/system to xdist groups. The tests of one group run one at a time, in one worker.
+# Go programs, such as Kubernetes and Helm, use a third less CPU time with one thread and fewer garbage collections.
+os.environ |= {"GOMAXPROCS": "1", "GOGC": "300"}
+gc.set_threshold(20_000)
 
-The Kubernetes tests need this, because only one Kubernetes cluster can run on a machine.
-"""
-_LONG_GROUPS = ("kubernetes", "servers", "containers")
+_SHARED_SERVER_NAMES = {"cassandra_server", "vault_server", "remote_backends", "cassandra", "openbao"}
+"""The fixtures and parameter values through which a test uses the session's Cassandra or Vault."""
+_LONG_GROUPS = ("charts", "kubernetes", "distributed", "compose", "servers", "containers")
+"""The xdist groups that take minutes, in the order in which they start. The other groups start after them."""
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -61,12 +63,15 @@ def _group_of(item):
 
     All tests of a group run in the same worker, so the fixtures that they share start only once.
     """
-    if item.path.parent.parent.name == "system" and item.path.parent.name in _FOLDER_GROUPS:
-        return _FOLDER_GROUPS[item.path.parent.name]
-    if item.get_closest_marker("real") and _fixtures_of(item) & _SHARED_SERVER_NAMES:
+    fixtures, folder = _fixtures_of(item), item.path.parent.name
+    if folder == "kubernetes" and "stack" in fixtures:
+        return "charts"
+    if folder == "reval" or (folder in _LONG_GROUPS and item.path.parent.parent.name == "system"):
+        return folder
+    if item.get_closest_marker("real") and "distributed" in fixtures:
+        return "distributed"
+    if item.get_closest_marker("real") and fixtures & _SHARED_SERVER_NAMES:
         return "servers"
-    if item.path.parent.name == "reval":
-        return "reval"
     return ".".join(item.path.relative_to(item.config.rootpath).with_suffix("").parts[1:])
 
 
@@ -74,8 +79,7 @@ def _start_order(item, slow_groups):
     """Return a sort key that starts the longest groups first, so that the workers finish together."""
     group = _group_of(item)
     if group in _LONG_GROUPS:
-        # The distributed control plane uses CPU even when idle, so it starts last in its group.
-        return _LONG_GROUPS.index(group), "distributed" in _fixtures_of(item)
+        return _LONG_GROUPS.index(group), False
     return len(_LONG_GROUPS), group not in slow_groups
 
 
@@ -89,8 +93,10 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item, nextitem):
-    """Stop the shared Cassandra and Vault after the last test of the `servers` group, so that they use no more CPU."""
-    if nextitem and item.config.getoption("loadgroup", False) and _group_of(item) == "servers" != _group_of(nextitem):
+    """Stop the shared servers and control plane after the last test of a group that uses them, to save their CPU."""
+    group = _group_of(item)
+    is_last = nextitem and _group_of(nextitem) != group
+    if is_last and group in ("distributed", "servers") and item.config.getoption("loadgroup", False):
         # With no next item, pytest tears down the session's fixtures.
         return item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
     return None

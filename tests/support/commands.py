@@ -15,7 +15,7 @@ from tests.support.plane import Plane, processes_in
 from tests.support.waiting import DEADLINE, until
 
 FNPLANE = [sys.executable, "-m", "fnplane"]
-_SERVER_COMMANDS = ("up", "serve", "agent", "migrate", "backup", "restore")
+_SERVER_COMMANDS = ("up", "serve", "agent", "migrate", "backup", "restore", "cluster", "generate-secrets")
 _fork_servers = []
 
 

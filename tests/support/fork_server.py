@@ -26,8 +26,14 @@ from fnplane_contracts.services import CORE_SERVICES
 
 _CLONE_NEWNET = 0x40000000
 _MAX_REQUEST_BYTES = 1 << 20
+_READ_AFTER_IMPORT = ("FNPLANE_", "VAULT_", "PYTEST_", "XDG_", "PATH", "DOCKER_HOST", "KUBECONFIG", "SSL_CERT_FILE")
 _PRELOADED = (
+    "httpcore2",
+    "uvloop",
+    "sqlalchemy.dialects.sqlite",
     "fnplane.main",
+    "fnplane.admin.cluster.install",
+    "fnplane.admin.cluster.register",
     "fnplane.admin.backup.create",
     "fnplane.admin.backup.restore",
     "fnplane_core.bus.nats",
@@ -98,7 +104,7 @@ class ForkServer:
         therefore differ from the server's only in variables that fnplane reads later.
         """
         changed = {name for name, _ in environment.items() ^ self._environment.items()}
-        return all(name.startswith(("FNPLANE_", "VAULT_", "PYTEST_")) or name == "PATH" for name in changed)
+        return all(name.startswith(_READ_AFTER_IMPORT) for name in changed)
 
     def start(self, arguments, environment, directory, stdout, stderr):
         """Start `fnplane` with these arguments, in the calling thread's network namespace."""

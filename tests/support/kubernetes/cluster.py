@@ -4,11 +4,10 @@ import json
 import os
 import subprocess
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
-from filelock import FileLock
 
 from tests.support.commands import environment
 from tests.support.managed import ManagedStack
@@ -62,9 +61,7 @@ class KubernetesCluster(ManagedStack):
             "PATH": f"{install_kubernetes()}:{os.environ['PATH']}",
         }
         self._configure()
-        # Run one cluster at a time, because kubelets remove each other's cgroups.
-        self.enter_context(FileLock(install_kubernetes() / "running"))
-        self.callback(_remove_cgroups)
+        self.enter_context(_cgroup(self.directory.name))
         log = self.directory / "log"
         with log.open("wb") as output, self.host.entered():
             # The script's standard input closes however this process ends, and that ends everything in the namespaces.
@@ -102,6 +99,7 @@ class KubernetesCluster(ManagedStack):
             "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
             "authorization": {"mode": "AlwaysAllow"},
             "resolvConf": "",
+            "cgroupRoot": f"/{self.directory.name}",  # Kubelets that share a root remove each other's pods.
             "failSwapOn": False,
             "protectKernelDefaults": True,
             "oomScoreAdj": 0,
@@ -140,8 +138,17 @@ class KubernetesCluster(ManagedStack):
         self.kubectl("patch", *resource, "--namespace", namespace, "--type", "merge", "--patch", json.dumps(changes))
 
 
-def _remove_cgroups():
-    for root in (*Path("/sys/fs/cgroup").glob("kubepods"), *Path("/sys/fs/cgroup").glob("*/kubepods")):
-        for directory, _, _ in os.walk(root, topdown=False):
-            with suppress(OSError):
-                Path(directory).rmdir()
+@contextmanager
+def _cgroup(name):
+    """Create a cgroup for the block in each hierarchy, of which version 2 of cgroups has one and version 1 several."""
+    mount = Path("/sys/fs/cgroup")
+    hierarchies = [mount] if (mount / "cgroup.procs").exists() else [it.parent for it in mount.glob("*/cgroup.procs")]
+    for hierarchy in hierarchies:
+        (hierarchy / name).mkdir(exist_ok=True)
+    try:
+        yield
+    finally:
+        for hierarchy in hierarchies:
+            for directory, _, _ in os.walk(hierarchy / name, topdown=False):
+                with suppress(OSError):
+                    Path(directory).rmdir()

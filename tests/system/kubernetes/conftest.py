@@ -1,23 +1,9 @@
 """Fixtures for the Kubernetes cluster that these tests share."""
 
-from pathlib import Path
-
 import pytest
 
 from tests.support.containers.agent_host import add_registry_credential
 from tests.support.kubernetes.rig import REGISTRY_USERS, KubernetesRig, until
-
-
-def pytest_collection_modifyitems(items):
-    """Run the tests that use the `stack` fixture first.
-
-    `stack` and `shared_rig` each start a Kubernetes cluster, and only one cluster can run at a time. Once started, the
-    cluster of `shared_rig` runs until all tests in this package have finished.
-    """
-    positions = [position for position, item in enumerate(items) if item.path.parent == Path(__file__).parent]
-    ordered = sorted((items[position] for position in positions), key=lambda item: "stack" not in item.fixturenames)
-    for position, item in zip(positions, ordered, strict=True):
-        items[position] = item
 
 
 @pytest.fixture(scope="package")
