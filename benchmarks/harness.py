@@ -35,7 +35,7 @@ class LoadResult:
     per_second: float
     median_ms: float
     cpu_us: float
-    """The CPU time per request, in microseconds, of the processes between wrk and the backend."""
+    """The CPU time per request, in microseconds, that the proxy under test (such as nginx or fnplane) used."""
 
 
 @dataclass(frozen=True)

@@ -47,9 +47,9 @@ class SimulatedServer:
         return SLOTS - self.load
 
     def cached_tokens(self, text: bytes) -> int:
-        """Return how many leading tokens of `text` are cached, and then cache all of `text`.
+        """Return how many leading tokens of `text` are in the simulated prefix cache, then cache all of it.
 
-        As in vLLM, a prompt's last blocks are evicted first.
+        As in vLLM, the end of a cached prompt is evicted before its beginning.
         """
         size = BLOCK_TOKENS * BYTES_PER_TOKEN
         parts = (text[start : start + size] for start in range(0, len(text) - size + 1, size))

@@ -53,9 +53,9 @@ class Installation:
         ok(self.plane.http.patch("/v2/nvcf/accounts/nvcf-default", json={"maxFunctionsAllowed": 2 * size.functions}))
 
     def settle(self) -> None:
-        """Wait until the control plane has finished its start-up work, then deploy the function to be called.
+        """Wait until the control plane has finished its start-up work, then deploy a function for the load tests.
 
-        The start-up work is one pass of its reconcilers over every stored record.
+        At start-up, the control plane's reconcilers make one pass over every stored record.
         """
         until(lambda: self._count_active() == self.size.functions, within=_SETTLING_SECONDS, every=5)
         until(lambda: self.process.cpu_percent(2) < 50, within=_SETTLING_SECONDS)
@@ -109,10 +109,10 @@ class Installation:
         return register, deploy, (datetime.fromisoformat(event["time"]) - requested_at).total_seconds() * 1000
 
     def check(self) -> None:
-        """Assert that the clusters have a GPU allocated for every expected instance, and that there were no errors.
+        """Assert that every expected instance has a GPU allocated, and that there were no errors.
 
-        Call this after all the rounds, because the expected number includes the instances that `measure_round` adds. If
-        the control plane had skipped work, the measurements would be meaningless.
+        This shows that the control plane skipped no work, which would make the measurements meaningless. Call it after
+        the last `measure_round`, because each round adds instances, and the expected number includes them all.
         """
         clusters = ok(self.plane.http.get("/v1/accounts/lab/clusters"))
         running = sum(

@@ -93,10 +93,10 @@ def sample_records(directory: Path) -> dict:
 
 
 async def fill_store(data_dir: Path, samples: dict, size: FleetSize) -> list[tuple[HostIdentity, AgentOffer]]:
-    """Fill a new store with copies of the sample records, to simulate many functions and clusters.
+    """Fill a new store with copies of the records in `samples`, to simulate many functions and clusters.
 
-    Return a pair for each cluster, with which to run a fake agent for it. The pair holds the cluster's id and key, and
-    the GPUs and runtimes that the agent should report in its heartbeats.
+    For each cluster, return the pair of values that its fake agent needs. The first holds the cluster's id and key. The
+    second holds the GPUs and runtimes that the agent should report in its heartbeats.
     """
     records, claims, clusters, agents = defaultdict(list), defaultdict(dict), [], []
     for n in range(size.clusters):
@@ -181,7 +181,7 @@ class FakeAgents:
 
     @contextmanager
     def running(self, url: str):
-        """Run the agents against the control plane at `url`, in a background thread."""
+        """Run the fake agents in a background thread during a `with` block, against the control plane at `url`."""
         stop = threading.Event()
 
         async def run() -> None:

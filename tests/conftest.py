@@ -37,7 +37,10 @@ def fork_server():
 
 @pytest.fixture(scope="session")
 def cassandra_server():
-    """A Cassandra server for the whole session. A test must use its own keyspace prefix and leave it running."""
+    """A Cassandra server for the whole test session.
+
+    Each test must use its own keyspace prefix, and must leave the server running.
+    """
     from tests.support.servers import CassandraServer
 
     with CassandraServer() as server:
@@ -46,7 +49,10 @@ def cassandra_server():
 
 @pytest.fixture(scope="session")
 def vault_server():
-    """A Vault server for the whole session. A test must use its own prefix and leave it running and unsealed."""
+    """A Vault server that all tests share.
+
+    Each test must keep its data under its own path prefix, and must leave the server running and unsealed.
+    """
     from tests.support.servers import VaultServer
 
     with VaultServer() as server:
@@ -76,7 +82,11 @@ def _group_of(item):
 
 
 def _start_order(item, slow_groups):
-    """Return a sort key that starts the longest groups first, so that the workers finish together."""
+    """Return a test's sort key, which puts the slowest groups of tests first.
+
+    Each group runs in one pytest-xdist process. Starting the slow groups first lets those processes finish at about the
+    same time.
+    """
     group = _group_of(item)
     if group in _LONG_GROUPS:
         return _LONG_GROUPS.index(group), False
@@ -93,7 +103,11 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item, nextitem):
-    """Stop the shared servers and control plane after the last test of a group that uses them, to save their CPU."""
+    """Stop shared servers and a shared control plane once their tests are done, so that they use no more CPU.
+
+    The tests that share them form one xdist group. This hook tears down the session's fixtures after the last test of
+    that group.
+    """
     group = _group_of(item)
     is_last = nextitem and _group_of(nextitem) != group
     if is_last and group in ("distributed", "servers") and item.config.getoption("loadgroup", False):

@@ -18,7 +18,10 @@ from fnplane_launcher.backends import Backends, BackendSettings
 
 @cache
 def openapi_documents() -> dict[str, dict[str, Any]]:
-    """Return each service's OpenAPI document, with the optional debug routes, by service name."""
+    """Return each service's OpenAPI document, by service name.
+
+    The documents include the debug routes, which are off by default.
+    """
     with TemporaryDirectory() as data_dir:
         return asyncio.run(_fetch_documents(Path(data_dir)))
 

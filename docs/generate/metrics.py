@@ -38,7 +38,7 @@ def render() -> str:
 
 
 def _sections() -> Iterator[tuple[str, str, Iterable[Metric | MetricWrapperBase]]]:
-    """Yield the title, the introductory note and the metrics of each section."""
+    """Yield a title, an introductory note and a list of metrics for each section of the metrics page."""
     state, registry = MagicMock(), CollectorRegistry()
     yield (
         "Every service",

@@ -156,7 +156,10 @@ def _entries(section: Section) -> Iterator[str]:
 
 
 def _is_listed_elsewhere(settings_class: type[Settings], name: str) -> bool:
-    """Return whether the setting `name` is inherited unchanged from a base class that the page also lists."""
+    """Return whether the manual already lists the setting `name` under a base class of `settings_class`.
+
+    The result is False if `settings_class` gives the setting a different description.
+    """
     bases = [
         base
         for section in SECTIONS

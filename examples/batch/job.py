@@ -13,7 +13,10 @@ EPOCHS = 4
 
 
 def report(percent: int, name: str, **metadata: float) -> None:
-    """Write the progress file, which tells fnplane that the directory `name` holds a new result."""
+    """Report this task's progress to fnplane, by writing a JSON file that fnplane watches.
+
+    `name` is the directory that holds the task's newest output files.
+    """
     now = datetime.now(UTC).isoformat()
     temporary = PROGRESS.with_suffix(".draft")
     temporary.write_text(

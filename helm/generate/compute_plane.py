@@ -105,7 +105,7 @@ class ComputePlaneValues(ChartValues):
 
 
 def files() -> dict[str, str]:
-    """Return the content of each generated file, by its path in the chart."""
+    """Return the content of each generated file of the compute plane's Helm chart, by its path in the chart."""
     documents: dict[str, list[str]] = {"files/topology.yaml": [_read_manifest("topology.yaml")]}
     for text in _read_manifest("install.yaml").split("---\n"):
         if path := _PATH_BY_KIND.get(yaml.safe_load(text)["kind"], "templates/access.yaml"):

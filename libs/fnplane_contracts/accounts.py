@@ -29,19 +29,19 @@ class AccountLimits(ApiModel):
 
 
 class AccountLookup(ApiModel):
-    """The result of looking up an account by its id, or by a client id.
+    """The result of looking up an account, either by its own id or by the id of one of its OAuth clients.
 
-    A client is the subject of an external identity provider's tokens, which an admin has linked to the account.
+    A client's id is the subject in its tokens, which an external identity provider issues.
     """
 
     nca_id: str | None = None
-    """The id of the account that was found, or absent if none was.
+    """The id of the account that a lookup found. It is absent if none was found.
 
-    A lookup by account id finds only an account that an admin can act for. An id that API keys use, but that was never
-    created as an account, is not found.
+    A lookup by account id finds only the default account, or an account that an admin has created. It does not find an
+    id that merely appears on API keys.
 
-    A lookup can also be by client id, which is the subject of an external identity provider's tokens. If that client
-    once belonged to an account and was removed from it, the value is an empty string.
+    A lookup can also be by the id of an OAuth client. If that client has been removed from its account, the value is an
+    empty string.
     """
 
 
@@ -83,7 +83,7 @@ class TaskCount(ApiModel):
     """The number of tasks in an account."""
 
     tasks: int
-    """The number of tasks, including those that have ended but have not been deleted."""
+    """The number of tasks in the account, including those that have ended but have not been deleted."""
 
 
 class CallerIdentity(ApiModel):

@@ -46,7 +46,7 @@ class AgentOffer(ApiModel):
     agent_version: Annotated[str, Field(max_length=64)]
     """The agent's fnplane version."""
     runtimes: list[RuntimeKind]
-    """The runtimes that the agent can start instances with."""
+    """The ways in which the agent can run instances, such as plain processes or Docker containers."""
     gpus: list[Gpu]
     """The cluster's GPUs, by type."""
     status: MaintenanceMode = MaintenanceMode.READY
@@ -96,8 +96,8 @@ class Assignments(ApiModel):
     serial: int
     """The version number of this list of the instances that a cluster should run.
 
-    It increases whenever an instance is added or removed. If the list is long enough for the agent to cache it, the
-    number also increases when `icms` changes a listed instance.
+    It increases whenever an instance is added or removed. Agents cache only long lists. For such a list, the number
+    also increases when `icms` changes a listed instance.
     """
     backend: str
     """The name of the cluster group (a named set of clusters) that this cluster belongs to."""
@@ -152,10 +152,10 @@ class RuntimeEvent(ApiModel):
 
 
 class RuntimeEvents(ApiModel):
-    """A batch of runtime events for one instance."""
+    """A batch of events that an agent reports about one instance or the node that it runs on."""
 
     events: Annotated[list[RuntimeEvent], Field(max_length=100)]
-    """The events to add."""
+    """The events, such as Kubernetes pod events, to add to an instance's history."""
 
 
 class LogBatch(ApiModel):
@@ -164,7 +164,7 @@ class LogBatch(ApiModel):
     version_id: UUID
     """The id of the function version or task that the log belongs to."""
     source: Annotated[Text, Field(max_length=320)] = ""
-    """The pod and container that wrote the lines, for a Helm chart."""
+    """The pod and container that wrote the lines. It is empty unless the instance is a Helm chart."""
     id: Annotated[Text, Field(max_length=64)] = ""
     """Identifies the batch. A batch that is resent has the same id."""
     place: Annotated[Text, Field(max_length=128)] = ""
@@ -183,7 +183,7 @@ class LogPosition(ApiModel):
     """The position from which an agent should continue to send a log."""
 
     place: str
-    """The position in the runtime's log just after the last batch of lines that `icms` stored."""
+    """The position in the instance's log just after the last batch of lines that the `icms` service stored."""
 
 
 class AssertionPurpose(CaseInsensitiveEnum):

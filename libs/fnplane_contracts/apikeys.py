@@ -21,7 +21,10 @@ class KeyResource(ExtensibleModel):
     """A resource that an API key's policy covers."""
 
     type: str
-    """The kind of resource, such as `function`, `account-functions` or `authorized-functions`."""
+    """The kind of thing that an API key may access.
+
+    Examples are `function`, `account-functions` and `authorized-functions`.
+    """
     id: str
     """The resource's id, or `*` for all. For a function it is `FUNCTION_ID/VERSION_ID` or `FUNCTION_ID/*`."""
 
@@ -57,16 +60,19 @@ class KeyReference(ApiModel):
     account: AccountId
     """The account that the key belongs to."""
     owner_id: str = Field(min_length=1, max_length=256)
-    """The id of the key's owner."""
+    """The id of the user who owns the API key."""
     reference: str
-    """A hash of the API key's stored hash. It identifies the key, but cannot be used as a credential."""
+    """Identifies an API key, but cannot be used as a credential.
+
+    The store keeps a hash of each key, and this value is a hash of that hash.
+    """
 
 
 class KeyEvaluationResult(ApiModel):
-    """The result of checking an API key. The details are present only if the key is allowed."""
+    """The result of checking an API key. The other fields are set only if `allowed` is true."""
 
     allowed: bool
-    """Whether the key is valid and has a policy for the service."""
+    """Whether the API key is valid and has permissions for the service that it was checked for."""
     nca_id: str | None = None
     """The account that the key belongs to."""
     generation: int | None = None
@@ -74,7 +80,7 @@ class KeyEvaluationResult(ApiModel):
     owner_id: str | None = None
     """The id of the key's owner."""
     policy: KeyPolicy | None = None
-    """The key's policy for the service."""
+    """The API key's scopes and resources in the service (functions or tasks) that it was checked for."""
     expires_at: datetime | None = None
     """When the key expires."""
 
@@ -90,7 +96,7 @@ class KeyEvaluationResponse(BaseModel):
     rule_name: str
     """The name of the authorization rule that was evaluated, which is always `apikey.allow`."""
     result: KeyEvaluationResult
-    """The result of the check."""
+    """The result of checking the API key."""
 
 
 class AccessToken(BaseModel):
@@ -112,7 +118,7 @@ class AdminToken(BaseModel):
     value: str
     """The token to send as a bearer credential."""
     status: str
-    """Always `ACTIVE`."""
+    """The token's status, which is always `ACTIVE`."""
     description: str
     """A description of the token."""
     created_at: datetime
@@ -125,7 +131,10 @@ class NewSession(BaseModel):
     """A newly started sign-in session."""
 
     id: str
-    """The session's secret id. Its holder can check, renew and end the session, and can do nothing else."""
+    """The secret id of a console sign-in session.
+
+    Whoever has the id can check, renew and end the session, but can do nothing else with it.
+    """
 
 
 class NotarizeRequest(BaseModel):

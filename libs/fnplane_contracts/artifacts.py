@@ -50,7 +50,7 @@ class ArtifactKind(CaseInsensitiveEnum):
 
 @dataclass(frozen=True)
 class ArtifactSource:
-    """The download location and options parsed from an artifact's URI."""
+    """Where and how to download a model or other set of files (an artifact), as parsed from its URI."""
 
     scheme: str
     url: str
@@ -60,7 +60,7 @@ class ArtifactSource:
     `s3://`.
     """
     registry: str
-    """The host whose registry credentials are used for the download."""
+    """The host name under which the account's credentials for downloading this artifact are saved."""
     path: str
     """What to download.
 
@@ -79,11 +79,11 @@ class Artifact(ExtensibleModel):
     """A model or resource to download before an instance starts."""
 
     kind: ArtifactKind
-    """Whether the artifact is a model or a resource."""
+    """Whether this download is a model or a resource (any other set of files that an instance needs)."""
     name: str
     """The directory that the artifact is downloaded into, relative to the `models` or `resources` directory."""
     version: str = ""
-    """The version that the user gave the artifact, or empty."""
+    """The version of the model or resource, as the user specified it. Empty if none was specified."""
     uri: str
     """Where to download from: an `hf://`, `https://` or `s3://` URI."""
 
@@ -103,7 +103,7 @@ class ArtifactEntry(ExtensibleModel):
     version: str | None = None
     """The version of the model or resource."""
     uri: str | None = None
-    """Where to download it from."""
+    """The URI from which the model or resource is downloaded."""
 
 
 def artifact_secrets_path(account: str, kind: ArtifactKind, registry: str) -> str:
@@ -147,7 +147,7 @@ def check_artifacts(artifacts: Sequence[Artifact]) -> None:
 
 
 def parse_artifact_uri(uri: str) -> ArtifactSource:
-    """Parse the URI of a model or resource to download, or raise `ValueError`.
+    """Parse the URI from which to download a model or another set of files, or raise `ValueError`.
 
     In the URI, fnplane's own download options follow a `#`. They cannot follow a `?`, because the query of an `https`
     URI is sent to the server.
@@ -203,7 +203,7 @@ def _parse_options(fragment: str, allowed: tuple[str, ...]) -> dict[str, str]:
 
 
 def _bucket_location(bucket: str, endpoint: str | None, region: str) -> tuple[str, str]:
-    """Return an S3 bucket's URL, and the host whose credentials it uses."""
+    """Return an S3 bucket's URL, and the host name under which to look up credentials for the bucket."""
     if endpoint:  # An S3 signature does not reveal the secret key, so plain HTTP is allowed.
         return f"{endpoint.rstrip('/')}/{bucket}", _parse_server(endpoint, "https", "http")[0]
     host = f"s3.{region}.amazonaws.com"  # AWS's wildcard certificate does not cover a bucket with a dot in its name.

@@ -110,26 +110,26 @@ class AssertionOrigin(ApiModel):
     cluster_id: UUID
     """The id of the cluster that obtained the assertion."""
     key_generation: int
-    """How many times the cluster's keys had been revoked when it obtained the assertion.
+    """How many times the cluster's keys had been revoked before the cluster obtained this assertion.
 
-    The assertion is revoked once the cluster's count is higher than this.
+    Revoking the keys again raises the cluster's count above this value, which revokes the assertion too.
     """
     instance_id: str | None = None
     """The instance that the assertion was issued for."""
     account: str | None = None
-    """The account that owns the instance.
+    """The account that owns the instance for which this assertion (a signed token) was issued.
 
-    If this account withdraws from the cluster, the assertion (the signed token that was issued for the instance) is
-    revoked. The field is absent from the token with which a task sends its reports, so that the task can still upload
-    its files after a withdrawal.
+    An account can withdraw from a cluster that is shared with it, and so stop using that cluster. That revokes the
+    assertions that name the account in this field. The assertion with which a task sends its reports omits the field,
+    so that the task can still upload its files after a withdrawal.
     """
 
 
 class ClusterAssertion(ExtensibleModel):
-    """The content of an assertion (a signed token that grants one narrow right) that a cluster's agent obtains.
+    """The content of an assertion (a signed token for one narrow right) that a cluster's agent obtains.
 
-    Only `origin`, which says who obtained it, is declared. The permissions depend on the assertion's purpose, and are
-    kept as extra fields.
+    This model defines only one field, `origin`, which identifies the cluster. The fields that state the right differ
+    between kinds of assertion, and are kept as pydantic extra fields.
     """
 
     origin: AssertionOrigin | None = None

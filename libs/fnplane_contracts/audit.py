@@ -29,7 +29,7 @@ class AuditLogEntry(ExtensibleModel):
     `ncaId` is the account that the request acted on. The two differ if an admin acted for another account.
     """
     via: str = ""
-    """How the subject authenticated: the token's issuer, or the last characters of the API key."""
+    """How the caller authenticated: the issuer of its token, or the last characters of its API key."""
     service: str
     """The service that handled the request."""
     operation: str

@@ -65,7 +65,7 @@ class ValidationPolicy(ApiModel):
     id: Annotated[Text, Field(max_length=256)] = ""
     """An id that the caller chooses, which is repeated in the policy's result."""
     name: ChartPolicyName
-    """The set of rules to apply."""
+    """The name of the set of rules that the Helm chart is validated against."""
     allowed_extra_kubernetes_types: ExtraTypes = Field(default_factory=list)
     """Additional Kubernetes object types that the chart may create."""
 
@@ -87,7 +87,7 @@ class ChartValidationRequest(ApiModel):
     helm_chart_service_name: Annotated[Text, Field(max_length=253)] = ""
     """The name of the Kubernetes Service that receives calls."""
     helm_chart_service_port: Annotated[Integer, Field(ge=0, le=65535)] = 0
-    """The port of that Service."""
+    """The port of the chart's Kubernetes Service that receives calls."""
     k8s_version: Annotated[Text, Field(max_length=64)] = Field("", alias="k8sVersion")
     """The Kubernetes version that the chart sees in `.Capabilities`."""
     api_versions: Annotated[
@@ -101,11 +101,11 @@ class ChartValidationRequest(ApiModel):
     api_key: str = Field("", repr=False)
     """An API key for NGC, NVIDIA's registry. It is sent only to NGC's hosts."""
     validate_images: bool | None = None
-    """Whether to check that the chart's images can be pulled. By default, the service's settings decide."""
+    """Whether to check that the chart's images can be pulled. By default, `reval`'s settings decide."""
     validation_policies: Annotated[list[ValidationPolicy], Field(max_length=16)] = Field(default_factory=list)
     """The policies that a validation request checks. The chart is valid if it passes any of them."""
     validation_policy: ValidationPolicy | None = None
-    """The policy that the chart must pass in a render request."""
+    """The policy that the chart must pass. Only the `/render` route uses this field."""
 
     @classmethod
     def for_chart(cls, chart: Chart, port: int, credentials: Iterable[str]) -> Self:

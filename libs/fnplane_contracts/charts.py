@@ -32,9 +32,9 @@ class ExtraType(ExtensibleModel):
     group: _Word
     """The type's API group."""
     version: _Word
-    """The type's API version."""
+    """The API version of this Kubernetes object type, such as `v1`."""
     kind: _Word
-    """The type's kind."""
+    """The Kubernetes `kind` of this object type."""
 
     def __str__(self) -> str:
         return f"{self.group}/{self.version}.{self.kind}"

@@ -16,10 +16,10 @@ InstanceTypeUsage = Literal["DEFAULT", "CONTAINER"]
 
 
 def is_usable_for(instance_type: InstanceType, usage: InstanceTypeUsage) -> bool:
-    """Return whether an instance type suits `usage`.
+    """Return whether an instance type passes the filter `usage`, which is `DEFAULT` or `CONTAINER`.
 
-    `DEFAULT` accepts every type. `CONTAINER` excludes the types that span several nodes, which only Helm charts can
-    use.
+    `DEFAULT` accepts every type. `CONTAINER` excludes the types that span several nodes, because only Helm charts can
+    use those.
     """
     return usage == "DEFAULT" or not spans_nodes(instance_type.name)
 

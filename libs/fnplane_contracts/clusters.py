@@ -167,7 +167,7 @@ class ClusterOffer(ApiModel):
     gpu_types: list[str]
     """The names of the cluster's GPU types."""
     consent: ClusterConsent
-    """Whether this account has agreed to use the cluster."""
+    """Whether the account to which the cluster is offered has agreed to use it."""
 
 
 class ClusterOffers(ApiModel):
@@ -206,7 +206,7 @@ class GpuLimit(ApiModel):
 
 
 class AccountRelease(ApiModel):
-    """A request that `icms` remove a deleted account's access to clusters and its GPU reservations."""
+    """A request to `icms` to remove a deleted account's cluster access and GPU reservations."""
 
     generation: Integer
     """Identifies the deleted account whose cluster access is being removed, by counting earlier accounts with its id.
@@ -224,11 +224,11 @@ class ClusterNames(ApiModel):
 
 
 def require_offered_type(field: str, placement: Placement, clusters: list[ClusterView]) -> tuple[Gpu, InstanceType]:
-    """Return the GPU and instance type that `placement` asks for, or raise `Invalid` if no cluster offers them.
+    """Return the GPU and instance type that `placement` names, or raise `Invalid` if no cluster offers them.
 
-    `clusters` are those that the account may use. If `placement` names a cluster group or clusters, they must be among
-    these, and only they are searched. The requested regions, zones and attributes are not checked, and neither is free
-    capacity. `field` is the name of the request's field to mention in the error.
+    `clusters` lists the clusters that the account may use. `placement` can narrow the search by naming a cluster group
+    or specific clusters. Naming one that the account may not use also raises `Invalid`. Regions, zones, attributes and
+    free capacity are not checked. `field` is the name of the request's field to mention in the error.
     """
     if not clusters:
         raise Invalid(f"No cluster is registered for this account. {_SEE_OFFERS}")

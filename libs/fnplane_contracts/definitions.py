@@ -18,7 +18,7 @@ _MAX_ENVIRONMENT_BYTES = 120 * 1024
 
 
 def require_unique(field: str, names: Iterable[str]) -> None:
-    """Raise `ValueError`, naming `field`, if a name occurs twice."""
+    """Raise `ValueError` if the list `names` has a duplicate. `field` is the list's name in the error message."""
     seen = set()
     for name in names:
         if name in seen:
@@ -111,7 +111,7 @@ class Program(ExtensibleModel):
     models: Sequence[ArtifactEntry] | None = None
     """The models to download before an instance starts."""
     resources: Sequence[ArtifactEntry] | None = None
-    """The resources to download before an instance starts."""
+    """The files, other than models, to download before an instance starts."""
     telemetries: Telemetries | None = None
     """The telemetry endpoints that the program's logs, metrics and traces are sent to."""
 
@@ -121,7 +121,7 @@ class Program(ExtensibleModel):
 
     @property
     def artifacts(self) -> list[Artifact]:
-        """The models and resources that are downloaded for an instance."""
+        """The models and other files that are downloaded for an instance."""
         return artifacts_of(self.models, self.resources)
 
     def check_command(self) -> None:
@@ -144,9 +144,10 @@ class Program(ExtensibleModel):
                 raise ValueError(f"containerEnvironment cannot set {key}, which is reserved for the platform")
 
     def launch_fields(self, account: str, chart: Chart | None) -> ProgramLaunchFields:
-        """Return this program's fields for a launch (an agent's instructions for starting an instance).
+        """Return the fields that tell an agent what to run for this function or task, such as its image.
 
-        `chart` is the program's Helm chart with the values to use, or None if the program has no chart.
+        They become part of a launch, which is an agent's instructions for starting an instance. `chart` is the Helm
+        chart to run, with its values, or None if there is no chart.
         """
         image = self.container_image or ""
         return ProgramLaunchFields(

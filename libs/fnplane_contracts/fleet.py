@@ -1,4 +1,7 @@
-"""The workloads, instances, events and logs that `icms` reports to other services."""
+"""The models in which `icms` reports workloads, instances, events and logs to other services.
+
+A workload is a set of identical instances, for one GPU specification of a deployment or for one task.
+"""
 
 from datetime import datetime
 from typing import Annotated
@@ -21,12 +24,12 @@ class WorkloadSpec(ScalingSettings):
     """
 
     deployment_id: UUID
-    """The id of the deployment that the workload belongs to."""
+    """The id of the deployment that this workload (a set of identical instances) belongs to."""
     generation: int
-    """A counter that increases with each change to the deployment.
+    """A counter that increases with each change to the deployment that this workload belongs to.
 
-    The `icms` service stores this specification only if the counter is higher than the stored one, so that a late write
-    cannot undo a newer one.
+    The `icms` service ignores a workload specification unless its counter is higher than that of the stored
+    specification. A write that arrives late therefore cannot undo a newer one.
     """
     launch: Launch
     """What each instance runs."""
@@ -87,7 +90,7 @@ class WorkloadView(ApiModel):
     """
 
     id: UUID
-    """The workload's id."""
+    """The id of this workload (a group of identical instances)."""
     spec: WorkloadSpec
     """What the workload runs, where it may run, and its minimum and maximum instance counts."""
     wanted: int
@@ -107,7 +110,7 @@ class WorkloadView(ApiModel):
     only if its instance has ended or is being stopped, and has not completed.
     """
     stalled: bool = False
-    """Whether the workload needs instances, but has none running or starting, and cannot start one right now."""
+    """Whether instances are needed, but none is running or starting, and none can be started right now."""
     blocked: int = 0
     """How many of the desired instances are being retried after a failure, or cannot be placed right now.
 
@@ -135,17 +138,17 @@ def instance_ids(fleet: list[WorkloadView]) -> set[str]:
 
 
 class Fleet(ApiModel):
-    """All the workloads of one function version or task."""
+    """All the workloads of one function version or task. A workload is a group of identical instances."""
 
     workloads: list[WorkloadView]
-    """The workloads, with their instances."""
+    """The workloads (groups of identical instances), each with its instances."""
 
 
 class ScaleRequest(ApiModel):
     """A request to change a workload's desired number of instances."""
 
     wanted: Annotated[Integer, Field(ge=0)]
-    """The new desired number of instances. `icms` raises or lowers it to fit the workload's minimum and maximum."""
+    """The new desired number of instances. `icms` clamps it to the configured minimum and maximum."""
     if_wanted: Integer
     """The desired instance count that the caller last read.
 
@@ -153,18 +156,21 @@ class ScaleRequest(ApiModel):
     the count first, and the request fails with 409.
     """
     reason: Annotated[str, Field(max_length=500)]
-    """Why the number is changing. It is recorded in the version's events."""
+    """Why the desired number of instances is changing. It is recorded in the function version's events."""
 
 
 class KnownWorkers(ApiModel):
-    """A request for the instances that may receive calls, which names the lists that the caller has cached.
+    """A request to the `icms` service for the instances that may receive calls.
 
-    The `icms` service keeps one list of such instances for each cluster. The request gives the revision of each cached
-    list, so that `icms` need not send an unchanged list again.
+    `icms` keeps one list of such instances for each cluster. The request gives the revision of each list that the
+    caller has cached, so that `icms` need not send an unchanged list again.
     """
 
     revisions: dict[UUID, str] = Field(default_factory=dict)
-    """For each cluster id, the revision of the caller's cached list of the instances that may receive calls."""
+    """The revision of each instance list that the requester has cached, by cluster id.
+
+    A cluster's list names its instances that may receive function calls.
+    """
 
 
 class ClusterWorkers(ApiModel):
@@ -224,17 +230,20 @@ class LogReadRequest(ApiModel):
     cursor: dict[UUID, int] | None = None
     """The cursor from the previous response, to continue from."""
     tail: Annotated[Integer, Field(ge=0, le=MAX_TAIL_LINES)] = 0
-    """How many of the latest lines to return, if there is no cursor. With 0, only a cursor is returned."""
+    """How many of the log's latest lines to return. It is ignored if the request has a `cursor`.
+
+    With 0, the response has no lines, only a cursor from which to read later lines.
+    """
     since: datetime | None = None
-    """Return only lines after this time, if there is no cursor."""
+    """Return only the log lines written after this time. It is ignored if the request has a `cursor`."""
 
 
 class LogReadResponse(ApiModel):
     """A page of log lines."""
 
     lines: str
-    """The lines as JSON Lines, in the form that users receive."""
+    """The log lines that were read, as JSON Lines in the form that users receive."""
     cursor: dict[UUID, int]
-    """The cursor to send for the following lines."""
+    """The position in the logs after this response. Send it in the next request to continue reading."""
     has_more: bool
     """Whether more lines can be read right away."""

@@ -36,15 +36,16 @@ class InstanceBounds(NamedTuple):
 
 class _UsageSums(ApiModel):
     current_min_usage: int
-    """The minimum instance counts of the account's workloads that this entry covers, added together."""
+    """The sum of the minimum instance counts that the account asked for on this instance type or cluster."""
     current_max_usage: int
-    """The maximum instance counts of the account's workloads that this entry covers, added together."""
+    """The sum of the maximum instance counts that the account asked for on this instance type or cluster."""
 
 
 class ClusterUsage(_UsageSums):
-    """The instance counts that an account has asked for and that could run on one cluster.
+    """How many instances an account has requested that could run on one cluster.
 
-    The minimum counts are summed, and so are the maximum counts, over everything that is allowed to run there.
+    It has two totals: the sum of the minimum instance counts, and the sum of the maximum counts. Both cover the
+    account's deployments or tasks that are allowed to run on that cluster.
     """
 
     cluster_id: UUID
@@ -62,14 +63,14 @@ class ClusterUsage(_UsageSums):
 
 
 class InstanceTypeUsageSums(_UsageSums):
-    """The summed minimum and maximum instance counts of the workloads that use one instance type."""
+    """How many instances of one type an account has asked for: a total minimum and a total maximum."""
 
     gpu: str
     """The name of the GPU type."""
     instance_type: str
     """The name of the instance type."""
     placements: list[ClusterUsage]
-    """The same sums of minimum and maximum instance counts, broken down by cluster.
+    """For each cluster, the account's total minimum and maximum counts of instances of this type.
 
     Instances that are allowed to run on several clusters are counted for each of those clusters.
     """

@@ -52,7 +52,7 @@ class HealthCheck(ExtensibleModel):
     expected_status: int
     """The HTTP status of a healthy response."""
     grpc: bool = False
-    """Whether to call the standard gRPC health service instead of the path."""
+    """Whether to check health with the standard gRPC health service, instead of an HTTP request."""
 
 
 class BaseLaunch(Timeouts):
@@ -107,7 +107,10 @@ class BaseLaunch(Timeouts):
     @property
     @abstractmethod
     def ids(self) -> dict[str, str]:
-        """The ids that label the instance's telemetry and Kubernetes objects, by name."""
+        """The ids with which the instance's telemetry and Kubernetes objects are labelled.
+
+        The keys are `function_id` and `function_version_id` for a function, and `task_id` for a task.
+        """
 
     @property
     @abstractmethod
@@ -159,7 +162,10 @@ class BaseLaunch(Timeouts):
         return {RuntimeKind.PROCESS} if is_process else {RuntimeKind.DOCKER, RuntimeKind.KUBERNETES}
 
     def as_function(self) -> "FunctionLaunch":
-        """Return this launch, narrowed to the type `FunctionLaunch`. Raise `TypeError` if it is a task's launch."""
+        """Return this description of what an instance runs, typed as a `FunctionLaunch`.
+
+        Raise `TypeError` if it describes a task instead of a function.
+        """
         if not isinstance(self, FunctionLaunch):
             raise TypeError(f"{self.name} is a {self.kind}, not a function.")
         return self

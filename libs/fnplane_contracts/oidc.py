@@ -28,7 +28,10 @@ class MalformedConfiguration(ConfigurationError):
 
 
 class UntrustedConfiguration(ConfigurationError):
-    """The OpenID configuration names a different issuer, or has an endpoint that would be reached without TLS."""
+    """Raised when an identity provider's OpenID configuration names the wrong issuer or an insecure endpoint.
+
+    An endpoint is insecure if it would be reached without TLS.
+    """
 
 
 def configuration_url(issuer: str) -> str:
@@ -79,7 +82,7 @@ class ProviderConfiguration:
         return cls(document)
 
     def has(self, *names: str) -> bool:
-        """Return whether the provider lists all of these endpoints."""
+        """Return whether the identity provider's OpenID configuration has all the endpoints in `names`."""
         return all(map(self.document.get, names))
 
     def endpoint(self, name: str, *, allow_plaintext: bool) -> str:

@@ -40,7 +40,7 @@ class ServedModel(ApiModel):
     know.
     """
     token_limit: RateWindows = ()
-    """The token rate limits for each calling account, as pairs of (window length in seconds, tokens allowed in it)."""
+    """Each calling account's rate limits on LLM tokens, as pairs of (window in seconds, tokens per window)."""
 
 
 class LlmRouting(ApiModel):
@@ -88,7 +88,10 @@ class Route(ApiModel):
     llm: LlmRouting | None = None
     """The LLM settings, for an LLM function."""
     parties: frozenset[str] = frozenset()
-    """The accounts that the version is shared with, or `*` for all. It is empty in a list of LLM routes."""
+    """The accounts that the version is shared with, or `*` for all.
+
+    The `/llm-routes` endpoint leaves this empty, because it lists only the versions that one given account may call.
+    """
     weight: int | None = None
     """This version's share, in percent, of the calls that name only the function and no version.
 

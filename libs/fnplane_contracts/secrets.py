@@ -45,9 +45,10 @@ class SecretMetadata(BaseModel):
     created_time: datetime
     """When this version was written."""
     version: UUID
-    """The version's id.
+    """The id of this version of the secret.
 
-    Send it as `options.cas` to make a later write succeed only if this is still the latest version.
+    A later request to write the secret can give this id in its `options.cas` (compare-and-set) field. That write
+    succeeds only if this is still the secret's latest version.
     """
 
 
@@ -55,11 +56,11 @@ class SecretWriteResponse(BaseModel):
     """The response to writing a secret."""
 
     data: SecretMetadata
-    """The metadata of the new version."""
+    """The metadata of the secret's newly written version."""
 
 
 class VersionedSecret(BaseModel):
-    """A secret's content, with its version."""
+    """One version of a secret: its content, and metadata that identifies the version."""
 
     data: SecretData = Field(repr=False)
     """The secret's content, as a JSON object."""

@@ -23,7 +23,11 @@ class TaskProgress(ApiModel):
     percent: Percent
     """How much of the task is done, in percent."""
     name: Annotated[Text, Field(max_length=256)] = ""
-    """The name that the task gave to this progress report, which also names the task's result at this point."""
+    """The name that the task gave to this progress report.
+
+    The report is stored as one of the task's results, under this name. If the result has files, its id is appended to
+    the name.
+    """
     metadata: dict[str, JsonValue] = Field(default_factory=dict)
     """The metadata that the task attached to its progress."""
     archive: UUID | None = None
@@ -45,10 +49,10 @@ class TaskProgress(ApiModel):
     are split over several, called parts.
     """
     is_rest: bool = False
-    """Whether this archive belongs to the task's final upload, which holds the output files that were not yet stored.
+    """Whether this report is for the task's final upload, of the output files that were not yet stored.
 
-    The worker makes that upload by itself when the task ends, and not because the task reported progress. `percent` is
-    therefore ignored.
+    The worker makes that upload by itself when the task ends. The task has reported no new progress, so the report's
+    `percent` is ignored.
     """
 
 
@@ -56,7 +60,10 @@ class TaskReport(ApiModel):
     """A worker's report on its task. A report with no field set is only a heartbeat."""
 
     progress: TaskProgress | None = None
-    """The task's new progress, if there is any. It is ignored if `problem` or `lingers` is set."""
+    """The task's new progress, if any.
+
+    It is ignored if the same report says that the task has failed (`problem`) or has finished its work (`lingers`).
+    """
     problem: Annotated[Text, Field(max_length=1000)] | None = None
     """An error that the worker found. Reporting one ends the task with the status ERRORED."""
     lingers: bool = False
@@ -110,4 +117,4 @@ class TaskReportAck(ApiModel):
     The value is the archive id that the worker gave in its report. It is absent if no archive was saved.
     """
     most_bytes: int | None = None
-    """The maximum size of one archive, in bytes."""
+    """The maximum size, in bytes, of one uploaded archive of a task's output files."""

@@ -103,7 +103,7 @@ class TelemetryDestination(ExtensibleModel):
     model_config = ConfigDict(hide_input_in_errors=True)
 
     name: str
-    """The endpoint's name."""
+    """The name of this destination for logs, metrics or traces."""
     url: str
     """The URL to export to."""
     protocol: TelemetryProtocol
@@ -111,7 +111,7 @@ class TelemetryDestination(ExtensibleModel):
     provider: TelemetryProvider
     """The kind of backend at the URL."""
     value: Any = Field(repr=False)
-    """The credential, in the form that the provider needs."""
+    """The credential for the telemetry endpoint. Its format depends on the kind of backend (`provider`)."""
 
     def auth_headers(self) -> dict[str, str]:
         """Return the credential as HTTP headers.

@@ -19,7 +19,7 @@ _Hour = Annotated[int, Field(ge=0, le=10**7)]
 
 
 def hour_of(time: datetime) -> int:
-    """Return the number of whole hours from 1970 to a time."""
+    """Convert a time to the number of whole hours since the Unix epoch."""
     return (time - _EPOCH) // HOUR
 
 
@@ -31,9 +31,9 @@ class UsagePeriod(ApiModel):
     """A range of hours to report usage for."""
 
     first: _Hour
-    """The first hour of the range, in hours since 1970."""
+    """The first hour to report usage for, in hours since 1970."""
     end: _Hour
-    """The end of the range, in hours since 1970. This hour itself is not included."""
+    """The hour at which the usage period ends, in hours since 1970. This hour itself is not included."""
     by_hour: bool = False
     """Whether to report each hour separately."""
     generation: int = 0
@@ -61,7 +61,7 @@ class UsagePeriod(ApiModel):
 
 
 class UsageLine(ApiModel):
-    """One account's calls, tokens and GPU time for one function version or task."""
+    """One account's calls, LLM tokens and GPU time for one function version or task."""
 
     function_id: UUID
     """The id of the function or task."""
@@ -70,13 +70,13 @@ class UsageLine(ApiModel):
     hour: int | None = None
     """The hour, in hours since 1970. Absent in a total for the whole period."""
     is_task: bool = False
-    """Whether the line is for a task."""
+    """Whether this usage is for a task rather than a function version."""
     shared: bool = False
     """Whether the function belongs to another account."""
     requests: int = 0
-    """The number of calls that the account made to the version, in this line's hour or else in the whole period.
+    """The number of calls that the account made to a function version, and that an instance responded to.
 
-    A call counts only if an instance responded to it.
+    The count covers one hour if `hour` is set. Otherwise it covers the whole period of the usage report.
     """
     input_tokens: int = 0
     """The number of LLM input tokens."""
@@ -109,4 +109,4 @@ class UsageLines(ApiModel):
     """The usage that one service has recorded for an account: calls in `invocation`, or GPU time in `icms`."""
 
     lines: list[UsageLine]
-    """One line for each version and, if requested, each hour."""
+    """The usage totals: one entry for each function version or, if requested, for each version and hour."""

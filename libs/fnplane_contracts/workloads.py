@@ -100,7 +100,7 @@ Mounts = Annotated[list[Mount], Field(max_length=16), AfterValidator(_check_moun
 
 
 class Placement(ExtensibleModel):
-    """Where a workload's instances may run.
+    """Where the instances of a deployment's GPU specification, or of a task, may run.
 
     A cluster must match every field that is set. A field that is absent or empty excludes no cluster.
     """
@@ -132,7 +132,7 @@ class Stickiness(ExtensibleModel):
     size: Annotated[Duration, Field(gt=timedelta(0), le=timedelta(hours=1))]
     """How far back to look at utilisation before scaling, as an ISO 8601 duration of at most one hour."""
     threshold: Annotated[Duration, Field(ge=timedelta(0))]
-    """For how long in total utilisation must have been past the scaling rule's percentage before the rule applies.
+    """The total time that utilisation must spend past a scaling rule's percentage to trigger the rule.
 
     Only the most recent period of length `size` counts, and the time need not be continuous. The value is an ISO 8601
     duration, and must be shorter than `size`.
@@ -157,7 +157,7 @@ class ScalingRule(ExtensibleModel):
     once. It can therefore exceed 100.
     """
     stickiness: Stickiness | None = None
-    """How long utilisation must have been past the threshold before the rule applies."""
+    """How long utilisation must have been past this scaling rule's `threshold` before the rule applies."""
     metric: Annotated[Text, Field(max_length=128)] | None = None
     """A name for the metric. It is accepted but has no effect on scaling, as in NVCF."""
 
@@ -176,9 +176,10 @@ class ScaleDownRule(ScalingRule):
     """The rule for removing instances when utilisation is below its threshold."""
 
     factor: Annotated[Number, Field(gt=0, lt=1)]
-    """The scaling factor, which must be between 0 and 1.
+    """The scaling factor, between 0 and 1.
 
-    The new instance count is the number of ready instances multiplied by this factor, rounded down to no less than 1.
+    The new instance count is the number of ready instances multiplied by this factor, and rounded down. It is at least
+    1.
     """
 
 
@@ -189,14 +190,16 @@ class Autoscaling(ExtensibleModel):
     """
 
     scale_up_details: ScaleUpRule | None = None
-    """The rule for adding instances. By default, the factor is 1.2 and the threshold is 70%.
+    """The rule for adding instances.
 
-    The default threshold is raised if it would not be above the threshold for removing instances.
+    By default, the instance count is multiplied by 1.2 when utilisation is above a threshold of 70%. That default
+    threshold is raised if needed, to keep it above the threshold for removing instances.
     """
     scale_down_details: ScaleDownRule | None = None
-    """The rule for removing instances. By default, the factor is 0.8 and the threshold is 30%.
+    """The rule for removing instances.
 
-    The default threshold is lowered if it would not be below the threshold for adding instances.
+    By default, the instance count is multiplied by 0.8 when utilisation is below a threshold of 30%. That default
+    threshold is lowered if needed, to keep it below the threshold for adding instances.
     """
 
 
@@ -295,7 +298,7 @@ class Gpu(ExtensibleModel):
     """One type of GPU in a cluster."""
 
     name: GpuName
-    """The name to use as a deployment's `gpu`."""
+    """The GPU type's name, such as `H100`. A deployment selects the type by this name, in its `gpu` field."""
     capacity: Annotated[Integer, Field(ge=0)]
     """The number of GPUs of this type in the cluster."""
     instance_types: list[InstanceType]

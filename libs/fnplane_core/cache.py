@@ -148,9 +148,9 @@ class Cache(Generic[K, V]):
         return value
 
     def _end_fetch(self, key: K) -> bool:
-        """Record that this task has finished fetching a key, and return whether the result may be cached.
+        """Record that the current asyncio task has finished fetching `key`. Return whether to cache the result.
 
-        It may not if the key was invalidated while the fetch ran, because the result could then be outdated.
+        Return False if `key` was invalidated while the fetch ran, because the result could then be outdated.
         """
         is_current = self._fetches.get(key) is asyncio.current_task()
         if is_current:

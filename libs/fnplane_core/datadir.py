@@ -1,6 +1,7 @@
 """The data directory, in which `fnplane up` or an agent keeps its state.
 
-The server locks the directory, and publishes its URL there so that a client on this machine can find it.
+The process that uses the directory locks it. `fnplane up` also writes its own URL to a file there, so that clients on
+this machine can find the control plane.
 """
 
 import fcntl

@@ -1,6 +1,6 @@
-"""Runs reconcilers, retries and other background work.
+"""Runs background work, such as reconcile loops and retries.
 
-Every task started here belongs to a block or a coroutine, and is cancelled when that ends.
+Every asyncio task that this module starts belongs to a `with` block or a coroutine, and is cancelled when that ends.
 """
 
 import asyncio
@@ -107,11 +107,11 @@ class ResyncTracker(Generic[K]):
         """
 
     def due(self, fingerprints: Mapping[K, object]) -> list[K]:
-        """Return the keys that a background loop should check for work now.
+        """Return the keys of the items, such as deployments, that a background loop should check for work now.
 
-        `fingerprints` maps each key to a value that changes when the key may need work. The result has every key whose
-        value has changed since its last visit, and a few unchanged keys as a safeguard. A returned key stays due, and
-        is returned again, until the caller passes it to `mark_visited`.
+        `fingerprints` maps each key to a value that changes when the item may need work. The result has every key whose
+        value has changed since the loop last checked it, and a few unchanged keys as a safeguard. A key keeps being
+        returned until the loop calls `mark_visited` to say that it has checked the item.
         """
         unchanged = [
             (key, fingerprint)
@@ -169,7 +169,7 @@ class Reconciler(Generic[K]):
         self._has_work = asyncio.Event()
 
     def wake(self, key: K) -> None:
-        """Queue a key to be reconciled as soon as possible."""
+        """Queue the object that `key` identifies, to be reconciled as soon as possible."""
         if key in self._running:
             self._woken_while_running.add(key)
         else:

@@ -1,4 +1,4 @@
-"""Checks on processes that are not children of this one."""
+"""Tells whether a process is still running, even if it is not a child of this process."""
 
 import psutil
 

@@ -17,7 +17,10 @@ PREFIX = "FNPLANE_"
 
 
 class Settings(BaseSettings):
-    """The base class of settings. Empty variables are ignored, and pydantic leaves values out of its errors."""
+    """The base class of settings, which are read from environment variables.
+
+    An empty variable counts as unset. Validation errors do not quote the invalid value, because it may be a secret.
+    """
 
     model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, frozen=True, hide_input_in_errors=True)
 

@@ -190,7 +190,10 @@ class KubernetesClient:
 
     @contextmanager
     def _translating_errors(self) -> Iterator[None]:
-        """Count the block's request as a success or a failure, and convert an HTTP error to one of fnplane's errors."""
+        """Convert an HTTP error from the Kubernetes request in the `with` block to one of fnplane's errors.
+
+        Also add the request to the success or failure count in `self.requests`.
+        """
         try:
             yield
         except httpx.HTTPError as error:

@@ -30,7 +30,7 @@ def escape_expansion(text: str) -> str:
 
 
 def as_manifest(option: ApiModel) -> Manifest:
-    """Return an options model as a manifest fragment, without the fields that are None."""
+    """Convert a pydantic model to a dict for use in a Kubernetes manifest, omitting fields that are None."""
     return option.model_dump(mode="json", exclude_none=True)
 
 

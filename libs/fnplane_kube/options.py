@@ -90,7 +90,7 @@ class Toleration(StrictOptions):
     key: str = ""
     """The taint key to tolerate. An empty key requires the operator `Exists`, and matches every key."""
     operator: Literal["Equal", "Exists"] = "Equal"
-    """Whether the taint's value must equal `value`, or the key must only exist."""
+    """`Equal` tolerates a taint that matches `key` and `value`. `Exists` ignores the value."""
     value: str = ""
     """The taint value to tolerate."""
     effect: Literal["", "NoSchedule", "PreferNoSchedule", "NoExecute"] = ""
@@ -136,7 +136,7 @@ class InstanceTypeExtras(StrictOptions):
     """What each instance of one type gets besides its GPUs, such as RDMA or SR-IOV devices."""
 
     resources: dict[str, Quantity] = Field(default_factory=dict)
-    """Extended resources to request. Only nodes that have them run this instance type."""
+    """Kubernetes extended resources that each instance's pod requests. The pod runs only on nodes that have them."""
     annotations: dict[str, str] = Field(default_factory=dict)
     """Annotations to add to the instance's pod."""
     capabilities: list[str] = Field(default_factory=list)
@@ -201,7 +201,7 @@ class PodOptions(StrictOptions):
     instance_types: dict[Annotated[str, Field(pattern=r"^NCP\.(CPU|GPU\.[\w-]+)_\d+x$")], InstanceTypeExtras] = Field(
         default_factory=dict
     )
-    """Additional resources, annotations and capabilities, by instance type name."""
+    """Each instance type's extra pod resources, annotations and capabilities."""
     network_policy: NetworkOptions = NetworkOptions()
     """The network policies that apply to instances."""
     model_cache: ModelCacheOptions = ModelCacheOptions()

@@ -29,8 +29,8 @@ ORDER = ["GET", "HEAD", "POST", "PATCH", "PUT", "DELETE"]
 def seeded_account(tmp_path):
     """An account with one resource of every kind. Its token has every scope except `run_process`.
 
-    Generated requests can contain any host name. The control plane therefore runs in a network namespace from which no
-    other host can be reached.
+    The tests send randomly generated requests, which can contain any host name. The control plane therefore runs in a
+    network namespace from which no other host can be reached.
     """
     with closing(NamespaceHost()) as host, host.entered(), IdentityProvider() as provider:
         provider.keys = [tokens.new_signing_key()]

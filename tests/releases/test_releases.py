@@ -24,8 +24,8 @@ RELEASE_DIRS = sorted(it.parent for it in RELEASES.glob("*/expected.json"))
 ANNOUNCED_BREAKS = {"0.1.0": ("GET /metrics: ",)}
 """For each release, the API operations that have deliberately changed incompatibly since then.
 
-The test ignores a reported change whose text starts with one of these strings. The changelog has an upgrade step for
-each of them.
+A test compares that release's OpenAPI documents with the current ones, and lists the breaking changes. It ignores a
+change whose description starts with one of these strings. The changelog has an upgrade step for each of them.
 """
 each_release = pytest.mark.parametrize("home", RELEASE_DIRS, ids=lambda home: home.name)
 
@@ -65,9 +65,9 @@ def without_schema_names(document):
 
 
 def breaking_changes(then, now):
-    """Return a line of text for each change from the OpenAPI document `then` to `now` that breaks a client.
+    """Compare two OpenAPI documents, and return a line of text for each change that would break a client.
 
-    The routes under `/internal/` are not compared.
+    `then` is the older document, and `now` is the newer one. The routes under `/internal/` are not compared.
     """
     with tempfile.TemporaryDirectory() as directory:
         files = Path(directory, "then.json"), Path(directory, "now.json")

@@ -1,4 +1,4 @@
-"""Checks of model and resource downloads that the tests of every runtime share."""
+"""Shared test code that checks how models and resources are downloaded. Every runtime's tests use it."""
 
 import json
 import shlex
@@ -35,10 +35,11 @@ def private_bucket_artifacts(plane, origin):
 
 
 def check_container_artifacts(rig, origin, fields, placement, task_image):
-    """Check that two instances and a task share one download of their models and resources.
+    """Check that a function's two instances and a task share one download of the same models and resources.
 
-    Also check that a model is mounted read-only. `fields` is the result of `private_bucket_artifacts` for the fake
-    server `origin`. `task_image` is a container image that runs Python.
+    Also check that a model is mounted read-only. `origin` is the fake server that has the files. `fields` holds the
+    definition fields that list those files, as `private_bucket_artifacts` returns them. `task_image` is a container
+    image that runs Python.
     """
     function = rig.function(**fields).deploy(**placement)
 

@@ -7,9 +7,10 @@ from tests.support.plane import bearer, ok
 
 
 def worker_credentials(plane, identity, function):
-    """Return a `WorkerAddress` and a NATS token for a worker of the function's first instance.
+    """Return a `WorkerAddress` and a NATS token with which a test can act as a worker of `function`.
 
-    The address identifies the worker in bus subjects. `identity` holds the id and key of the instance's cluster.
+    The worker belongs to the function's first instance, and the address identifies it in bus subjects. `identity` holds
+    the id and key of that instance's cluster.
     """
     instance = function.instances()[0]["instanceId"]
     path = f"/v1/agent/clusters/{identity.cluster_id}/instances/{instance}/assertions/bus"

@@ -21,7 +21,7 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture
 def admin(plane, home, monkeypatch):
-    """Point the command at the test's control plane, with an admin token."""
+    """Set environment variables so that the `fnplane` command uses the test's control plane, as an admin."""
     monkeypatch.setenv("FNPLANE_SERVER", plane.url)
     monkeypatch.setenv("FNPLANE_TOKEN", plane.token)
     return plane

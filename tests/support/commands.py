@@ -52,8 +52,9 @@ def forking_server_commands():
 def _start(command, variables, directory, stdout, stderr):
     """Start a command, and return its process.
 
-    A fork server starts it if it is one of `_SERVER_COMMANDS` and the server accepts its environment. Otherwise it is
-    an ordinary subprocess.
+    To save start-up time, an `fnplane` command in `_SERVER_COMMANDS` is forked from a process that has already imported
+    the services. That process must have compatible environment variables. In all other cases the command is an ordinary
+    subprocess.
     """
     program, arguments = command[: len(FNPLANE)], command[len(FNPLANE) :]
     if program == FNPLANE and arguments and arguments[0] in _SERVER_COMMANDS:

@@ -28,9 +28,10 @@ def list_functions(plane, credential):
 
 
 def short_lived_key(plane, scope, seconds):
-    """Create an API key that expires after `seconds`, and return its JSON with an added `headers` entry.
+    """Create an API key that expires after `seconds`, and return its JSON, or None if it has already expired.
 
-    Those headers name the key's issuer and owner. Return None if the key expired before the request finished.
+    The JSON gets an extra entry, `headers`. It holds the `Key-Issuer-Id` and `Key-Owner-Id` headers for later requests
+    that manage the key.
     """
     expiry, headers = datetime.now(UTC) + timedelta(seconds=seconds), owner_headers()
     body = NEW_KEY | {"expires_at": expiry.isoformat(), "authorizations": policy(scope)}

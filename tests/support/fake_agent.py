@@ -93,7 +93,8 @@ class FakeCluster:
     def read(self, assignment, purpose, path, token=None):
         """Read `path` from the secret store as an instance would, and return the response.
 
-        This first requests the signed token (assertion) that gives the instance access for `purpose`.
+        This first requests an assertion (a signed token) for the instance. `purpose` names the kind of access to
+        request.
         """
         grant = ok(self.ask("POST", f"/instances/{assignment['instanceId']}/assertions/{purpose}", token))
         return self.plane.anonymous.get(

@@ -22,7 +22,8 @@ def pool(running=0, *, starting=0, blocked=0, minimum=0, maximum=100, concurrenc
 def observed_demand(*spans):
     """Build a `LoadHistory` with one reading a second, and return it with the time at which it ends.
 
-    Each span is a pair of a duration in seconds and the number of concurrent calls during that time.
+    Each argument describes the next period of the history, as a pair: its duration in seconds, and the number of
+    concurrent calls during it.
     """
     demand, now = LoadHistory(0, 60), 0
     for seconds, calls in spans:
@@ -34,7 +35,7 @@ def observed_demand(*spans):
 
 
 def counts_after(fleet, changes):
-    """Return the wanted instance count of each workload once the changes are applied."""
+    """Return the wanted size of each group of instances in `fleet`, after the autoscaler's `changes`."""
     changed = {change.workload.id: change.wanted for change in changes}
     return [changed.get(each.id, each.wanted) for each in fleet]
 

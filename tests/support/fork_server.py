@@ -90,7 +90,10 @@ class ForkedProcess:
 
 
 class ForkServer:
-    """A fork server, which starts on first use. `environment` is the one in which it imports the services."""
+    """A process that imports fnplane's services once, and then forks to start `fnplane` commands quickly.
+
+    The process starts on first use, with the environment variables in `environment`.
+    """
 
     def __init__(self, environment):
         self._environment = environment
@@ -98,10 +101,11 @@ class ForkServer:
         self._requests = self._process = None
 
     def can_start(self, environment):
-        """Return whether a forked command would behave like a new process with this environment.
+        """Return whether a command that needs `environment` can be started by forking this server's process.
 
-        Python and the dynamic linker read some variables only at start-up, such as LD_PRELOAD. The environment may
-        therefore differ from the server's only in variables that fnplane reads later.
+        Python and the dynamic linker read some variables, such as LD_PRELOAD, only at start-up, so a fork would ignore
+        new values for them. `environment` may therefore differ from the fork server's own environment only in variables
+        that fnplane reads after start-up.
         """
         changed = {name for name, _ in environment.items() ^ self._environment.items()}
         return all(name.startswith(_READ_AFTER_IMPORT) for name in changed)
@@ -135,10 +139,11 @@ class ForkServer:
 
 
 def _serve(requests):
-    """Fork a process for each request to start a command, and exit when the tests close the socket `requests`.
+    """Run the fork server's loop, which forks a process for each command that a test asks to start.
 
-    In the fork server itself, this function never returns. It returns only in each process that is to run a command,
-    and gives that process the request and its file descriptors.
+    The requests arrive on the socket `requests`, and the server exits when the tests close that socket. This function
+    returns only in a forked process that is to run a command. It returns that command's request, and the file
+    descriptors that were sent with the request.
     """
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the waiters.
     while True:

@@ -18,7 +18,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def grpc_url(daemon):
-    """Return the URL of the gRPC and WebSocket port that a daemon announces in its output."""
+    """Return the URL of a running fnplane process's gRPC and WebSocket port, read from its output."""
     port = daemon.until_output_matches(r"gRPC and WebSocket are at \S+:(\d+)")[1]
     return httpx.URL(f"http://127.0.0.1:{port}")
 

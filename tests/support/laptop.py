@@ -37,7 +37,7 @@ def is_ours(frame):
 
 
 def installed_on(platform):
-    """Return the names of the distributions that installing fnplane brings on a platform."""
+    """Return the names of the Python packages that fnplane depends on for `platform`, such as `win32`."""
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     markers = {"sys_platform": platform, "platform_system": {"win32": "Windows", "darwin": "Darwin"}[platform]}
     names, pending = set(), list(project["dependencies"])

@@ -53,10 +53,10 @@ def openai_error(response, status, reason):
 
 
 def last_request(function):
-    """Return the model server's journal entry for the last request that it received.
+    """Return the last request that the fake model server received, as the dictionary that the server logged.
 
-    Two keys are added. `by_name` holds the headers as a dictionary. `body` holds the parsed request body, or False if
-    that is not a JSON object or is longer than the 10,000 bytes that the journal keeps.
+    This helper adds two keys. `by_name` holds the headers as a dictionary. `body` holds the parsed request body. It is
+    False if the body is not a JSON object, or is longer than the 10,000 bytes that the server logs.
     """
     request = function.journal("began")[-1]
     is_complete_json = request["raw"].startswith("{") and len(request["raw"]) == request["size"]

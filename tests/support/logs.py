@@ -37,9 +37,10 @@ def log_lines(entries):
 
 
 def check_prints_and_progress_bar(plane, task, release):
-    """Check that a task's log keeps a plain print, and collapses a progress bar into a few lines.
+    """Check that a task's log keeps an ordinary printed line, and reduces a progress bar to a few lines.
 
-    The task must run `PROGRESS_BAR_PROGRAM`. `release(task)` must create the file that the program waits for.
+    The task must run `PROGRESS_BAR_PROGRAM`. That program pauses until a file named `go` exists, and the callback
+    `release(task)` must create that file.
     """
     until(lambda: log_lines(read_logs(plane, task))[-1:] == ["50% done"])
     release(task)

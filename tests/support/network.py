@@ -39,8 +39,9 @@ class NamespaceHost:
 
     @contextmanager
     def entered(self):
-        """Enter the namespace, so that the sockets and processes that this thread creates in the block are on this
-        host.
+        """Enter this simulated host's network namespace for the duration of a `with` block.
+
+        The sockets and processes that the calling thread creates in the block belong to the simulated host.
         """
         with self._restoring_namespace():
             _check(_libc.setns(self._namespace, _CLONE_NEWNET))
@@ -61,7 +62,7 @@ class NamespaceHost:
 
     @property
     def path(self):
-        """The path of the namespace's file, to pass to `ip` or `nsenter`."""
+        """The file path of this simulated host's network namespace, to pass to `ip` or `nsenter`."""
         return f"/proc/{os.getpid()}/fd/{self._namespace}"
 
     def close(self):

@@ -107,7 +107,7 @@ class Plane:
         self.threads.shutdown(cancel_futures=True)
 
     def clear(self):
-        """Delete the functions and tasks that were created on this client with `register()`, `probe()` or `Task`.
+        """Delete the functions and tasks created through this object with `register()`, `probe()` or `Task`.
 
         Also delete every function and task of the accounts that were created with `Team`. Anything else that a test
         created with a direct HTTP request remains.

@@ -21,10 +21,10 @@ def accepted(response):
 
 
 def until_accepted(send):
-    """Repeat a function call until it gets status 202 (accepted, poll for the result), and return that response.
+    """Repeat a function call until it gets status 202 (poll for the result), and return that response.
 
-    `send` makes the call. Only a 504 is retried, and any other status fails the test. A call that asks for an immediate
-    202 gets a 504 unless it reaches an instance within 2 s, which a busy machine may not manage.
+    `send` makes the call, which asks not to wait for its result. Such a call gets a 504 if it does not reach an
+    instance within 2 s, as can happen on a busy machine. So a 504 is retried. Any other status fails the test.
     """
     return accepted(until(lambda: (response := send()).status_code != 504 and response))
 
@@ -40,8 +40,8 @@ def start_pending_call(function, **options):
 def start_pending_upload(function, body):
     """Start a call with a large body, and return its 202 response.
 
-    The first attempt asks not to wait for the result. It gets a 504 if the upload takes more than 2 s, so each retry
-    asks to wait 4 s longer than the attempt before it.
+    The first attempt asks not to wait for the result. Such a call gets a 504 if its upload takes more than 2 s. The
+    call is then retried, and each retry asks to wait 4 s longer, which gives the upload more time.
     """
     seconds = itertools.count(0, 4)
     return until_accepted(lambda: function.pexec(next(seconds), content=body))
@@ -50,9 +50,9 @@ def start_pending_upload(function, body):
 def start_long_pending_call(function, seconds=3600, headers=None):
     """Start a call that keeps running for a long time without being polled, and return its 202 response.
 
-    The platform cancels a call that nobody polls, but not within the time for which the call asked to wait for its
-    result. This call therefore asks to wait `seconds`. The helper then makes the function report progress, which ends
-    that wait at once with status 202.
+    A request says how long it will wait for a result before getting a 202. fnplane does not cancel an unpolled call
+    during that time, so this helper asks for a long wait of `seconds`. To get the 202 at once anyway, it then makes the
+    function report progress.
     """
     before = len(function.journal("output"))
     headers = {"x-probe": '{"do": "report"}'} | (headers or {})
@@ -63,9 +63,10 @@ def start_long_pending_call(function, seconds=3600, headers=None):
 
 
 def report_progress(function):
-    """Make the test function's latest `report` call report progress, by writing the call's progress file.
+    """Write a progress file for the latest call to the test function's `report` action.
 
-    If a request is waiting for that call's result, it then gets status 202. Otherwise the next poll does.
+    The worker reports that progress with status 202: to the request that is waiting for the call's result or, if there
+    is none, to the next poll.
     """
     (output_dir(function) / "progress").write_text('{"progress": 1}')
 

@@ -32,9 +32,9 @@ class LossyBus(MemoryBus):
         return self.loses(subject, frame) or super().publish(subject, data, reply)
 
     def lose_one(self, kind, **fields):
-        """Drop the next frame that has this type and these field values.
+        """Drop the next message between a dispatcher and a worker that has this type and these field values.
 
-        This replaces the `loses` callback, so it cancels any earlier rule for dropping frames.
+        This replaces the `loses` callback, so it cancels any earlier rule for dropping messages.
         """
 
         def loses(_, frame):

@@ -1,4 +1,4 @@
-"""Helpers that put load on a function and read the autoscaler's decisions from its events."""
+"""Helpers that put load on a function, and read the autoscaler's decisions from the function's events."""
 
 import re
 
@@ -21,17 +21,19 @@ def hold_calls(function, calls, gate="go"):
 
 
 def holding_pids(function, gate="go"):
-    """Return the process ids of the instances that received one of the calls that `hold_calls` started.
+    """Return the process ids of the instances that received calls from `hold_calls`.
 
-    Those calls wait until a file named `gate` exists. Only the calls that wait for this `gate` count.
+    Each such call keeps running until a certain file exists, and `gate` is that file's name. Calls that wait for a
+    different file are ignored.
     """
     return {entry["pid"] for entry in function.journal("began") if entry["tag"] == gate}
 
 
 def release_calls(function, calls, gate="go", limit=1):
-    """Create the file `gate`, for which the `calls` are waiting, and assert that all of them succeed.
+    """Let the blocked `calls` to a test function finish, and assert that all of them succeed.
 
-    Also assert that no instance ever ran more than `limit` calls at once.
+    The calls are waiting for a file named `gate` to exist, so this creates that file. It also asserts that no instance
+    ever ran more than `limit` calls at once.
     """
     function.touch(gate)
     assert [call.result().status_code for call in calls] == [200] * len(calls)

@@ -1,6 +1,6 @@
 """Helpers for tests that run the control plane and an agent on two simulated hosts.
 
-They are an `fnplane up` that serves TLS, and the IP addresses of the two hosts.
+This module defines the two hosts' IP addresses, and a class that runs `fnplane up` with TLS.
 """
 
 import os

@@ -32,7 +32,7 @@ class ApiRoute:
     def is_admin_route(self):
         """Whether this is a route through which an admin acts for an account, whose id is in the URL path.
 
-        Routes with `/clients/` in their path are not counted.
+        It is always false for a route with `/clients/` in its path.
         """
         return "{ncaId}/" in self.template and "/clients/" not in self.template
 

@@ -52,7 +52,8 @@ SURVIVES_SIGTERM = {"containerEnvironment": [{"key": "STAYS", "value": "1"}], "t
 def python_arguments(program):
     """Return the arguments that make Python run the source code `program` as a task.
 
-    The program can call the helper functions `write`, `report`, `wait` and `mark`, whose definitions are put before it.
+    Definitions of the helper functions `write`, `report`, `wait` and `mark` are prepended, so that the program can call
+    them.
     """
     return ["-S", "-c", _PRELUDE + program]
 
@@ -123,7 +124,7 @@ class Task:
         (self.directory / name).touch()
 
     def marks(self, name):
-        """Return how many times the task's program has called `mark(name)`."""
+        """Return how many times the task's script has called `mark(name)`, a test helper that counts in a file."""
         return len(path.read_text()) if (path := self.directory / name).exists() else 0
 
 

@@ -172,9 +172,9 @@ class Client:
 
 
 def client_for_context(name: str | None, context: Context) -> Client:
-    """Return a client that uses exactly the server and credential in `context`.
+    """Return a client that uses exactly the server and credential in `context`, a saved login.
 
-    The `FNPLANE_` environment variables, which normally override a context, are ignored.
+    The `FNPLANE_` environment variables, which normally override a saved login, are ignored.
     """
     client = Client.__new__(Client)
     client._connect(name, context)

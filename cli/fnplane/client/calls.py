@@ -96,8 +96,10 @@ class CallMethods(FunctionMethods):
         """Send a call, and yield the final response and the call's request id. The response's body is unread.
 
         After a 202 (still running) response, this method polls for the result. If the control plane redirects to the
-        download of a large result, this method follows the redirect. But if `options` has a `path` on the function's
-        server, the first response is the final one, even if it is a 202 or a redirect.
+        download of a large result, this method follows the redirect.
+
+        The `path` option sends the call to a given URL path of the function. With that option, this method neither
+        polls nor follows a redirect.
         """
         seconds = options.get("timeout", _DEFAULT_TIMEOUT_SECONDS)
         deadline, timeout = time.monotonic() + seconds, httpx.Timeout(seconds + 10, connect=CONNECT_TIMEOUT_SECONDS)
@@ -130,7 +132,10 @@ class CallMethods(FunctionMethods):
             request = {"headers": extra_headers | _poll_header(deadline)}
 
     async def _resolve_target(self, function: CallTarget) -> tuple[str, str | None]:
-        """Return the function id to call, and the version id if the target is a version."""
+        """Return the function id and version id to call, given a `Version`, a `Function`, or a name or id.
+
+        The version id is None unless a `Version` is given.
+        """
         if isinstance(function, Version):
             return function.function_id, function.id
         if isinstance(function, Function):

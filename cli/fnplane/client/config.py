@@ -84,13 +84,12 @@ def _env_flag(name: str) -> bool:
 
 
 def _context_for_server(server: str, plane: str | None, data_dir: str | Path | None) -> tuple[str | None, Context]:
-    """Return `(name, context)` for a server URL, where a context is an address with its credential.
+    """Find the context (a control plane's address and credential) for a server URL. Return `(name, context)`.
 
-    This looks for the server among the saved contexts, and then among the `fnplane up` processes on this machine. If it
-    is in neither, the name is None and the context has no credential.
+    The contexts that `fnplane login` saved are searched first, or only the one named `plane` if that is given. The
+    `fnplane up` processes on this machine are searched next, or only the one that uses `data_dir` if that is given.
 
-    `plane` limits the first search to the context with that name. `data_dir` limits the second search to the process
-    that uses that directory.
+    If nothing matches, the name is None and the context has no credential.
     """
     saved = contexts.load()
     for name in [plane] if plane else [saved.current, *saved.contexts]:

@@ -51,7 +51,10 @@ class SavedContexts(Struct):
     contexts: dict[str, Context] = {}
 
     def require(self, name: str) -> Context:
-        """Return the saved context with this name, or raise `NotFound`. The context `local` is never saved."""
+        """Return the saved context (an address and a credential) with this name, or raise `NotFound`.
+
+        The built-in context `local` is never saved, so this method does not find it.
+        """
         if name not in self.contexts:
             known = ", ".join([LOCAL, *self.contexts])
             raise NotFound(f"No context is named {name!r}. There are: {known}. `fnplane login` adds one.")

@@ -22,7 +22,7 @@ class NestedModel(Struct, frozen=True, kw_only=True, rename="camel"):
 
 
 class ResponseModel(NestedModel, frozen=True, kw_only=True):
-    """The base class of response objects that also keep their original JSON."""
+    """The base class of API response objects that keep their original JSON as well as their parsed fields."""
 
     raw: dict[str, Any] = {}
     """The complete JSON object that the control plane sent."""
@@ -65,7 +65,8 @@ class Version(ResponseModel, frozen=True, kw_only=True):
     secrets: list[str] = []
     """The names of the version's secrets.
 
-    Only the client's `describe` and `register` methods fill in this field. Only `describe` fills in `instances`.
+    The list is empty unless this object came from the client's `describe` or `register` method. Similarly, the
+    `instances` field is empty unless the object came from `describe`.
     """
 
 
@@ -157,7 +158,10 @@ class Traffic(ResponseModel, frozen=True, kw_only=True):
     weights: dict[str, int] = {}
     """The percentage of calls for each version id. If it is empty, every deployed version receives calls."""
     previous: dict[str, int] | None = None
-    """The percentage of calls for each version id before the last change, or None if there is no such split."""
+    """The traffic split that a rollback would restore, as the percentage of calls for each version id.
+
+    It is None if there is nothing to roll back to.
+    """
 
 
 class Stats(ResponseModel, frozen=True, kw_only=True):
@@ -171,7 +175,7 @@ class Stats(ResponseModel, frozen=True, kw_only=True):
 
 
 class Usage(ResponseModel, frozen=True, kw_only=True):
-    """The requests, GPU time and tokens that a version or a task has used."""
+    """The requests, GPU time and LLM tokens that a function version or a task has used."""
 
     function_id: str | None = None
     version_id: str | None = field(name="functionVersionId", default=None)
@@ -212,10 +216,10 @@ class Result(ResponseModel, frozen=True, kw_only=True):
     metadata: dict[str, Any] = {}
     download_url: str | None = None
     part: int = 1
-    """Which part of one output this result holds, starting at 1.
+    """This result's part number, which is 1 unless a task's output was split over several results.
 
-    A task's result can carry output files, which are downloaded as one zip file. If the files do not all fit in one zip
-    file, the rest go into further results with the same name, whose parts are numbered from 2.
+    A result's files are downloaded as one zip file. Files that do not fit in it go into further results with the same
+    name, which are parts 2, 3 and so on.
     """
 
 
@@ -244,10 +248,10 @@ class Cluster(ResponseModel, frozen=True, kw_only=True):
     runtimes: list[str] = []
     open_to: list[str] = field(name="authorizedNCAIds", default_factory=list)
     pending: list[str] = field(name="pendingNCAIds", default_factory=list)
-    """The accounts to which this cluster is offered (see `open_to`), but which cannot use it at present.
+    """The accounts that the cluster's owner has offered the cluster to, but that cannot use it at present.
 
-    Each of them either has not accepted the offer, or has withdrawn. The list is empty for every account except the
-    cluster's owner.
+    Each of them either has not accepted the offer, or has withdrawn its consent. Only the owner sees this list. Other
+    callers get an empty one.
     """
     gpu_usage: dict[str, dict[str, int]] = {}
 

@@ -53,7 +53,7 @@ class _TokenResponse(Struct):
 
 
 class _ProviderError(Unauthenticated):
-    """An OAuth error response from the provider. `code` is its `error` field, such as `slow_down`."""
+    """An OAuth error response from an identity provider. `code` is its `error` field, such as `slow_down`."""
 
     def __init__(self, error: OAuthError) -> None:
         super().__init__(f"The provider says: {str(error.description or error.error).rstrip('.')}.")
@@ -97,7 +97,7 @@ def log_in(
 
 
 def refresh_context(name: str, context: Context) -> Context:
-    """Refresh the token of the saved login `name`, save the new token, and return `context` with it.
+    """Refresh and save the token of the saved login `name`. Return a copy of `context` that has the new token.
 
     If another process has already refreshed the token, use the one that it saved.
     """
@@ -134,7 +134,10 @@ def _discover_endpoints(context: Context, issuer: str) -> list[str]:
 
 
 def _with_tokens(context: Context, renewal: TokenRenewal, granted: Mapping[str, object]) -> Context:
-    """Return a copy of `context` that holds the identity provider's new token, and its refresh token if any."""
+    """Return a copy of a saved login (`context`), updated with the identity provider's new token.
+
+    The copy also holds a refresh token, if there is one.
+    """
     tokens = msgspec.convert(granted, _TokenResponse, strict=False)
     if not (token := tokens.id_token if renewal.use_id_token else tokens.access_token):
         raise Unauthenticated("The provider gave no ID token. Its scopes must include openid.")

@@ -15,7 +15,10 @@ _PAGE_SIZE = 1000
 
 
 class TaskMethods:
-    """The methods that manage tasks, and the logs, events and secrets of both tasks and versions."""
+    """The client's methods for tasks.
+
+    The methods for logs, events and secrets also work on function versions.
+    """
 
     _session: ApiSession
 
@@ -47,7 +50,10 @@ class TaskMethods:
         return [Result.of(item) for item in await self._list_all(f"{self._tasks_path(task)}/results", "results")]
 
     async def download(self, result: Result) -> AsyncGenerator[bytes]:
-        """Yield the bytes of a zip file that holds a result's files. Raises `NotFound` if it has no files."""
+        """Download one of a task's outputs (a result), and yield the bytes of a zip archive of its files.
+
+        Raises `NotFound` if the result has no files.
+        """
         if not result.download_url:
             raise NotFound(f"The result {result.name} has no files.")
         path = f"{self._tasks_path()}/{path_segment(result.task_id)}/results/{path_segment(result.id)}/content"

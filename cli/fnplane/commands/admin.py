@@ -71,10 +71,10 @@ def restore(
     ca_file: CaFile = None,
     allow_plaintext: AllowPlaintext = None,
 ) -> None:
-    """Restore a backup into an empty store and vault.
+    """Restore a backup, including stored files, into an empty store and vault.
 
-    The store and vault need not be the original kinds. Stored files are restored too. If the restore is interrupted,
-    run it again. The passphrase is read from FNPLANE_PASSPHRASE or a prompt.
+    A SQLite backup can be restored into Cassandra, for example. If the restore is interrupted, run it again. The
+    backup's passphrase is read from FNPLANE_PASSPHRASE or a prompt.
     """
     from fnplane.admin.backup.restore import restore
 

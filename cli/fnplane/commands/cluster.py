@@ -199,7 +199,7 @@ def register(
 ) -> None:
     """Register a host or, with --context, a Kubernetes cluster. Prints its agent's start command.
 
-    For a control plane on another machine, log in as an admin, or set FNPLANE_TOKEN or FNPLANE_BOOTSTRAP_SECRET.
+    A remote control plane needs admin credentials: log in, or set FNPLANE_TOKEN or FNPLANE_BOOTSTRAP_SECRET.
     """
     from fnplane.admin.cluster.register import register
 
@@ -210,8 +210,8 @@ def register(
 def _context_settings(options: dict[str, Any]) -> dict[str, Any]:
     """Return the server, token and other connection settings of the user's current login.
 
-    If the current context is the local `fnplane up`, return only its data directory. Return an empty dict if an option
-    or an environment variable already gives a server, a data directory or a secrets directory.
+    If that login is to the local `fnplane up`, return only its data directory. Return an empty dict if an option or an
+    environment variable already gives a server, a data directory or a secrets directory.
     """
     from fnplane.client import config, contexts
     from fnplane.client.blocking import client_for_context

@@ -56,7 +56,10 @@ def _declare_shared_options(
     ca_file: CaFile = None,
     allow_plaintext: AllowPlaintext = None,
 ) -> None:
-    """Declare the shared options as parameters, for Typer to parse. This function is never called."""
+    """Declare the options, such as `--server`, that all the commands which call the API have in common.
+
+    This function is never called. Typer only reads its parameters.
+    """
 
 
 @cache

@@ -20,7 +20,7 @@ ContextName = Annotated[
 
 
 def print_current_context(name: str) -> None:
-    """Print the context that is now in use, and warn if an environment variable overrides it."""
+    """Print which context (saved login) is now in use, and warn if an environment variable overrides it."""
     output.print_line(f"The context {name} is now in use.")
     for variable in filter(os.getenv, ("FNPLANE_SERVER", "FNPLANE_PLANE", "FNPLANE_DATA_DIR")):
         output.print_note(f"But while {variable} is set, it overrides the context.")
@@ -50,7 +50,7 @@ def list_contexts(json: Annotated[bool, flag("--json", "Print JSON, for scripts.
 
 @app.command(cls=ErrorReportingCommand)
 def use(name: ContextName) -> None:
-    """Make a context the current one."""
+    """Select the current context (control plane)."""
     from fnplane.client import contexts
 
     with contexts.edit() as saved:

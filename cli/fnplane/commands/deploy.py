@@ -113,7 +113,7 @@ def rollback(
 
 
 def _check_options(keep_warm: timedelta | None, exclusive_options: dict[str, object]) -> None:
-    """Reject a `--keep-warm` outside 1s to 364d, and reject more than one of `exclusive_options` being set."""
+    """Raise a usage error if `--keep-warm` is not from 1s to 364d, or if several `exclusive_options` are set."""
     if keep_warm is not None and not timedelta(0) < keep_warm <= timedelta(days=364):
         raise typer.BadParameter("--keep-warm must be from 1s to 364d.")
     if len(chosen := [name for name, value in exclusive_options.items() if value]) > 1:

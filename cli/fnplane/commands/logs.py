@@ -68,7 +68,10 @@ def logs(
 
 
 def log_printer(context: typer.Context, bare: bool) -> Callable[["LogLine"], None]:
-    """Return a function that prints one log line in the format that the options select."""
+    """Return a function that prints one log line, as JSON if the user asked for it and otherwise as text.
+
+    As text, the line is prefixed with its time and origin unless `bare` is true.
+    """
 
     def show(line: "LogLine") -> None:
         if wants_json(context):

@@ -11,7 +11,10 @@ from fnplane.commands import output
 
 
 def require_linux(command: str) -> None:
-    """Exit with an error unless this machine runs Linux. The server's dependencies are installed only there."""
+    """Exit with an error unless this machine runs Linux.
+
+    The packages that commands such as `fnplane up` need are installed only on Linux.
+    """
     if sys.platform != "linux":
         output.fail(
             f"`fnplane {command}` needs Linux. Run it on a Linux machine, or in WSL or a virtual machine. "

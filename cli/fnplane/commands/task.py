@@ -243,13 +243,13 @@ def download(
 
 
 def _result_parts(first: "Result", results: list["Result"]) -> list["Result"]:
-    """Return all parts of a task's output, given the first part, `first`, and all the task's results.
+    """Return the results that together hold one set of a task's output files, starting from `first`.
 
-    Each result holds one zip file of output files. Output that does not fit in one zip file continues in later results
-    with the same name, and each of these results is one part.
+    A result is a record that the task reported, with one zip file. Files that do not fit in one zip file continue in
+    later results with the same name. Those are looked up in `results`, the list of all the task's results.
 
-    Files that are not yet uploaded when the task exits are stored in results named `the-rest`. All results with that
-    name count as parts of one output.
+    Files that are not yet uploaded when the task exits are stored in results named `the-rest`. If `first` has that
+    name, all results with that name are returned.
     """
     # Each pod of a chart uploads its own leftover files, and a later upload holds only what changed.
     if _result_name(first) == _REMAINDER_RESULT:

@@ -57,7 +57,7 @@ def usage(
     ] = GroupBy.FUNCTION,
     as_csv: Annotated[bool, flag("--csv", "Print CSV, for a spreadsheet.")] = False,
 ) -> None:
-    """Show the account's requests, GPU time and tokens."""
+    """Show account usage: requests, GPU time, LLM tokens."""
     client = connect(context)
     function_id = client.function(name).id if name else None
     records = [

@@ -33,9 +33,9 @@ class CodeSnapshot:
     copy: Path
     files: tuple[Path, ...]
     links: tuple[Path, ...]
-    """The files and directories that the copy links to, instead of duplicating them.
+    """The files and directories that are symlinked instead of copied when a function's code is deployed.
 
-    The paths here and in `files` are relative to the source directory.
+    The paths here and in `files` are relative to the function's source directory.
     """
 
     @classmethod

@@ -17,10 +17,10 @@ Model = TypeVar("Model", bound=BaseModel)
 
 _YAML_TAG_PREFIX = "tag:yaml.org,2002:"
 _TYPED_PATH = ("values",)
-"""The one field in a user's YAML file under which numbers and booleans keep their YAML types.
+"""The path of the field that holds a Helm chart's values in a user's YAML file.
 
-Everywhere else they are first read as text, so that `1.10` does not become 1.1. This field holds a Helm chart's values,
-which must be read as Helm would read them.
+Under this field, numbers and booleans keep their YAML types, as they would in Helm. Everywhere else in the file they
+are first read as text, so that `1.10` does not become 1.1.
 """
 _ERROR_MESSAGES = {
     "missing": "is required",
@@ -35,7 +35,7 @@ _ERROR_MESSAGES = {
 
 
 class ConfigError(Exception):
-    """An error in one field of a user's file."""
+    """An error in one field of a user's configuration file, such as `fnplane.yaml`."""
 
     def __init__(self, field_path: FieldPath, message: str) -> None:
         field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in field_path)

@@ -121,9 +121,9 @@ class FunctionDescription(ApiModel):
     The path is relative to this YAML file, and the default is the directory that holds this file.
     """
     ignore: Annotated[list[Text], OneOrMany] | None = None
-    """Glob patterns for files and folders in the code directory that are not code.
+    """Glob patterns for non-code files and folders in the code directory.
 
-    They are linked instead of copied, and changing them does not create a new version.
+    Deploying copies that directory, but only symlinks these. Changing them does not create a new version.
     """
     image: definitions.Image | None = None
     """The container image that each instance runs."""

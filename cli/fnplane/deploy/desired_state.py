@@ -44,8 +44,8 @@ class DesiredState:
     specs: Specs
     """The deployment specifications (instance types and counts) that the user's files ask for.
 
-    If the files give none, this is empty. The function then keeps its current specifications. If no version is serving,
-    it gets the default of 0 to 1 CPU instances.
+    If the files give none, this is empty. The deploy then reuses the specifications of the version that is serving, or
+    asks for 0 to 1 CPU instances if no version is serving.
     """
     secrets: SecretData = field(default_factory=dict, repr=False)
     code: CodeSnapshot | None = None
@@ -161,8 +161,8 @@ def _resolve_instance_type(
     If `instance_type` is None, look for the type that has `count` GPUs. Return both names in the clusters' spelling.
     Raise `ConfigError` unless exactly one instance type matches.
 
-    `available_types` is None if the user may not list the instance types. Nothing is checked then, and a missing
-    instance type is named from `gpu` and `count`.
+    `available_types` is None if the user may not list the instance types. Nothing is checked then. If `instance_type`
+    is None too, a name such as `NCP.GPU.H100_2x` is built from `gpu` and `count`.
     """
     if available_types is None:
         # Use the agents' naming scheme. The control plane rejects a type that no cluster offers.

@@ -13,7 +13,10 @@ from fnplane_contracts.secrets import SecretData
 
 
 def fingerprint(values: SecretData, salt: str | None = None) -> str | None:
-    """Return `salt:hash` for a set of secrets, or None if there are no secrets. The default salt is random."""
+    """Return a salted hash of a set of secrets, as `salt:hash`, or None if there are no secrets.
+
+    If `salt` is not given, a random one is generated.
+    """
     if not values:
         return None
     salt = salt or secrets.token_hex(16)
@@ -22,5 +25,8 @@ def fingerprint(values: SecretData, salt: str | None = None) -> str | None:
 
 
 def matches(values: SecretData, known: str | None) -> bool:
-    """Return whether the secrets hash to `known`, a `salt:hash` string that `fingerprint` returned earlier."""
+    """Return whether a function's secrets, `values`, have the salted hash `known`.
+
+    `known` is a `salt:hash` string that `fingerprint` returned earlier.
+    """
     return fingerprint(values, known and known.partition(":")[0]) == known

@@ -40,9 +40,10 @@ class RolloutGoal:
     specs: Specs
     stage: RolloutStage
     changes: list[str] = field(default_factory=list)
-    """The names of the fields in which a deploy differs from the version that is serving now.
+    """The names of the fields in which the version being deployed differs from the one that is serving now.
 
-    The list may also hold `code` and `secrets`. It is empty for a rollback, and if no version is serving.
+    The list also has `code` if the source code of a plain process differs, and `secrets` if the secrets differ. It is
+    empty for a rollback, and if no version is serving.
     """
 
 

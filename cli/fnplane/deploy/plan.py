@@ -50,10 +50,10 @@ class RolloutOptions:
 
 
 def plan_rollout(function: FunctionState, goal: RolloutGoal, options: RolloutOptions) -> list[Step]:
-    """Return the steps that take the function from its current state to the goal.
+    """Return the steps that take a function from its current state to `goal`, the version that should serve.
 
-    This function does not know whether GPUs are spare. With `options.replace`, it plans to free them in any case. So
-    callers first try a plan without that option.
+    With `options.replace`, the plan stops the old version's instances to free GPUs for the new version. The planner
+    cannot tell whether that is needed, so callers first try a plan without that option.
     """
     builder, target, shares = PlanBuilder(function), goal.version, function.shares
     old = predecessor(function, target)
@@ -132,10 +132,10 @@ def _prepare_target(builder: PlanBuilder, goal: RolloutGoal, old: VersionState |
 
 
 def _start_target(builder: PlanBuilder, goal: RolloutGoal, needed: int, preferred: int = 0) -> None:
-    """Plan the steps that deploy the version being rolled out, and wait for its instances to be healthy.
+    """Plan the steps that deploy a rollout's new version and wait for its instances to be healthy.
 
-    The plan waits for `preferred` healthy instances, up to the goal's maximum, or for `needed` if that is more. If the
-    clusters have no room for that many, it accepts fewer, but never fewer than `needed`.
+    The plan waits for `preferred` healthy instances, capped at the version's maximum instance count. If the clusters
+    have no room for that many, it accepts fewer. It always waits for at least `needed`.
     """
     preferred = max(needed, min(preferred, _total_maximum(goal.specs)))
     builder.ensure_deployed(goal.version, with_total_minimum(goal.specs, preferred))
@@ -148,8 +148,8 @@ def _start_alongside(
     """Plan to start the version that is being rolled out, while the version that it replaces keeps running.
 
     The plan starts as many instances as the old version has, so that they can take over its load. A rollback starts
-    only the minimum number of instances instead, so that it finishes sooner. In both cases the count stays within the
-    goal's minimum and maximum, and is at least 1.
+    only the minimum number of instances instead, so that it finishes sooner. In both cases the count is at least 1, and
+    stays within the minimum and maximum that `goal` sets for the version.
     """
     if function.stable is goal.version and not goal.version.stage:
         return
@@ -191,7 +191,8 @@ def _switch_traffic(
 ) -> None:
     """Plan to send all calls to the version `target`, and to take the versions in `others` out of service.
 
-    With `keep_warm`, those that can still take calls stay deployed for that long, but receive none.
+    `keep_warm` is an optional duration. If it is given, each version in `others` that can still take calls stays
+    deployed for that long, but receives no calls.
     """
     for other in others:
         builder.mark_leaving(other)
@@ -268,15 +269,18 @@ def _gpus_per_instance(specs: Specs) -> int:
 def plan_undo(
     before: FunctionState, now: FunctionState, target: VersionState, *, only_lacks_room: bool = False
 ) -> list[Step]:
-    """Return the steps that undo a failed deploy or rollback, given the function's states `before` and `now`.
+    """Return the steps that undo a failed deploy or rollback.
 
-    The versions that served before get back their calls and their instance counts. If the failed version was not one of
-    them, it is undeployed but not deleted. A canary that fails is undeployed too, unless `only_lacks_room` says that an
-    existing canary merely had no GPUs to grow. That canary returns to its previous size.
+    `before` is the function's state before the attempt, and `now` is its current state. The versions that served before
+    get back their calls and their instance counts. If the failed version was not one of them, it is undeployed but not
+    deleted.
 
-    `target` is the version that failed to roll out, in the state that it had before the attempt. A new version had only
-    a placeholder id at that time. The caller must replace that placeholder with the id that the version got when it was
-    registered.
+    A canary is a version on trial with a share of the calls. A failed canary is undeployed even if it served before.
+    The exception is an existing canary that only lacked the GPUs to grow, which `only_lacks_room` indicates. That
+    canary returns to its previous size.
+
+    `target` is the failed version, as it was before the attempt. If the version is new, the caller must first replace
+    the placeholder id in `target` with the id that the version got when it was registered.
     """
     builder, old, shares = PlanBuilder(now), predecessor(before, target), before.shares
     if only_lacks_room and old and target.id in shares:  # A canary that could not grow keeps its previous size.

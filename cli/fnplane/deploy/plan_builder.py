@@ -56,10 +56,11 @@ class PlanBuilder:
         self._annotations[version.id] = annotation
 
     def finish_rollout(self, version: VersionState) -> None:
-        """Plan a step that records that the version is no longer part of an unfinished deploy or rollback.
+        """Plan a step that marks a version as no longer part of an unfinished deploy or rollback.
 
-        The progress of a deploy or rollback is saved in an annotation on the version. The step clears two fields there:
-        `stage`, the version's role, and `fallback`, the version to return to on failure.
+        The progress of a deploy or rollback is saved in an annotation on the version, and the step clears two of its
+        fields. `stage` says whether the version is entering or leaving service. `fallback` names the version to return
+        to on failure.
         """
         self.set_annotation(version, self._annotations[version.id].without_rollout())
 

@@ -16,7 +16,7 @@ _ROUTINE_EVENTS = {"ScaledUp", "ScaledDown", "Terminating", "Stopped"}
 
 
 class ProgressReporter:
-    """Prints a rollout's steps and events, and keeps the status line up to date."""
+    """Prints a rollout's steps and events, and shows the current step's progress on a line that it redraws."""
 
     def __init__(self) -> None:
         self._console = make_console(stderr=True)
@@ -35,7 +35,7 @@ class ProgressReporter:
 
     @contextmanager
     def step(self, text: str) -> Iterator[None]:
-        """Print a step's description, and show the status line while the block runs."""
+        """Print the description of a rollout step, and show a live progress line below it during the `with` block."""
         self.print_line(f"  {text}")
         self._step_started_at = time.monotonic()
         self._status.update(" ")

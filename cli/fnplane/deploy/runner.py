@@ -43,15 +43,16 @@ class RolloutRunner:
         self._health_confirmed = False
 
     def run(self, before: FunctionState, options: RolloutOptions) -> None:
-        """Run the deploy or rollback.
+        """Run the steps of a deploy or rollback.
 
         If the version fails to start or the API rejects a step, try to restore the versions that served before. Then
-        raise `RolloutFailed`, or `Forbidden` if the credential was refused. Nothing is undone if the version is not
-        registered yet, or if the plan has no more waits for healthy instances. An outage or a `Conflict` is not undone
-        either. In those cases the original error is raised.
+        raise `RolloutFailed`, or `Forbidden` if the credential was refused.
 
-        `options.replace` allows stopping the old version's instances to free their GPUs. Even then, the first attempt
-        uses only spare GPUs. The old instances are stopped early only if that attempt finds no room.
+        In some cases nothing is undone, and the original error is raised: if the version is not registered yet, if no
+        remaining step waits for healthy instances, or if the error is an outage or a `Conflict`.
+
+        The first attempt uses only spare GPUs. If there are too few and `options.replace` is set, a second attempt
+        stops instances of the old version to free their GPUs.
         """
         try:
             try:

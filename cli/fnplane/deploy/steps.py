@@ -52,7 +52,7 @@ class UpdateSettings:
 
 @dataclass(frozen=True)
 class Deploy:
-    """Deploy a version, without waiting for its instances."""
+    """A rollout step that deploys a version, without waiting for its instances."""
 
     version: UUID
     specs: Specs

@@ -33,7 +33,7 @@ class NoCapacity(RolloutFailed):
 
 @dataclass(frozen=True)
 class Observation:
-    """The state of one version at one poll."""
+    """A snapshot of one function version's state, taken while a deploy or rollback waits for its instances."""
 
     status: FunctionStatus
     instances: list[client.Instance]
@@ -62,7 +62,7 @@ class RolloutWatcher:
         self._no_capacity_times: list[float] = []
 
     def skip_past_events(self, id: UUID) -> None:
-        """Mark the version's existing events as seen, so that they are neither printed nor counted as failures.
+        """Mark a version's past events as seen, so that a rollout does not print them or count them as failures.
 
         This does nothing if the watcher has already read that version's events.
         """
@@ -70,11 +70,14 @@ class RolloutWatcher:
             self._seen_events[id] = {repr(event) for event in self._client.api.events(self._client.versions[id])}
 
     def wait_healthy(self, id: UUID, needed: int, preferred: int) -> None:
-        """Wait until the version accepts calls, and has `preferred` or `needed` healthy instances, whichever is more.
+        """Wait until a version accepts calls and has enough healthy instances.
 
-        If the clusters have no room for that many, lower the deployment's minimum to the number that fit, and wait for
-        those. Raise `NoCapacity` if there is not even room for `needed`. Raise `RolloutFailed` if instances keep
-        failing, or if someone undeploys the version.
+        `needed` is the fewest instances that the rollout can continue with. If `preferred` is higher, wait for that
+        many instead. If the clusters have no room for them all, lower the deployment's minimum to the number that fit,
+        and wait for those.
+
+        Raise `NoCapacity` if there is not even room for `needed`. Raise `RolloutFailed` if instances keep failing, or
+        if someone undeploys the version.
         """
         wanted = max(needed, preferred)
         for observation in self._poll(id):
@@ -131,10 +134,10 @@ class RolloutWatcher:
             self._progress.set_status("its last deployment is still draining")
 
     def _lacks_capacity(self, observation: Observation) -> bool:
-        """Record one poll, and return whether the clusters have lacked room for so long that waiting should end.
+        """Return whether the clusters have had no room for so long that the rollout should stop waiting.
 
-        Time during which any of the function's instances are stopping does not count, because those instances will free
-        GPUs. The measurement then starts again from zero.
+        Call this after each poll of the deployment's status, with the result as `observation`. The timer is reset while
+        any of the function's instances are stopping, because those instances will free GPUs.
         """
         if not observation.capacity_error or self._is_freeing_gpus():
             self._no_capacity_times = []

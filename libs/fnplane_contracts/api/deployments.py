@@ -95,7 +95,7 @@ class GpuSpec(Hardware, GpuSpecFields):
     """A GPU specification of a deployment, with the hardware of its instance type."""
 
     gpu_specification_id: UUID
-    """The specification's id. `icms` runs each specification as one workload, which has this same id."""
+    """The GPU specification's id. `icms` uses the same id for the specification's group of instances."""
     image_registries: list[str] | None = None
     """The registries that host the Helm chart's images, as found when the chart was validated."""
 
@@ -117,13 +117,13 @@ class HealthInfo(ExtensibleModel):
     """Why the instances of one GPU specification are failing."""
 
     icms_request_id: UUID
-    """The id of the GPU specification."""
+    """The id of the failing GPU specification. The field's name comes from NVCF."""
     gpu: str
-    """The specification's GPU."""
+    """The GPU type that the failing GPU specification asks for."""
     backend: str
-    """The cluster group (a named set of clusters) that the specification asks for. Empty if any group will do."""
+    """The cluster group that the failing GPU specification asks for. Empty if any group will do."""
     instance_type: str
-    """The specification's instance type."""
+    """The instance type that the failing GPU specification asks for."""
     error: str
     """Why the specification's instances failed, or why no cluster can take them."""
 

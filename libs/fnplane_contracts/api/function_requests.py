@@ -75,7 +75,7 @@ class NewFunction(FunctionDefinition):
     model_config = ConfigDict(extra="ignore")
 
     health_uri: Uri | None = None
-    """The path of the default health check. It is ignored if `health` is given."""
+    """The URL path for health checks. It is ignored if `health` is given."""
     secrets: NamedSecrets | None = None
     """Secrets for the function to read from its secrets file, at most 32 KiB of JSON in all."""
     models: list[NewModel] | None = None  # type: ignore[assignment] # The model is frozen, so narrowing is safe.
@@ -155,7 +155,7 @@ class ModelUpdate(ApiModel):
     model_name: Name
     """The name of the model to change."""
     llm_config: LlmConfigUpdate
-    """The settings to change."""
+    """The changes to the model's LLM settings, such as its token rate limit."""
 
 
 class FunctionUpdate(ApiModel):

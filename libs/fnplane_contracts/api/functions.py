@@ -62,20 +62,20 @@ class FunctionHealth(ExtensibleModel):
     port: Port
     """The port to check."""
     timeout: Annotated[Duration, Field(gt=timedelta(0))]
-    """How long to wait for a response, as an ISO 8601 duration."""
+    """How long to wait for the response to a health check, as an ISO 8601 duration."""
     expected_status_code: Annotated[Integer, Field(ge=200, le=599)]
     """The HTTP status that a healthy instance responds with."""
 
 
 class FunctionResource(ArtifactEntry):
-    """A resource: files other than a model that are downloaded for an instance before it starts."""
+    """A set of files that is downloaded for an instance before it starts, and that is not a model."""
 
     name: Name
-    """The resource's name."""
+    """The name of this resource, which is a set of files to download before an instance starts."""
     version: Name
-    """The resource's version."""
+    """The version of the files to download."""
     uri: Uri
-    """Where to download the resource from."""
+    """Where to download this set of files from."""
 
 
 class LlmConfig(ExtensibleModel):
@@ -147,7 +147,7 @@ class FunctionDefinition(Program):
     models: list[FunctionModel] | None = None
     """The models to download for each instance, or the models that an LLM function serves."""
     resources: list[FunctionResource] | None = None
-    """The resources to download for each instance."""
+    """Files other than models to download for each instance."""
     tags: Tags | None = None
     """Free-form labels for the version."""
     rate_limit: RateLimit | None = None

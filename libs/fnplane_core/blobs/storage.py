@@ -91,7 +91,10 @@ class BlobStore:
         await _run_in_thread(remove_tree)
 
     def _publish(self, temp_path: str, name: str) -> None:
-        """Rename a finished temporary file to its blob name. On a local disk, also sync it and its directories."""
+        """Rename a finished temporary file to its blob name.
+
+        On a local disk, also fsync the file and its parent directories.
+        """
         if not isinstance(self._filesystem, LocalFileSystem):
             self._filesystem.mv(temp_path, self._path(name))
             return
@@ -130,14 +133,21 @@ class ExpiringBlobStore:
         return token
 
     async def size(self, token: str) -> int:
-        """Return a blob's size in bytes. Raise `NotFound` if the token is unknown or has expired."""
+        """Return the size in bytes of the blob that `token` identifies.
+
+        `token` is the secret string that `write` returned for the blob. Raise `NotFound` if there is no such blob, or
+        if it has expired.
+        """
         if not _has_expired(token, time.time()):
             with suppress(NotFound):
                 return await self._store.size(blob_name_of(token))
         raise NotFound("The link is wrong, or has expired.")
 
     def read(self, token: str) -> AsyncIterator[bytes]:
-        """Stream a blob's content. This does not check the token's expiry, so call `size` first."""
+        """Stream a blob's content. `token` is the secret string that `write` returned for the blob.
+
+        This method does not check whether the blob has expired. Call `size` first, which does.
+        """
         return self._store.read(blob_name_of(token))
 
     async def remove(self, token: str) -> None:
@@ -152,15 +162,20 @@ class ExpiringBlobStore:
 
 
 def blob_name_of(token: str) -> str:
-    """Return the name of the blob that a secret token gives access to.
+    """Return the name under which an expiring blob is stored, given the secret token for reading that blob.
 
-    The name is the token's expiry time followed by the token's hash, so it does not reveal the token.
+    Such a token consists of the blob's expiry time and random bits. The name is the expiry time followed by the token's
+    hash, so it does not reveal the token.
     """
     return f"{token.partition('-')[0]}-{hashlib.sha256(token.encode()).hexdigest()}"
 
 
 def _has_expired(name: str, now: float) -> bool:
-    """Return whether a token or blob name has expired. One without a valid expiry time counts as expired."""
+    """Return whether the expiry time at the start of `name` has passed.
+
+    `name` is a blob's file name, or the secret token that gives access to the blob. If it does not start with a valid
+    time, it counts as expired.
+    """
     expiry = name.partition("-")[0]
     return not (expiry.isascii() and expiry.isdigit() and len(expiry) < 20) or int(expiry) <= now
 

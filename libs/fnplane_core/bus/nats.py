@@ -4,8 +4,7 @@ This module reconnects by itself, with a new nats-py client for each connection.
 unsuitable: it resends old buffered messages, cannot await a fresh auth token, and gives up permanently after some
 refusals.
 
-Outgoing messages wait in the nats-py client's send buffer, called the outbox here, until the client's background task
-writes them to the socket.
+In this module, "outbox" means the nats-py client's buffer of messages that are not yet written to the socket.
 """
 
 import asyncio

@@ -1,7 +1,7 @@
 """The HTTP clients with which other services call the `api` service.
 
-The clients look up accounts, assets and deployed function versions. One of them also asks `api` not to delete the saved
-destinations to which a task sends its logs, metrics and traces.
+The clients look up accounts, assets and deployed function versions. One client also prevents the deletion of a
+telemetry (a saved destination for logs, metrics or traces) while a task uses it.
 """
 
 from uuid import UUID

@@ -1,4 +1,7 @@
-"""The base of the service clients. It adds a deadline and a credential, and turns error responses into exceptions."""
+"""The base class of the HTTP clients that call fnplane's services.
+
+It adds a deadline and a credential to each request, and turns error responses into exceptions.
+"""
 
 import asyncio
 from collections.abc import Iterator
@@ -69,8 +72,9 @@ class ServiceClient:
     async def _send(self, method: str, path: str, body: BaseModel | None = None, **options: Any) -> httpx.Response:
         """Send a request and return its successful response, or raise the matching `DomainError`.
 
-        After a 401, the request is sent once more if the credential gives a new token and the body is not passed as
-        `content`. The option `deadline` limits each of these attempts, in seconds. Other options go to httpx.
+        After a 401, the request is retried once if this client can get a new token. A request with the `content` option
+        is not retried, because its body may be a stream. The option `deadline` limits each attempt, in seconds. Other
+        options go to httpx.
         """
         headers, deadline = dict(options.pop("headers", {})), options.pop("deadline", _DEADLINE_SECONDS)
         propagate.inject(headers)

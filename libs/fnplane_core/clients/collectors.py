@@ -10,13 +10,13 @@ _USAGE_DEADLINE_SECONDS = 60
 
 
 class _Collector(ServiceClient):
-    """The base class of clients that call the same HTTP route on any one of several services.
+    """The base class of the clients with which `api` collects audit entries or usage from other services.
 
-    Call `for_service` to choose the service.
+    Several services offer the same HTTP route for this data. Call `for_service` to choose which one to ask.
     """
 
     def for_service(self, service: str) -> Self:
-        """Point this client at a service, and return it."""
+        """Set the service that this client calls, and return the client."""
         self.service = service
         return self
 
@@ -30,7 +30,7 @@ class AuditClient(_Collector):
 
 
 class UsageClient(_Collector):
-    """Reads another service's part of an account's usage."""
+    """Fetches the usage that another service has recorded for an account, such as calls or GPU time."""
 
     async def lines(self, account: str, period: UsagePeriod) -> list[UsageLine]:
         path, params = USAGE_PATH.format(account=account), period.model_dump(mode="json", exclude_none=True)

@@ -24,7 +24,7 @@ _EXPIRY_MARGIN_SECONDS = 5
 
 
 def fixed_credential(token: str) -> Credential:
-    """Return a credential that always gives the same token."""
+    """Return an async function that always returns `token`, for use as a client's source of bearer tokens."""
 
     async def get_token() -> str:
         return token
@@ -33,10 +33,11 @@ def fixed_credential(token: str) -> Credential:
 
 
 class RenewingCredential:
-    """A credential that obtains a new token when it is used after half of the token's lifetime has passed.
+    """A credential that renews its token by calling the callback `obtain`.
 
-    While `obtain` raises `Unavailable`, the old token is used until shortly before it expires. `clock` should give the
-    wall time of the server that verifies the token.
+    The token is renewed on its first use after half of its lifetime has passed. If `obtain` raises `Unavailable`, the
+    old token stays in use until shortly before it expires. `clock` should give the wall time of the server that
+    verifies the token.
     """
 
     def __init__(self, obtain: Callable[[], Awaitable[TokenGrant]], clock: Callable[[], float] = time.time) -> None:

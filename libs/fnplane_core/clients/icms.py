@@ -82,8 +82,8 @@ class IcmsAgentClient(ServiceClient):
     async def add_log_lines(self, cluster_id: UUID, instance_id: str, batch: LogBatch) -> str:
         """Send a batch of an instance's log lines to `icms`, and return where the agent should read next.
 
-        The result is a position in the log that the agent reads the lines from, such as a container's log. It is the
-        position just after the last batch that `icms` has stored.
+        The result is a position in the instance's original log on the cluster, such as a container's log. It points
+        just past the last batch that `icms` has stored.
         """
         path = f"/v1/agent/clusters/{cluster_id}/instances/{instance_id}/logs"
         return (await self._request_model(LogPosition, "POST", path, batch)).place

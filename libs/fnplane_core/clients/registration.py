@@ -1,4 +1,7 @@
-"""Registers a cluster with the control plane. A host without Kubernetes authenticates with its own key pair."""
+"""Registers a cluster with the control plane.
+
+A cluster that is a single host has its own key pair, with which its agent authenticates.
+"""
 
 import base64
 import json
@@ -31,7 +34,10 @@ class HostIdentity:
         return sign_host_token(self.key, self.cluster_id)
 
     def encode(self) -> str:
-        """Encode the identity as one shell-safe word, for FNPLANE_CLUSTER_KEY. The result is a secret."""
+        """Encode the host's cluster id and private key as one shell-safe word, for FNPLANE_CLUSTER_KEY.
+
+        The result is a secret.
+        """
         jwk = self.key.as_dict(private=True) | {"cluster": str(self.cluster_id)}
         return base64.urlsafe_b64encode(json.dumps(jwk, separators=(",", ":")).encode()).decode().rstrip("=")
 

@@ -21,7 +21,7 @@ KEY_EXPIRED = "The API key has expired."
 
 
 class ApiKeyChecker(Protocol):
-    """Looks up an API key, and returns a `Principal` with the key's owner, account and permissions.
+    """Looks up an API key, and returns a `Principal`: the key's user, account and permissions.
 
     A key has a separate set of permissions for each service, and the `namespace` argument says which service's set to
     return. Each method returns None if the key is unknown, suspended or revoked, or has no permissions defined for that
@@ -69,19 +69,20 @@ class Authenticator:
         self._accounts = accounts
         self._principals: Cache[str, Principal] = Cache()
         self._keys_by_reference: Cache[str, Principal] = Cache()
-        """Caches the caller (account and scopes) that each API key stands for, by a hash of the key (its reference)."""
+        """A cache that maps the hash of an API key to the caller (account and scopes) that the key authenticates."""
         self._valid_sources: Cache[CredentialSource, CredentialSource] = Cache()
-        """A cache of recent successful checks that nothing behind a token has been revoked.
+        """Caches recent successful checks that a token's account, subject and issuer are all still valid.
 
-        Each key is a `CredentialSource`: the account, subject and issuer that the token depends on. Only the presence
-        of a key matters, not its value.
+        Each cache key is a `CredentialSource`, which names those three. Only the presence of a key matters, not its
+        value.
         """
         self._notary: TokenIssuer | None = None
 
     def accept_delegated(self, notary: TokenIssuer) -> None:
-        """Also accept delegated tokens, which are short-lived tokens that can only call the functions they name.
+        """Make this authenticator accept delegated tokens too.
 
-        The `apikeys` service signs those tokens, and `notary` is the object that verifies its signature.
+        These are short-lived tokens that can only call the functions that they name. The `apikeys` service signs them,
+        and `notary` verifies their signatures.
         """
         self._notary = notary
 

@@ -26,7 +26,7 @@ The full claim is this prefix followed by the cluster's id. The claim does not n
 because Kubernetes puts the pod's name in the token, and that name identifies the instance.
 """
 HOST_ISSUER = "urn:fnplane:host"
-"""The `iss` claim of a host without Kubernetes, which signs its own tokens."""
+"""The `iss` claim in the self-signed tokens of an agent that runs on a host without Kubernetes."""
 
 _MAX_KEY_SET_BYTES = 65_536
 

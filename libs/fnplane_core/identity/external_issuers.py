@@ -41,9 +41,9 @@ class IssuerGroup(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     account: AccountId
-    """The account that the group's members act for."""
+    """The account that the members of this identity provider group act for."""
     scopes: Scopes = _DEFAULT_USER_SCOPES | {Scope.MANAGE_REGISTRY_CREDENTIALS, Scope.READ_AUDIT}
-    """The scopes that the group's members hold."""
+    """The scopes that the members of this identity provider group hold."""
 
     @model_validator(mode="after")
     def _restrict_run_process(self) -> Self:
@@ -74,7 +74,7 @@ class TrustedIssuer(BaseModel):
     scopes: Scopes = _DEFAULT_USER_SCOPES
     """The scopes that this issuer's tokens may claim. If a token lists any other scope, that scope is ignored.
 
-    This does not limit the scopes that a token gets through `groups`.
+    The `groups` field can grant further scopes to the members of a user group. This list does not limit those.
     """
     groups_claim: str = Field("groups", min_length=1)
     """The name of the claim that lists a token's groups."""
@@ -107,11 +107,11 @@ class TrustedIssuer(BaseModel):
 
 
 def _assign_clients_issuer(issuers: list[TrustedIssuer]) -> list[TrustedIssuer]:
-    """Check the issuers' `clients` settings, and return the issuers with the default for that setting applied.
+    """Validate the external issuers' `clients` flags, and return the issuers with the default filled in.
 
-    `clients` means that an issuer's tokens can identify the OAuth clients that are registered with accounts. Only one
-    issuer may set it, so this raises `ValueError` if several do. It defaults to true if there is just one issuer, and
-    that issuer has neither `account` nor `groups` set.
+    The flag means that an issuer's tokens can identify the OAuth clients that are registered with accounts. Raise
+    `ValueError` if more than one issuer sets it. The flag defaults to true if there is just one issuer, and that issuer
+    has neither `account` nor `groups` set.
     """
     if sum(it.clients for it in issuers) > 1:
         raise ValueError("only one issuer can have clients")
@@ -153,8 +153,8 @@ class ExternalIssuer(TokenIssuer):
         Scopes are read from the `scopes` claim, an array as in NVCF. Without that claim, they are read from OAuth's
         `scope` string. Only the scopes that the issuer's settings allow are kept.
 
-        A token that gets its account through one of the configured groups is an exception. It gets its scopes from the
-        groups too, and both claims are ignored.
+        The issuer's settings can also map user groups to accounts and scopes. A token that gets its account from that
+        mapping gets its scopes from it too, and its `scopes` and `scope` claims are ignored.
         """
         claims = await self.verify(token)
         claimed = claims.get("scopes", claims.get("scope"))
@@ -176,13 +176,12 @@ class ExternalIssuer(TokenIssuer):
     async def account_of_client(self, subject: str) -> str | None:
         """Return the account with which the OAuth client `subject` is registered, or None if it never was.
 
-        `subject` is a token's `sub` claim. If the result is None, the token's account is chosen from the issuer's
-        settings instead, and may be the default account. A client's token must never gain access to an account that
-        way. So this method raises `Forbidden`, rather than returning None, in two cases: the client has been removed
-        from its account, or this issuer does not have the `clients` setting.
+        `subject` is a token's `sub` claim. Raises `Forbidden` if the client has been removed from its account, or if it
+        is registered but this issuer's `clients` setting is off. Returning None would be unsafe there, because the
+        token would then get an account from the issuer's settings, possibly the default account.
 
-        Clients are not looked up at all for an issuer that has `account` or `groups` but not `clients`. The result is
-        then always None.
+        If the issuer's settings have `account` or `groups` but not `clients`, nothing is looked up and the result is
+        always None.
         """
         account = await self._client_directory.account_of(subject) if self._client_directory else None
         if account is not None and not self._trusted.clients:

@@ -17,7 +17,10 @@ class TokenIssuer:
     """A trusted token issuer. It fetches and caches the issuer's keys, and verifies tokens with them."""
 
     _failure_backoff_seconds = 0
-    """For this many seconds after a failed fetch of the keys, another fetch fails at once without a request."""
+    """The seconds to wait before fetching the issuer's public keys again, after a fetch has failed.
+
+    During that time, an attempt to fetch them fails at once, without sending a request.
+    """
 
     def __init__(self, name: str, audience: str, fetch_keys: Callable[[], Awaitable[KeySet]]) -> None:
         self.name = name

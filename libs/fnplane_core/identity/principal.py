@@ -88,9 +88,9 @@ class Principal:
     def covers(self, function_id: UUID | None = None, version_id: UUID | None = None, *, shared: bool = False) -> bool:
         """Return whether the caller's credential may access a function, according to its list of resources.
 
-        With both ids, the question is about one version. With only `function_id`, it is about all of that function's
-        versions. With neither, it is about all functions. Set `shared` to ask about functions that another account owns
-        and has shared with the caller's account.
+        With `function_id` and `version_id`, this checks access to one version. With only `function_id`, it checks
+        access to all of that function's versions. With neither, it checks access to all functions. Set `shared` to
+        check functions that another account owns and has shared with the caller's account.
         """
         if self.parent and not self.parent.covers(function_id, version_id, shared=shared):
             return False
@@ -104,9 +104,9 @@ class Principal:
     def require_covers(
         self, function_id: UUID | None = None, version_id: UUID | None = None, *, shared: bool = False
     ) -> None:
-        """Raise `Forbidden` unless the caller's list of resources allows access to the function or version.
+        """Raise `Forbidden` unless the caller's credential may access the given function or version.
 
-        The arguments are the same as those of `covers`.
+        A credential can be restricted to certain functions. The arguments are the same as those of `covers`.
         """
         if not self.covers(function_id, version_id, shared=shared):
             target = f"function {function_id}" if function_id else "new functions"
@@ -119,12 +119,12 @@ class Principal:
     def refuse_uncovered(self, function_id: UUID, version_id: UUID | None, owner: str | None) -> None:
         """Raise `Forbidden` if the caller's credential is limited to a list of functions that omits this one.
 
-        An API key or a delegated token can have such a list. Call this method after a lookup on the caller's behalf
-        found nothing. If the method returns, the list was not the cause, so report "not found".
+        An API key or a delegated token can have such a list. When a function lookup finds nothing for a caller, use
+        this method to choose the error. If the method does not raise, report "not found".
 
-        `owner` is the account that owns the function. Pass None if the function does not exist, and also if it belongs
-        to another account and is not shared with the caller's. Those two cases then give the same response, which may
-        be `Forbidden`, so a caller cannot discover other accounts' functions.
+        `owner` is the account that owns the function. Pass None if the function does not exist. Also pass None if it
+        belongs to another account that has not shared it with the caller. Both cases then get the same response, so a
+        caller cannot discover other accounts' functions.
         """
         if self.parent:
             for principal in (replace(self, parent=None), self.parent):

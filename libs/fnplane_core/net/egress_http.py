@@ -13,10 +13,11 @@ from fnplane_core.net.egress import EgressGuard
 
 
 def guarded_client(guard: EgressGuard, *, http2: bool = False) -> httpx.AsyncClient:
-    """Return an httpx client that raises `EgressDenied` for a host that the guard does not allow.
+    """Return an httpx client that connects only to the hosts that `guard` allows.
 
-    The check runs when a connection is opened, so it also covers any redirects that are followed. The client keeps no
-    cookies, and uses no proxy, because a proxy would resolve names itself.
+    The client raises `EgressDenied` for any other host. The check runs when a connection is opened, so it also covers
+    any redirects that are followed. The client keeps no cookies. It uses no proxy, because a proxy would resolve host
+    names itself and so bypass the check.
     """
     no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
     return httpx.AsyncClient(transport=_GuardedTransport(guard, http2=http2), cookies=no_cookies, trust_env=False)
@@ -39,7 +40,7 @@ class _GuardedBackend(httpcore.AsyncNetworkBackend):
         self._guard = guard
 
     async def connect_tcp(self, host: str, port: int, *args: Any, **options: Any) -> httpcore.AsyncNetworkStream:
-        """Resolve and check a host with the guard, and connect to one of the checked IP addresses.
+        """Resolve a host name, check that its IP addresses are allowed, and connect to one of them.
 
         The name is not resolved a second time, which prevents DNS rebinding. TLS still verifies the certificate against
         the host name.

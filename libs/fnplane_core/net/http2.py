@@ -1,4 +1,4 @@
-"""The HTTP/2 streams and connections that clients and servers share.
+"""The HTTP/2 stream and connection classes, which both the client code and the server code use.
 
 The `h2` library does the framing. This module adds asynchronous waiting, and bounds the buffered data.
 """
@@ -33,7 +33,7 @@ class StreamBroken(Exception):
 
 
 class Stream:
-    """One HTTP/2 request and its response. One task may write to it while another reads."""
+    """One HTTP/2 request and its response. One asyncio task may write to the stream while another reads."""
 
     def __init__(self, connection: "Connection", id: int) -> None:
         self.id = id

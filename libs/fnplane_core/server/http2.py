@@ -88,9 +88,9 @@ class _Request(http2.Stream):
         self._is_writing, self._quiet_seconds = False, 0
 
     def watch(self, *, stopping: bool) -> None:
-        """If the server is stopping, end this stream if it is an idle gRPC stream. Call this once a second.
+        """End this stream if the server is stopping and this is an idle gRPC stream. Call this once a second.
 
-        The stream is idle if it has done nothing for a few seconds but wait for the client's next message.
+        A stream is idle if, for a few seconds, it has only been waiting for the client's next message.
         """
         self._quiet_seconds += 1
         is_busy = self.received_all or self.sent_all or self._awaits_response or self._is_writing or self.error
@@ -120,7 +120,7 @@ class _Request(http2.Stream):
 
 
 class Http2Connection(http2.Connection):
-    """The server's end of an HTTP/2 connection. It runs the app in a new task for each stream."""
+    """The server's end of an HTTP/2 connection. It runs an ASGI app in a new asyncio task for each stream."""
 
     def __init__(self, app: ASGIApp, server: ServerState, client: ClientConnection, keep_alive: int) -> None:
         super().__init__(client=False)
@@ -155,7 +155,8 @@ class Http2Connection(http2.Connection):
     def retire(self, within: float) -> None:
         """Send GOAWAY, so that the client makes new requests elsewhere. Requests already sent are still served.
 
-        Nothing is sent on a connection that has only just opened and has had no request. A later call sends it.
+        No GOAWAY is sent yet if the connection has only just opened and has had no request. Call this method again
+        later to send it.
         """
         self._client.is_broken = True
         # grpcio misses a GOAWAY that arrives with the handshake, and retries on that connection until the call's

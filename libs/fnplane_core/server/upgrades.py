@@ -37,9 +37,9 @@ def extract_subprotocol_headers(headers: Headers) -> tuple[Headers, bytes | None
     A browser cannot set headers on a WebSocket, so it offers them as subprotocols instead. A header that the request
     already has is not replaced.
 
-    Return all of the request's headers after the conversion, and one of the converted subprotocols, or None if there
-    was none. A browser fails the connection unless the server accepts one of its offers, so the response names that
-    subprotocol if the app chooses none.
+    Return two values. The first is all of the request's headers after the conversion. The second is one of the
+    converted subprotocols, or None if there was none. The server accepts that subprotocol in its response if the ASGI
+    app chooses none, because a browser fails the connection unless one of its offers is accepted.
     """
     offered = [item.strip() for name, value in headers if name == _PROTOCOL_HEADER for item in value.split(b",")]
     new_headers = [header for header in headers if header[0] != _PROTOCOL_HEADER]

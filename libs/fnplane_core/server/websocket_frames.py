@@ -69,18 +69,18 @@ class FrameFilter:
         self._frames = FrameScanner()
         self._close_frame: bytes | None = None
         self.is_closed = False
-        """Whether the filter has finished closing this direction of the WebSocket, and so forwards no more bytes."""
+        """Whether one direction of a WebSocket has finished closing, so that no more bytes are forwarded."""
 
     @property
     def sender_has_closed(self) -> bool:
         return self._frames.has_seen_close
 
     def close(self, code: int, reason: str) -> bytes:
-        """Start closing this direction of the WebSocket, and return the bytes to send now.
+        """Start closing one direction of a proxied WebSocket, and return the bytes to send now.
 
-        Between two frames, those bytes are the close frame. In the middle of a frame there are none, and `filter`
-        returns the close frame once that frame has ended. No close frame is added if the sender has already sent its
-        own.
+        The result is normally a close frame. If another frame has been only partly forwarded, the result is empty, and
+        `filter` returns the close frame after that frame has ended. No close frame is added if the sender has already
+        sent its own.
         """
         self._close_frame = close_frame(code, reason, masked=self._masked)
         return self.filter(b"")

@@ -45,9 +45,9 @@ class AdminRoute:
     def acting_principal(self, admin: Principal) -> Principal:
         """Return the identity and scopes with which an admin's request runs when it acts for another account.
 
-        For each scope `admin:X` that the admin holds, the result has the scope `X` in that account. The admin's own
-        `ACCOUNT_SCOPES` are left out, because they give rights only in the admin's own account. The admin's other
-        scopes are kept.
+        For each scope `admin:X` that the admin holds, the result has the scope `X` in that account. A scope that has an
+        `admin:` variant, such as `deploy_function`, is dropped if the admin holds only its plain form, because that
+        form applies only to the admin's own account. The admin's other scopes are kept.
         """
         admin_scopes = {
             scope.removeprefix(ADMIN_SCOPE_PREFIX) for scope in admin.scopes if scope.startswith(ADMIN_SCOPE_PREFIX)
@@ -56,9 +56,9 @@ class AdminRoute:
 
 
 def admin_route_of(scope: Scope) -> AdminRoute | None:
-    """If an admin sent the request to act for another account, return that account and the original path.
+    """Return the account that an admin's request acts for, and the URL path that the admin requested.
 
-    Return None for a request to an ordinary route.
+    An admin acts for another account by putting `/accounts/{ncaId}` in the path. Return None for any other request.
     """
     return scope.get(_SCOPE_KEY)
 

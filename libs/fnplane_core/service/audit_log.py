@@ -1,7 +1,7 @@
 """Stores the audit log.
 
-Each service stores entries for the requests that it serves in its own tables. When a user reads the log, the `api`
-service merges the entries of all services.
+Each service has its own tables, which hold the entries for the requests that it served. When a user reads the log, the
+`api` service merges the entries of all services.
 """
 
 from datetime import timedelta
@@ -59,7 +59,7 @@ class AuditLog:
         self._retention = retention
 
     async def begin(self, account: str, entry: AuditLogEntry) -> AuditRow:
-        """Store an entry in an account's log before its request runs, and return the row to pass to `finish`."""
+        """Record a request in an account's audit log before the request runs. Return the row to pass to `finish`."""
         hour = hour_of(entry.time)
         until = start_of_hour(hour + 1) + self._retention
         await self._hours.update(

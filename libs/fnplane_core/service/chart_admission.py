@@ -23,8 +23,8 @@ class ChartAdmission:
     async def admit(self, account: str, chart: Chart, port: int = 0, values: Values | None = None) -> Chart:
         """Validate a Helm chart, and return a copy of `chart` that lists the registries of the chart's images.
 
-        For the validation, each top-level key of `values` replaces that key in the Helm values that the user
-        configured. If the chart is not valid, raise `Invalid` with the validation errors.
+        `values` holds extra Helm values that are used only for this validation. Each of its top-level keys overrides
+        the user's value for that key. If the chart is not valid, raise `Invalid` with the validation errors.
         """
         request = ChartValidationRequest.for_chart(
             chart, port, await self._read_credentials(chart_secrets_path(account, host_of(chart.url)))

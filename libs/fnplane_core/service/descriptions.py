@@ -1,4 +1,7 @@
-"""Adds descriptions to a service's OpenAPI document: the docstrings of model fields, and texts for ids in paths."""
+"""Adds descriptions to a service's OpenAPI document.
+
+A model's field is described by its docstring. A common path parameter, such as `function_id`, gets a standard text.
+"""
 
 from collections.abc import Iterator
 from dataclasses import is_dataclass

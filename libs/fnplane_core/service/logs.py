@@ -45,7 +45,7 @@ class LogSettings(Settings):
 
 
 class _LogParameters(BaseModel):
-    """The query parameters of a log route."""
+    """The query parameters of the HTTP routes that return a function version's or a task's log."""
 
     tail: int = Field(1000, ge=0, le=MAX_TAIL_LINES, description="How many of the latest lines to begin with.")
     since: _Time | None = Field(None, description="Return only the lines after this time.")
@@ -63,9 +63,9 @@ class LogTarget:
     account: str
     version_id: UUID
     is_over: Callable[[Principal], Awaitable[bool]]
-    """An async function that returns whether the log has ended, so that the response which follows it can end.
+    """An async function that returns whether the log has ended, so that streaming it to a client can stop.
 
-    It is called periodically while a client follows the log. Its argument is that client's identity, freshly
+    It is called periodically while the log is being streamed. Its argument is the client's identity, freshly
     authenticated each time. The function raises an error if the client may no longer read the log.
     """
 
@@ -84,7 +84,7 @@ class LogReaders:
         self._readers: Counter[str] = Counter()
 
     def respond(self, request: Request, target: LogTarget, query: LogQuery) -> Response:
-        """Return a response that streams the target's log as JSON Lines."""
+        """Return an HTTP response that streams the log of a function version or task as JSON Lines."""
 
         async def serve(scope: Scope, receive: Receive, send: Send) -> None:
             with self._reader_slot(target.account):
@@ -99,7 +99,11 @@ class LogReaders:
 
     @contextmanager
     def _reader_slot(self, account: str) -> Iterator[None]:
-        """Count the block as one of the account's open log requests, or raise `Overloaded` at a limit."""
+        """Count one open log request for the account, for the duration of a `with` block.
+
+        Raise `Overloaded` if the account, or all accounts together, already have the maximum number of open log
+        requests.
+        """
         if self._readers[account] >= (limit := self._settings.max_log_readers_per_account):
             raise Overloaded(f"The account has {limit} logs open, which is FNPLANE_MAX_LOG_READERS_PER_ACCOUNT.")
         if self._readers.total() >= (limit := self._settings.max_log_readers):

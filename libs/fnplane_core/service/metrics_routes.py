@@ -26,7 +26,7 @@ routes = router()
 
 @dataclass(frozen=True)
 class MetricsSource:
-    """The registry that `/metrics` serves, and the token that may read it."""
+    """The Prometheus metrics that `/metrics` serves, and an optional static token with which to read them."""
 
     registry: CollectorRegistry
     token: SecretStr | None

@@ -1,4 +1,7 @@
-"""Completes a service's OpenAPI document with what FastAPI cannot infer."""
+"""Adds descriptions and fnplane's error responses to the OpenAPI document that FastAPI generates.
+
+It also marks nullable fields as optional.
+"""
 
 from functools import cache
 from typing import Any

@@ -20,7 +20,7 @@ routes = router()
 
 @dataclass(frozen=True)
 class Probes:
-    """The service name, status text and readiness checks that the probe routes use."""
+    """What a service's probe routes, such as `/ready`, need: its name, status text and readiness checks."""
 
     service: str
     alive: str

@@ -25,8 +25,8 @@ T = TypeVar("T")
 class GuardedRoute(APIRoute):
     """A route that runs its guard (its authorization check) before anything else.
 
-    It also records management requests that change something in the audit log, and enforces the limits on a body's size
-    and nesting depth.
+    It also writes an audit log entry for each management request that makes a change, and enforces the limits on a
+    body's size and nesting depth.
     """
 
     def __init__(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:

@@ -90,12 +90,16 @@ class Wiring:
     bus: Callable[[], Bus]
     vault: Callable[[], Vault]
     http: httpx.AsyncClient
-    """A client that reaches another service at `http://<service name>`, and any other host as usual."""
+    """An HTTP client that accepts a service's name as a URL's host, as in `http://icms`.
+
+    It sends such a request to that fnplane service. Requests to any other host are sent as usual.
+    """
     control_plane_stopping: asyncio.Event = field(default_factory=asyncio.Event)
     """An event that `fnplane up` sets during its shutdown, just before it stops its built-in agent.
 
-    The event tells the agent and the services that they are all stopping together. Without it, the agent would announce
-    that its cluster is going away, as it does when it stops alone.
+    An agent that stops normally tells the control plane that its cluster is going away. The built-in agent skips that
+    announcement when this event is set, because the control plane is stopping too. The `icms` service also reads the
+    event.
     """
     disks: Sequence[Path] = ()
     """The directories that must have free space for the service to be ready."""
@@ -103,11 +107,11 @@ class Wiring:
 
 
 class Service(AsyncExitStack):
-    """Builds one service's clients, background tasks and app, and cleans up in reverse order on exit.
+    """Builds one service's clients, background tasks and app, and cleans them up in reverse order on exit.
 
-    The store, bus and vault come from the `Wiring`, and this class does not close them. If the service uses the bus,
-    `/ready` checks it, and by default the same goes for the store. Nothing here waits for a backend or another service,
-    so services can start in any order.
+    The store, bus and vault are supplied in the constructor's `wiring` argument, and this class does not close them.
+    The `/ready` route checks the bus if the service uses it. By default, it also checks the store if the service uses
+    it. This class never waits for a backend or another service, so services can start in any order.
     """
 
     def __init__(self, name: str, settings: ServiceSettings, wiring: Wiring, *, alive: str = "UP") -> None:
@@ -166,11 +170,11 @@ class Service(AsyncExitStack):
     ) -> Authenticator:
         """Return an authenticator that drops cached credentials when the bus reports that they have changed.
 
-        It accepts tokens, and also API keys if `api_keys` is true. An API key has a separate set of permissions for
-        each service, and `namespace` says which set applies here.
+        It accepts tokens, and also API keys if `api_keys` is true. An API key has separate permissions for functions
+        and for tasks. `namespace` selects which apply: `nvcf` for functions, or `nvct` for tasks.
 
-        `keys` is a function that returns the public keys for verifying tokens. By default those public keys are fetched
-        from the `apikeys` service.
+        The parameter `keys` is a function that returns the public keys for verifying tokens. By default those public
+        keys are fetched from the `apikeys` service.
         """
         http, settings = self._wiring.http, self._settings
         issuer = TokenIssuer(tokens.ISSUER, tokens.AUDIENCE, keys or ApiKeysClient(http).signing_keys)

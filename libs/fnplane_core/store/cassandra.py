@@ -307,14 +307,14 @@ class CassandraStore:
     async def _write(
         self, cql: str, values: Sequence[object], condition: _Condition, *, new_revision: str | None
     ) -> _Outcome:
-        """Run a conditional write, and return whether it applied, retrying if it times out.
+        """Run a conditional write, and return whether it applied. Retry it if it times out.
 
-        A retry either applies, or fails its condition and returns the row's current revision. That revision usually
-        shows whether an earlier attempt had applied. Raise `Unavailable` if it does not, or if the attempts keep timing
-        out. The write may then have applied.
+        A timeout need not mean an outage. With several nodes, a write can time out just because it races with another
+        write.
 
-        A retry is worthwhile because a timeout need not mean an outage. With several nodes, a write can time out just
-        because it races with another write.
+        An attempt that timed out may still have applied. The retry then fails its condition, and Cassandra returns the
+        row's current revision, which usually shows whether the earlier attempt applied. Raise `Unavailable` if the
+        revision leaves that unclear, or if the attempts keep timing out. In both cases, the write may have applied.
         """
         deadline = time.monotonic() + _WRITE_SECONDS
         unknown_outcome: UnknownOutcome | None = None
@@ -379,7 +379,7 @@ def _batches(layout: TableLayout, rows: Iterable[Row]) -> Iterator[list[Row]]:
 
 
 def _is_valid_key(layout: TableLayout, key: Key) -> bool:
-    """Return whether Cassandra accepts a key.
+    """Return whether Cassandra accepts `key` as a row's primary key, or as the first part of one.
 
     Cassandra raises an error for an empty or overlong key, even in a read. Keys can come from user input, so they are
     checked first.
@@ -400,12 +400,12 @@ def _expired(row: Row, now: datetime) -> bool:
 
 
 def _ttl(keep_until: object, now: datetime) -> int:
-    """Return the TTL in seconds for a row, or 0 for no TTL.
+    """Return the TTL in seconds for a row that expires at `keep_until`, or 0 for no TTL.
 
-    A row gets no TTL if it never expires, or if it expires after `_LAST_TTL_END`.
+    A row gets no TTL if it never expires, or if it expires after `_LAST_TTL_END`, in January 2038.
 
     Cassandra counts a TTL from the start of the current second. One second is added, so that the row is not removed
-    before `keep_until`.
+    early.
     """
     if not isinstance(keep_until, datetime) or keep_until > _LAST_TTL_END:
         return 0

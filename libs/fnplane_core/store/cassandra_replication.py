@@ -84,9 +84,9 @@ async def keep_replicated(session: CassandraSession, keyspace: str) -> None:
 
 
 async def replicate(session: CassandraSession, keyspace: str) -> None:
-    """Raise a keyspace to the default replication, one replica at a time. Every node must be up.
+    """Increase a Cassandra keyspace's replication factor to fnplane's default, in steps of one.
 
-    It is safe to repeat, to interrupt, and to run in several processes at once.
+    Every node must be up. It is safe to repeat this, to interrupt it, and to run it in several processes at once.
     """
     before = await _replication_of(session, keyspace)
     while before and (step := next_step(before, await session.members())):

@@ -47,7 +47,7 @@ class StatementRejected(Unavailable):
 
 
 class UnknownOutcome(Unavailable):
-    """The statement was sent, and may or may not have run."""
+    """Raised when a CQL statement was sent to Cassandra, but may or may not have run."""
 
 
 class Page(NamedTuple):
@@ -139,7 +139,7 @@ class CassandraSession:
                     return
 
     async def members(self) -> Counter[str]:
-        """Return the number of nodes in each datacenter, whether they are up or down."""
+        """Return the number of Cassandra nodes in each datacenter, including nodes that are down."""
         return Counter(node.datacenter for node in await self._nodes())
 
     async def all_are_up(self) -> bool:
@@ -160,9 +160,9 @@ class CassandraSession:
     async def acquire(self, lock: asyncio.Lock | asyncio.Semaphore) -> AsyncIterator[None]:
         """Hold a lock or semaphore during the `with` block, but fail fast if Cassandra is down.
 
-        Raise `Unavailable` if another request found Cassandra unresponsive while this task was waiting for the lock.
-        Without this check, each waiting task would send its own request and time out in turn. The last task would then
-        wait for the sum of all those timeouts.
+        Raise `Unavailable` if another request found Cassandra unresponsive while the caller was waiting for the lock.
+        Without this check, each waiting caller would send its own request and time out in turn. The last caller would
+        then wait for the sum of all those timeouts.
         """
         arrived_at = time.monotonic()
         async with lock:

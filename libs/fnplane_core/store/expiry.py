@@ -17,21 +17,25 @@ def _uptime() -> float:
 
 
 class ExpiryClock:
-    """A wall clock for expiring data, which ignores a forward jump of the system's clock for one day.
+    """A wall clock for deciding when data has expired.
 
-    So if the system's clock jumps ahead by mistake and is corrected within a day, no clean-up destroys data early. An
-    insert may still overwrite a row that only seems expired: see `for_reuse`. A backward jump takes effect at once.
+    It follows a forward jump of the system's clock only after a day. So if the system's clock jumps ahead by mistake
+    and is corrected within a day, no clean-up deletes data early. A backward jump takes effect at once.
+
+    Inserts use a less cautious time, from the method `for_reuse`. After a mistaken jump, an insert may therefore still
+    overwrite a row that has not really expired.
     """
 
     def __init__(self, wall: Callable[[], float] = time.time, uptime: Callable[[], float] = _uptime) -> None:
         self._wall = wall
         self._uptime = uptime
         self._offsets: deque[tuple[float, float]] = deque()
-        """The last day's readings of the wall clock's offset from the machine's uptime.
+        """Recent readings of the wall time minus the machine's uptime, used to undo forward jumps of the clock.
 
-        The offset is the wall time minus the uptime, so it changes only when the wall clock jumps or drifts. Each item
-        is a pair: an offset, and the uptime at which it was last seen. A new reading removes all larger offsets, so the
-        first item holds the smallest offset of the last day. Using that offset cancels any forward jump since then.
+        This difference, the offset, changes only when the wall clock jumps or drifts. Each item is a pair: an offset,
+        and the uptime at which it was last seen. The items are in ascending order, and the first holds the smallest
+        offset of the last 24 hours. `now` adds that offset to the uptime, which gives the time without any later
+        forward jump.
         """
         self.now()
 
@@ -49,11 +53,9 @@ class ExpiryClock:
     def for_reuse(self) -> datetime:
         """Return the current time for deciding whether an insert may overwrite an expired row with the same key.
 
-        This is the system's wall time, but at most one day ahead of the `now` method.
-
-        `now` itself is unsuitable, because it lags for a day after the system's clock jumps forward, even if the jump
-        was a correction. Readers use the system's clock. They would see a row as expired and absent, while an insert
-        with that row's key would still fail.
+        The result is the system's wall time, capped at one day ahead of the `now` method. That method ignores a forward
+        jump of the system's clock for a day, so it can lag behind. Reads use the system's clock. If inserts used `now`,
+        a row could be expired for reads and yet still block an insert with its key.
         """
         wall = as_stored(datetime.fromtimestamp(self._wall(), UTC))
         return min(wall, self.now() + timedelta(seconds=_HOLD_SECONDS))

@@ -1,4 +1,7 @@
-"""The interface that a store backend implements. It guarantees no more than Cassandra does."""
+"""The interface that a store backend implements.
+
+It promises only what Cassandra can guarantee, even where SQLite could guarantee more.
+"""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -95,9 +98,9 @@ class Store(Protocol):
         """Insert many rows, skipping those whose keys are taken. Much faster than `insert`, but not atomic."""
 
     async def replace(self, layout: TableLayout, row: Row, *, if_revision: str) -> bool:
-        """Overwrite a row if it is still at `if_revision`, and return whether it was."""
+        """Overwrite a row only if its stored revision equals `if_revision`. Return whether the row was overwritten."""
 
     async def delete(self, layout: TableLayout, key: Key, *, if_revision: str) -> bool:
-        """Delete a row if it is still at `if_revision`, and return whether it was."""
+        """Delete a row if its revision is still `if_revision`. Return whether the row was deleted."""
 
     async def close(self) -> None: ...

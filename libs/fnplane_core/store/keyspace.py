@@ -55,7 +55,10 @@ class SchemaVersion(Record):
     version: int = 0
     oldest_code: int = 0
     restoring: bool = False
-    """Whether a backup is being restored. The service refuses to use its partial data while this is true."""
+    """Whether a backup is being restored.
+
+    While this is true, the service refuses to use its tables, because they may be incomplete.
+    """
 
 
 class Keyspace:

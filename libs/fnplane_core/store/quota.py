@@ -25,11 +25,11 @@ class QuotaUse(ExtensibleModel):
 
 
 class QuotaLedger(Record):
-    """The row that records how much of one quota an account's resources use, by resource id.
+    """The row that records an account's use of one quota. It holds entries that are keyed by resource id.
 
-    An entry is added before its resource is created. An entry from `Quota.tracking_creation` is removed as soon as the
-    creation ends. An entry from `Quota.claim` stays until it is released. A crash can leave such an entry without a
-    resource, and the service that owns the quota must then remove it.
+    Each entry is added before its resource is created. `Quota.tracking_creation` adds an entry that is removed as soon
+    as the creation ends. `Quota.claim` adds one that stays until it is released. A crash can leave a claimed entry
+    without a resource, and the service that owns the quota must then remove the entry.
     """
 
     table_name = "quota_ledger"
@@ -45,7 +45,7 @@ class QuotaLedger(Record):
 
 
 class QuotaExceeded(Exception):
-    """A claim would exceed the quota. `used` is the amount already in use."""
+    """A new resource would exceed its account's quota. `used` is how much of the quota is already in use."""
 
     def __init__(self, used: int) -> None:
         self.used = used
@@ -117,13 +117,14 @@ class Quota:
 
     @asynccontextmanager
     async def tracking_creation(self, account: str, id: str, use: QuotaUse) -> AsyncIterator[dict[str, QuotaUse]]:
-        """Mark a resource as being created during the `with` block, so that concurrent requests can count it.
+        """Record that a resource is being created, so that concurrent requests count it against the quota.
 
-        Yield the marks of all the resources that the account is creating now, including this one, by resource id. To
-        check a quota, the block should list the account's stored resources and add the yielded ones. This misses
-        nothing, because every earlier request has either stored its resource or still has its mark.
+        The record lasts for the `with` block. Yield the records of all the account's creations in progress, including
+        this one, by resource id. To check the quota, the block should count both these and the account's stored
+        resources. The count misses nothing, because every earlier request has either stored its resource or is still in
+        progress.
 
-        A mark expires after a minute, so that a crash cannot leave it forever. The block must end within that time.
+        A record expires after a minute, so that a crash cannot leave it forever. The block must end within that time.
         """
 
         def join(ledger: QuotaLedger | None) -> QuotaLedger:

@@ -33,8 +33,8 @@ _COLUMN_TYPES: dict[Any, ColumnType] = {
 def bucket_of(id: UUID) -> int:
     """Hash an id to one of a few bucket numbers, for use as a row's partition key.
 
-    A table that is partitioned this way can be listed in full with one query for each bucket, as a reconciler needs to
-    do.
+    Background loops need to list whole tables. A table that is partitioned this way can be listed with one query for
+    each bucket.
     """
     return zlib.crc32(id.bytes) % len(BUCKETS)
 

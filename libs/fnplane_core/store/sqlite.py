@@ -84,10 +84,11 @@ def _key_parameters(prefix: Key) -> Row:
 
 
 class SqliteStore:
-    """A `Store` in a SQLite file. All statements run on one worker thread.
+    """A `Store` in a SQLite file. All statements run on one thread.
 
-    A background task removes expired rows and erases the remains of deleted ones. It starts with the first call of
-    `ensure`, so a process that only reads the file never runs it.
+    An asyncio task removes expired rows in the background, and erases what deleted rows leave in the file. That task
+    starts with the first call of `ensure`, the method that creates tables. So a process that only reads the file never
+    runs it.
     """
 
     def __init__(self, path: Path, *, purge_seconds: float = _PURGE_SECONDS) -> None:

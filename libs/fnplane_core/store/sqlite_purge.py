@@ -1,7 +1,8 @@
 """Removes expired rows from a SQLite file, and erases the bytes that deleted rows leave behind.
 
-`secure_delete` zeroes a row in place, and a checkpoint removes its earlier pages from the write-ahead log. But when
-SQLite moves a row between pages it can leave a copy in unused space, which only VACUUM removes.
+Erasing takes three SQLite features. The `secure_delete` pragma zeroes a deleted row in place. A checkpoint removes
+older copies of the row from the write-ahead log. VACUUM removes the copies that SQLite can leave in unused space when
+it moves a row between pages.
 """
 
 import shutil

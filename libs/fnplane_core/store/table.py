@@ -115,9 +115,9 @@ class CachedProjection(Generic[R, V]):
         self._table = table
         self._project = project
         self._by_revision: dict[Cell, V] = {}
-        """The value computed from each row in the last listing, by the row's revision.
+        """The values that the last call of `list` computed from the table's rows, keyed by each row's revision.
 
-        The next listing reuses the value if the row's revision has not changed.
+        The next call reuses a value if its row's revision has not changed.
         """
 
     async def list(self, partitions: Iterable[Key]) -> list[V]:

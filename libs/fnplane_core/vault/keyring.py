@@ -46,11 +46,11 @@ class Keyring:
         return self._parse(entry) if entry else []
 
     async def keys(self) -> list[KeyringKey]:
-        """Return the stored keys, creating the first one if there is none."""
+        """Return this keyring's cryptographic keys from the vault. If it has none yet, create one first."""
         return self._parse(await self._entry())
 
     async def current(self) -> KeyringKey:
-        """Return the newest key that is already active."""
+        """Return the key to use now: the newest one whose start time, `active_from`, has been reached."""
         first, *later = await self.keys()
         return next((key for key in reversed(later) if key.active_from <= self._clock()), first)
 

@@ -61,7 +61,7 @@ VaultAuth = TokenAuth | AppRoleAuth | KubernetesAuth
 class _Lease:
     token: str = field(repr=False)
     seconds: int
-    """The token's lifetime, or 0 if it never expires."""
+    """The lifetime of the OpenBao login token, in seconds, or 0 if it never expires."""
     renewable: bool
     granted_at: float = field(default_factory=time.monotonic)
 
@@ -189,9 +189,10 @@ class OpenBaoVault:
         raise Unavailable(f"The vault has no KV version 2 engine at {self._mount}/.")
 
     async def _call(self, method: str, path: str, body: object = None) -> _VaultResponse:
-        """Send an authenticated request, and return the response, whatever its status.
+        """Send an authenticated request to OpenBao, and return the response, whatever its status.
 
-        After a 403, log in again and retry once, unless another 403 has just caused a login.
+        Status 403 can mean that the token was revoked, so this method then logs in again and retries once. Such logins
+        happen at most once every `_RELOGIN_SECONDS`. If it is too soon for another, the 403 is returned.
         """
         try:
             async with asyncio.timeout(_CALL_SECONDS):
@@ -230,8 +231,8 @@ class OpenBaoVault:
     async def _replace_lease(self, stale: _Lease | None) -> _Lease:
         """Log in to OpenBao, and return the new lease (a token with its lifetime).
 
-        `stale` is the lease that the caller found unusable. If another task has already replaced it, return that
-        replacement without logging in.
+        `stale` is the lease that the caller found unusable. If a concurrent call has already replaced that lease,
+        return the replacement without logging in.
         """
         async with self._logging_in:
             if self._lease is None or self._lease is stale:

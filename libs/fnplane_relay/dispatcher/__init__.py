@@ -1,4 +1,4 @@
-"""The caller's side of the relay, which queues function calls and sends them to workers.
+"""The dispatcher, which queues function calls and sends them to workers over the message bus.
 
 A call is sent when a worker has a free slot, that is, capacity for one more concurrent call.
 """

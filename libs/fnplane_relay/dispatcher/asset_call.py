@@ -35,10 +35,10 @@ class AssetCall(Call):
         self._assets_sent = asyncio.Event()
 
     async def send_assets(self) -> None:
-        """Stream the assets to the worker.
+        """Stream the call's assets to the worker.
 
-        No asset is read while the call is queued. Each chunk extends the call's deadline, so a transfer that keeps
-        making progress does not time out.
+        Reading starts only once the call has left the queue and the worker can receive data. Each chunk extends the
+        call's deadline, so a transfer that keeps making progress does not time out.
         """
         for asset in self._assets:
             if asset.size:

@@ -29,7 +29,7 @@ class BalancingPolicy(Protocol):
 
 
 class CallPool(Protocol):
-    """The operations that a call needs from the worker pool that holds it."""
+    """The methods that a call uses on its `WorkerPool`, which queues and assigns one function version's calls."""
 
     def extend_body(self, call: "Call", body: bytes) -> bool:
         """Append more of the request body to a call that is still queued, and return whether that succeeded.
@@ -38,7 +38,7 @@ class CallPool(Protocol):
         """
 
     def finish(self, call: "Call") -> None:
-        """Remove a call from the pool."""
+        """Stop tracking a call, whether it is queued or running on a worker."""
 
     def on_bounce(self, call: "Call") -> None:
         """Put a call back in the queue, because the bus could not deliver it to the chosen worker."""
@@ -83,11 +83,11 @@ class Call(CallStream):
         self.policy: BalancingPolicy | None = None
         self.failed_connects = 0
         self.on_slow: Callable[[], None] | None = None
-        """A callback that runs once if the call is not answered quickly.
+        """A callback that runs once if the call turns out to be slow.
 
-        It runs when the call has to wait in the queue, or is still running at the dispatcher's next timer tick. The
-        code that serves the client then starts watching for the client to disconnect. That watch has a cost, which
-        quick calls avoid.
+        A call is slow if it has to wait in the queue, or is still running at the dispatcher's next timer tick. A
+        frontend uses this callback to put off work that quick calls do not need, such as watching for the client to
+        disconnect.
         """
 
     @cached_property
@@ -108,10 +108,10 @@ class Call(CallStream):
             callback()
 
     async def write(self, body: bytes, end: bool, trailers: Headers | None = None) -> None:
-        """Send part of the request body to the worker.
+        """Send part of a call's request body to its worker.
 
         A queued call has no worker yet. In that case the data is added to the first chunk of the request, which is sent
-        when the call gets a worker. This lets the caller keep reading from the client while the call is queued. If the
+        when the call gets a worker. The frontend can thus keep reading the request while the call is queued. If the
         data does not fit in that chunk, this method waits for a worker.
         """
         fits = len(self.request.body) + len(body) <= CHUNK_BYTES and not trailers
@@ -125,7 +125,7 @@ class Call(CallStream):
     def close(self, error: Exception | None = None) -> None:
         """Remove the call from its queue or, if it is running, cancel it at its worker.
 
-        If `error` is given, it is raised in any task that is waiting to read from or write to the call.
+        If `error` is given, it is raised in any coroutine that is waiting to read from or write to the call.
         """
         self.on_slow = None  # The callback refers to this call, and a reference cycle would cost garbage collections.
         if self.pool:

@@ -48,9 +48,10 @@ class Dispatcher:
         ]
 
     def submit(self, version: str, call: Call) -> None:
-        """Send the call to a worker, or queue it.
+        """Send a call to a worker, or queue it.
 
-        Raises `Overloaded` if the queue is full and no other account's call can be evicted.
+        If the queue is full, calls of an account that uses more of the queue may be rejected to make room. Raises
+        `Overloaded` if no room can be made.
         """
         pool = self.pools.get(version) or self._create_pool(version)
         pool.submit(call)
@@ -83,8 +84,8 @@ class Dispatcher:
         Otherwise an idle version would seem to have no workers, and code that chooses between versions would never
         choose it.
 
-        A version that has no pool at this dispatcher is skipped, even if it has workers. `submit` and
-        `request_instance` create a version's pool.
+        A version that this dispatcher does not track in `pools` is skipped, even if it has workers. Calling `submit` or
+        `request_instance` for a version starts tracking it.
         """
         pools = [self.pools[version] for version in versions if version in self.pools]
         for pool in pools:

@@ -26,9 +26,10 @@ from fnplane_relay.protocol.subjects import ANY_WORKER, WorkerAddress
 class CallRefused(Exception):
     """Raised when a request for one specific worker did not reach the function, and so can be sent again.
 
-    A poll that the function itself must answer is refused if the worker is full or is not accepting calls. A call in a
-    sticky session (which keeps a client's calls on one instance) is refused if the session has ended or its instance is
-    gone. Both kinds are also refused if the worker cannot connect to the function.
+    There are two kinds of such request. The first is a poll for a result that the function itself must answer. It is
+    refused if the worker has no free slot or is not accepting calls. The second is a call in a sticky session. It is
+    refused if the session has ended or its instance is gone. Both kinds are also refused if the worker cannot connect
+    to the function.
     """
 
 
@@ -70,7 +71,7 @@ class Poll(CallStream):
         )
 
     def close(self, error: Exception | None = None) -> None:
-        """Stop waiting for the response, and tell the worker that the caller has disconnected."""
+        """Abandon this poll for a slow call's result, and tell the worker that the caller has disconnected."""
         self.error = self.error or error
         self.abort(Abort(self.id, "The caller disconnected."))
 
@@ -97,7 +98,10 @@ class PollClient:
         ]
 
     def submit(self, worker: WorkerAddress, poll: Poll) -> None:
-        """Send a poll to a worker. If the bus is down, the poll fails at once."""
+        """Send a request, such as a poll for a slow call's result, straight to one worker.
+
+        If the bus is down, the request fails at once.
+        """
         link = self._link(worker)
         poll.attach(link)
         if not link.send(poll.request, subjects.bounce(self._name, poll.id)):

@@ -79,10 +79,10 @@ class WorkerPool:
         return bool(self._peak or self._last_peak) or time.monotonic() < self._active_until
 
     def keep_active(self) -> None:
-        """Keep the workers' status up to date for the next two heartbeat intervals, even without calls.
+        """Keep asking this pool's workers for their status for the next two heartbeat intervals.
 
-        A pool normally stops asking its workers for their status while it has no calls. This method makes it keep
-        asking, but does not count as a call in the load that the pool reports.
+        A pool that has no calls would otherwise stop asking. Using this method does not add to the load that the pool
+        reports.
         """
         self._probe_if_idle()
         self.used_at = time.monotonic()
@@ -91,7 +91,8 @@ class WorkerPool:
     def submit(self, call: Call) -> None:
         """Offer a call to a worker with a free slot, or queue it.
 
-        Raises `Overloaded` if the queue is full and no other account's call can be evicted.
+        If the queue is full, the call may evict a call of an account that has more calls queued. Raises `Overloaded` if
+        it cannot.
         """
         self._probe_if_idle()
         worker = None if self.queue.calls else self._worker_for(call)
@@ -108,9 +109,10 @@ class WorkerPool:
                 self._scan(position, position + 1)
 
     def record_demand(self) -> bool:
-        """Make the next load report show a peak of at least one call, so that an instance is started.
+        """Make the autoscaler see demand for this function version, so that it starts an instance.
 
-        Return True if the peak was zero until now.
+        The dispatcher periodically reports the version's peak number of calls. This method raises that peak to 1 if it
+        is zero, and returns whether it did so.
         """
         self.used_at, is_first = time.monotonic(), not self._peak
         self._peak = self._peak or 1
@@ -120,7 +122,7 @@ class WorkerPool:
         return self.queue.extend_body(call, body)
 
     def finish(self, call: Call) -> None:
-        """Remove a call from the pool. If it was running on a worker, send a queued call in its place."""
+        """Stop tracking a call that has ended. If that frees a worker's slot, dispatch a queued call."""
         del self.calls[call.request_id]
         self._finished_call_seconds += time.monotonic() - call.arrived
         if call.link:
@@ -159,8 +161,8 @@ class WorkerPool:
     def tick(self, now: float) -> None:
         """Do the pool's periodic work on calls.
 
-        Fail the calls that are overdue. For each remaining call, run its `on_slow` callback, which tells the code that
-        serves the client that the call is taking a while. If any call is queued, ask the workers for their status.
+        Fail the calls that are overdue. Report each remaining call as slow, through its `on_slow` callback. If any call
+        is queued, ask the workers for their status.
         """
         overdue = [call for call in self.calls.values() if call.is_overdue(now)]
         # Close queued calls first, so that none takes a slot that an overdue running call frees.

@@ -54,10 +54,9 @@ class QueueLimits:
     def make_room(self, call: Call) -> None:
         """Evict queued calls until a new call fits within the limit on queued bytes.
 
-        Each eviction removes the newest call of the account that has the most bytes queued. For fairness, first
-        consider how many bytes the new call's own account would have queued, including the new call. Only accounts that
-        have more than that lose calls. If evicting from those accounts cannot free enough bytes, raise `Overloaded` and
-        evict nothing.
+        Each eviction removes the newest call of the account that has the most bytes queued. For fairness, an account
+        loses calls only while it has more bytes queued than the new call's account would have, counting the new call.
+        If this cannot free enough bytes, raise `Overloaded` and evict nothing.
         """
         needed = self.held_bytes + call.size - self.bytes
         if needed <= 0:
@@ -130,8 +129,9 @@ class FairQueue:
     def take(self, position: int = 0) -> Call:
         """Remove and return the call at index `position`, in order to send it to a worker.
 
-        Accounts take turns in numbered rounds. This method also advances the number of the current round to that of the
-        removed call. It never moves the number back.
+        So that accounts take turns, each call has a round number, and lower rounds are served first. This method also
+        records the highest round served so far at the call's priority. Calls that arrive afterwards are put in later
+        rounds.
         """
         call = self.calls[position]
         priority, round_number, *_ = call.rank

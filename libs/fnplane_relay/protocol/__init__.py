@@ -1,1 +1,4 @@
-"""What both ends of the relay share: frames, bus subjects, flow control, load reports, tracing and HTTP clients."""
+"""The code that dispatchers and workers share in order to relay calls over the bus.
+
+It covers message formats (frames), bus subjects, flow control, load reports, tracing and HTTP clients.
+"""

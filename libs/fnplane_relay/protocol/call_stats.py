@@ -55,12 +55,18 @@ class CallStats(msgspec.Struct, gc=False):
 
 
 def publish(bus: Bus, by_version: dict[str, CallStats]) -> None:
-    """Publish the statistics of each version id, in several messages if there are many versions."""
+    """Publish each function version's error count and latency histogram on the bus.
+
+    If there are many versions, they are split over several messages.
+    """
     items = iter(by_version.items())
     while batch := dict(islice(items, _VERSIONS_PER_MESSAGE)):
         bus.publish(_SUBJECT, msgspec.msgpack.encode(batch))
 
 
 def listen(bus: Bus, on_stats: Callable[[dict[str, CallStats]], None]) -> Subscription:
-    """Subscribe to the statistics that all replicas publish, keyed by version id."""
+    """Subscribe to the latency and error statistics that the `invocation` replicas publish.
+
+    `on_stats` is called for each message, with a dictionary from function version id to statistics.
+    """
     return bus.subscribe(_SUBJECT, lambda it: on_stats(msgspec.msgpack.decode(it.data, type=dict[str, CallStats])))

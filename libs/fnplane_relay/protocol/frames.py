@@ -40,7 +40,11 @@ class CallMode(IntEnum):
 
 
 class Outcome(IntEnum):
-    """What a worker's response holds: a result, a notice that the call is still running, or a zip archive."""
+    """What a worker's response to a call holds.
+
+    That is the function's response, a notice that the call is still running, or a zip archive of the function's
+    response and output files.
+    """
 
     RESPONSE = 0
     PENDING = 1  # The call is still running. The worker holds it and expects a poll.
@@ -124,7 +128,7 @@ class ResponseStart(Chunk, tag=2):
 
 
 class Data(Chunk, tag=3):
-    """A later part of a request or response body. The last part may carry trailers."""
+    """A chunk of a request or response body, other than the first. The last chunk may carry HTTP trailers."""
 
     trailers: Headers | None = None
 
@@ -142,9 +146,10 @@ class Credit(Frame, tag=4):
 
 
 INSTANCE_STOPPED = "The instance was stopped before it had answered."
-"""The text of `Abort.detail` when a call ends because its instance was stopped, and did not fail.
+"""The error text (`Abort.detail`) for a call that ends because its instance was deliberately stopped.
 
-The `invocation` service recognizes that case by this exact text, so it must not change.
+The `invocation` service uses this exact text to distinguish a stopped instance from a failed one, so the text must not
+change.
 """
 
 
@@ -161,10 +166,10 @@ class Heartbeat(Frame, tag=6):
     """Lists the sender's open calls once a second, so that the receiver can detect lost messages."""
 
     calls: dict[str, tuple[int, int]]
-    """A pair of numbers for each call that is open at the end which sends this heartbeat, by call id.
+    """Two counters for each call that the heartbeat's sender has open, by call id.
 
-    The first is how many chunks that end has sent, so the other end can detect a lost chunk. The second is the total
-    bytes that it allows the other end to send.
+    The first is how many chunks the sender has sent, so that the receiver can detect a lost chunk. The second is for
+    flow control: the total bytes that the receiver is allowed to send back.
     """
 
 
@@ -179,7 +184,7 @@ class WorkerStatus(Frame, tag=7):
     taken: dict[str, int]
     """The number of slots in use or reserved, by dispatcher name."""
     reserved: bool = False
-    """Whether the worker has reserved a slot for the dispatcher that receives this frame."""
+    """Whether the worker has reserved a slot for the dispatcher that receives this status message."""
     gone: bool = False
 
 
@@ -202,7 +207,10 @@ class SlotRequest(Frame, tag=9):
     waited: float | None = None
     priority: int = 0
     accounts: tuple[str, ...] = ()
-    """The distinct accounts of the next few calls in the dispatcher's queue, in the order of those calls."""
+    """The accounts that made the next few calls in the dispatcher's queue, in order and without repeats.
+
+    The worker uses them to let accounts take turns at its free slots.
+    """
 
 
 class Cancel(Frame, tag=10):
@@ -245,10 +253,10 @@ class AssetRequestStart(Frame, tag=14):
 
 
 class ResultReady(Frame, tag=15):
-    """Sent by a worker when a call that returned 202 has finished.
+    """Sent by a worker when a slow call, whose caller already got a 202 response, has finished.
 
-    It asks one replica of the `invocation` service to fetch the result and store it. The worker repeats this frame for
-    up to an hour, until a `Cancel` frame confirms that the result is stored.
+    It asks one replica of the `invocation` service to fetch the result and store it. The replica then sends a `Cancel`
+    frame, which tells the worker to discard its copy. Until then, the worker repeats this frame for up to an hour.
     """
 
     request_id: str

@@ -22,7 +22,10 @@ class ConnectionBroken(Exception):
 
 
 class HttpConnection(asyncio.Protocol):
-    """An HTTP/1.1 connection that carries one request at a time. One task may upload while another reads."""
+    """An HTTP/1.1 client connection that carries one request at a time.
+
+    One asyncio task may send the request's body while another reads the response.
+    """
 
     def __init__(self) -> None:
         self.status = 0

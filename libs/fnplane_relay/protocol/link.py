@@ -60,7 +60,10 @@ class CallStream:
         self._writer: asyncio.Future[None] | None = None
 
     async def read(self) -> Chunk:
-        """Return the next chunk. Chunks that arrived before a failure are returned before the failure is raised."""
+        """Return the next chunk of the request or response that this process is receiving.
+
+        If the call has failed, the chunks that had already arrived are returned first, and then its error is raised.
+        """
         while not self._inbox:
             if self.error:
                 raise self.error
@@ -105,13 +108,13 @@ class CallStream:
             self.link.send(Credit(self.id, self.credit_given))
 
     def abort(self, abort: Abort) -> None:
-        """Fail the call at this end, and tell the other end to do the same."""
+        """Fail the call in this process, and tell the peer (the dispatcher or the worker) to fail it too."""
         if self.link:
             self.link.send(abort)
         self.fail(CallAborted(abort))
 
     def fail(self, error: Exception) -> None:
-        """Fail the call at this end only."""
+        """Fail the call locally, without notifying the dispatcher or worker at the other end."""
         self.error = self.error or error
         self.detach()
         _wake(self._reader)
@@ -163,7 +166,10 @@ class Link:
         return self._bus.publish(self._subject, encode(frame), reply)
 
     def receive(self, frame: AnyFrame) -> None:
-        """Pass a frame to the call that it belongs to. Any frame shows that the other end is alive."""
+        """Handle a frame (a message) from the peer, which is a dispatcher or a worker.
+
+        A frame that belongs to a call is passed to that call. Every frame also counts as proof that the peer is alive.
+        """
         self._missed_heartbeats = 0
         if isinstance(frame, Chunk):
             if stream := self.streams.get(frame.call):
@@ -194,13 +200,13 @@ class Link:
             stream.abort(Abort(stream.id, detail))
 
     def _check_heartbeat(self, heartbeat: Heartbeat) -> None:
-        """Compare the other end's heartbeat, which lists its open calls, with the calls at this end.
+        """Detect lost messages, by comparing a heartbeat from the other end of this link with the local state.
 
-        A listed call is aborted if this end does not know it, or has received fewer chunks than the other end sent.
-        Both cases mean that a message was lost.
+        The heartbeat lists the other end's open calls. A listed call is aborted if this end does not know it, or has
+        received fewer chunks than the other end sent.
 
-        The heartbeat also says how many bytes this end may send for each call. That allowance is applied to the
-        remaining calls, in case the `Credit` frame that first granted it was lost.
+        For each call, the heartbeat also repeats the flow control limit: how many bytes this end may send. Each call
+        that is not aborted takes that limit, in case the `Credit` frame that first announced it was lost.
         """
         for call_id, (sent, credit) in heartbeat.calls.items():
             stream = self.streams.get(call_id)

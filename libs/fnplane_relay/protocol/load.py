@@ -134,11 +134,11 @@ class LoadAggregator:
         return sum((report.versions.get(str(version_id), Load()) for _, report in self._reports.values()), at_workers)
 
     def held(self, version_id: UUID, instances: Set[str] | None = None) -> Load:
-        """Return the part of a function version's load that workers report, because no dispatcher counts it.
+        """Return a function version's load from sticky sessions, and from running calls that have returned 202.
 
-        That part consists of sticky sessions, and of running calls that have returned 202.
+        Dispatchers do not count this load, so the workers report it.
 
-        If `instances` is given, only the workers of those instances are counted. Use it to ignore a worker that keeps
+        If `instances` is given, only the workers of those instances are counted. This excludes a worker that keeps
         reporting after its instance or cluster has been removed.
         """
         reports = self._held.get(str(version_id), {})
@@ -147,9 +147,9 @@ class LoadAggregator:
         return Load(running=calls, peak=calls, busy=frozenset(held), sure_peak=calls)
 
     async def fresh_load(self, version_id: UUID, instances: Set[str] | None = None) -> Load | None:
-        """Ask every dispatcher for a new load report, and return a version's calls summed over all dispatchers.
+        """Ask every dispatcher for a new load report, and then return a function version's total load.
 
-        The arguments and the result are those of the `load` method.
+        The arguments and the result are the same as for the `load` method, which uses the reports already received.
         """
         await self.refresh()
         return self.load(version_id, instances)
@@ -167,7 +167,10 @@ class LoadAggregator:
         return msgspec.msgpack.decode(reply, type=QueuePosition)
 
     async def refresh(self) -> None:
-        """Ask every dispatcher to report now, and wait briefly for the reports of the known dispatchers."""
+        """Ask every dispatcher to report its queued and running calls now.
+
+        Wait briefly for the reports, until each dispatcher that is already known has sent a new one.
+        """
         requested_at = self._clock()
         self._expire_reports()
         self._bus.publish(subjects.LOAD_REQUEST, b"")

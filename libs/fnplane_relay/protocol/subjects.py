@@ -31,7 +31,10 @@ class WorkerAddress(NamedTuple):
 
     @classmethod
     def from_subject(cls, subject: str) -> "WorkerAddress":
-        """Parse a worker's version id, instance id and boot id from the last three dot-separated parts of a subject."""
+        """Parse a worker's address from the last three dot-separated parts of a bus subject.
+
+        They are its version id, its instance id, and a random id that it picked when it started.
+        """
         return cls(*subject.rsplit(".", 3)[1:])
 
 
@@ -47,10 +50,10 @@ def to_dispatcher(dispatcher: str, worker: WorkerAddress) -> str:
 
 
 def result_ready(worker: WorkerAddress) -> str:
-    """Return the subject on which a worker announces that a slow call's result is ready to be stored.
+    """Return the bus subject on which a worker announces that a slow call's result is ready to be stored.
 
-    The subject has the same form as those for messages to a dispatcher, with `results` in place of the dispatcher's
-    name. A worker may already publish to any dispatcher's subject, so its bus credentials need no extra permission.
+    It is the subject of an imaginary dispatcher named `results`. Workers are allowed to publish to every dispatcher's
+    subject, so they need no extra permission for this one.
     """
     return to_dispatcher("results", worker)
 

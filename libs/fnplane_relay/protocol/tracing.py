@@ -34,7 +34,10 @@ def trace_context(span: Span) -> dict[str, str]:
 
 
 def start_span(name: str, parent: Mapping[str, str], headers: Headers, kind: SpanKind) -> tuple[Span, Headers]:
-    """Start a span. Return it, and `headers` updated so that the next hop continues the trace from it."""
+    """Start a trace span, and return it together with a copy of `headers` that carries its trace context.
+
+    The service that receives those headers can then continue the trace.
+    """
     span = _tracer.start_span(name, propagate.extract(parent), kind)
     trace_headers = {name.encode(): value.encode() for name, value in trace_context(span).items()}
     return span, [*(header for header in headers if header[0] not in trace_headers), *trace_headers.items()]
@@ -67,9 +70,10 @@ class OwnerSpan:
     failed: bool = False
 
     def end(self, status: int, *, completed: bool) -> None:
-        """End the span and queue it for export.
+        """End a call's trace span, and queue it for export.
 
-        A status of 0 means that there was no response. `completed` means that the response ended successfully.
+        `status` is the HTTP status of the call's response, or 0 if there was no response. `completed` says whether the
+        response ended successfully.
         """
         if status:
             self.attributes["http.response.status_code"] = status

@@ -1,4 +1,4 @@
-"""The function's side of the relay, which admits calls from the bus and forwards them to one instance."""
+"""The worker, which accepts calls from the bus and forwards them to one function instance."""
 
 from fnplane_relay.worker.exchange import Upstream
 from fnplane_relay.worker.health import HealthChecker

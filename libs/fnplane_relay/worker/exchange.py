@@ -43,16 +43,19 @@ class Upstream:
     headers: Mapping[str, str]
     """The headers that identify the function and where it runs. Calls in a sticky session do not get them."""
     output_dir: Path
-    """The directory in which each call outside a sticky session gets a subdirectory for its output files.
+    """The directory for calls' output files. Each call gets a subdirectory, unless it is in a sticky session.
 
-    Calls' input files (assets) go in a directory named `inputAssets` next to this one. The function may see both
-    directories at other paths, such as inside its container, but they are next to each other there too.
+    Calls' input files (assets) go in a sibling directory named `inputAssets`. A function in a container may see the two
+    directories at other paths, but they are siblings there too.
     """
     max_result_bytes: int = 256 * 1024 * 1024
     output_dir_in_function: str | None = None
-    """The path at which the function sees `output_dir`, if that differs from the worker's path."""
+    """The path at which the function sees the directory for calls' output files, as from inside a container.
+
+    It is None if the function sees that directory at the same path as the worker does (`output_dir`).
+    """
     sampler: tracing.OwnerSpanSampler | None = None
-    """The object that chooses which calls to trace for the function's owner, or None if it wants no traces."""
+    """The object that chooses which calls to trace for the function's owner. None if the owner wants no traces."""
 
     def path_in_function(self, directory: str) -> str:
         """Translate the path of a call's output directory to the path at which the function sees it."""
@@ -142,8 +145,9 @@ class Exchange(CallStream):
     ) -> None:
         """Send the request to the function, and clean up when the call ends.
 
-        `handle_response` is given the connection and the call's output directory, and must read the response. A call in
-        a sticky session has no output directory, so its path is empty.
+        `handle_response` must read the function's response. It is given the connection, and the path of the directory
+        in which the function can write this call's output files. For a call in a sticky session, there is no such
+        directory, and the path is "".
         """
         request = self.request
         output_dir = "" if request.in_session else upstream.outputs.create(request.request_id)

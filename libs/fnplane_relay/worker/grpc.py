@@ -82,7 +82,7 @@ def _status_and_headers(stream: Stream) -> tuple[int, Headers]:
 async def _upload(exchange: Exchange, stream: Stream) -> None:
     """Send the request body to the function, ignoring errors of the HTTP/2 stream.
 
-    A function may respond without reading the whole body, so a failed upload need not mean a failed call. The task that
+    A function may respond without reading the whole body, so a failed upload need not mean a failed call. The code that
     reads the response decides whether the call succeeded.
     """
     with suppress(CallAborted, StreamBroken):

@@ -96,10 +96,10 @@ class PollableCall:
     async def _serve_polls(
         self, collecting: asyncio.Task[None], connection: HttpConnection, progress: ProgressFile
     ) -> bool:
-        """Answer the caller's waiting requests with status 202 until the call finishes, and then return True.
+        """While a slow call runs, answer the caller's original request and each later poll with status 202.
 
-        A request gets its 202 when its time to wait runs out, or when the function reports progress. Return False if
-        the caller stops polling before the call finishes.
+        Each gets its 202 when its time to wait runs out, or when the function reports progress. Return True when the
+        call finishes, or False if the caller stops polling before then.
         """
         poll_timeout = max(2 * self._first.request.poll_seconds, _MIN_POLL_TIMEOUT_SECONDS)
         polled_at = time.monotonic()
@@ -128,7 +128,10 @@ class PollableCall:
             self._wakeup.set()
 
     def _respond_pending(self, exchange: Exchange, update: CallProgress | None) -> None:
-        """Respond to a request or a poll with 202, including the function's progress if there is an update."""
+        """Respond with 202 to a call's first request, or to a later poll for its result.
+
+        If `update` is given, the response includes the progress that the function reported in it.
+        """
         if exchange is self._first:
             exchange.task = None  # From now on, a disconnect of the caller does not cancel the call.
             self._held_at = time.monotonic()

@@ -37,7 +37,7 @@ class BufferedResult:
         return self._body.seek(0, os.SEEK_END)
 
     def chunks(self) -> Iterator[tuple[bytes, bool]]:
-        """Yield each chunk of the body, and whether it is the last. Each call starts from the first chunk."""
+        """Yield each chunk of the result's body, and whether it is the last. The body can be read repeatedly."""
         size = self.size
         for start in range(0, size or 1, CHUNK_BYTES):
             self._body.seek(start)

@@ -50,9 +50,9 @@ class WorkerSession:
 
     @property
     def is_disconnected(self) -> bool:
-        """Whether the session has no client connection.
+        """Whether this sticky session has no client connection.
 
-        A session stays open in this state if its last connection broke, so that the client can reconnect.
+        If a session's last connection breaks, the session stays open so that the client can reconnect.
         """
         return self._connections <= 0
 
@@ -78,7 +78,10 @@ class WorkerSession:
         self._calls[task] = exchange
 
     async def run(self) -> None:
-        """Wait until the session ends or reaches its idle timeout, then abort its calls and close its connections."""
+        """Wait until this sticky session ends or reaches its idle timeout.
+
+        Then abort its calls and close its connections.
+        """
         try:
             with closing(self._pool):
                 while not self.has_ended and (seconds := self._idle_seconds_left()) > 0:

@@ -30,9 +30,9 @@ class SlotAllocator:
         self._turn_count = 0
 
     def admit(self, dispatcher: str) -> bool:
-        """Take a slot for a dispatcher's call: the slot reserved for that dispatcher, or else a free one.
+        """Take one of this worker's slots for a call from a dispatcher. Return False if none is available.
 
-        Return False if there is neither.
+        If a slot is reserved for that dispatcher, the call gets that slot. Otherwise it needs a free, unreserved one.
         """
         if self._reservations.pop(dispatcher, None) is None and not self.has_free:
             return False
@@ -41,7 +41,7 @@ class SlotAllocator:
         return True
 
     def transfer(self, dispatcher: str, successor: str) -> None:
-        """Count one of the busy slots of `dispatcher` under the name `successor` instead.
+        """Transfer one busy slot from `dispatcher` to a new holder, `successor`, such as the worker itself.
 
         A slot is the capacity for one concurrent call. The slot stays busy throughout, so no other call can take it.
         """
@@ -64,7 +64,7 @@ class SlotAllocator:
         self._reservations.pop(dispatcher, None)
 
     def reserve_for_waiters(self, until: float) -> list[str]:
-        """Reserve a free slot for each waiting dispatcher while any are left, and return those dispatchers.
+        """Reserve one free slot for each waiting dispatcher until the slots run out. Return those that got one.
 
         `until` is recorded as each reservation's expiry time. The caller must call `expire_reservation` at that time.
         """

@@ -85,9 +85,9 @@ class UnstoredResults:
             self._removed.clear()
 
     def tick(self) -> None:
-        """Discard the results that have waited too long, and remind the control plane to fetch the others.
+        """Remind the control plane to fetch the call results that this worker holds, and discard expired ones.
 
-        Call this once a second. A result is not announced again while it is being sent, or shortly afterwards.
+        Call this once a second. A result gets no reminder while it is being sent, or shortly afterwards.
         """
         now = time.monotonic()
         for request_id, entry in list(self._entries.items()):
@@ -116,9 +116,11 @@ class UnstoredResults:
 
     @staticmethod
     def _on_sent(entry: _Entry, task: asyncio.Task[None]) -> None:
-        """After sending a result, postpone the next reminder to fetch it, so that the receiver has time to store it.
+        """After a call's result has been sent, postpone its next announcement on the bus.
 
-        The delay grows with each attempt, because a large result is expensive to send again.
+        The worker keeps announcing a result until the control plane has fetched and stored it. The delay gives the
+        control plane time to store it. The delay grows with each attempt, because a large result is expensive to send
+        again.
         """
         del entry.sending[task]
         entry.times_sent += 1

@@ -99,9 +99,9 @@ class GpuInventory:
             self._devices[device.name].append(device)
 
     def offer(self) -> list[Gpu]:
-        """Return what the host offers to the control plane: a capacity and instance types for each GPU model.
+        """Return the list of GPU models that this host offers, each with its capacity and instance types.
 
-        The list has one extra entry, for instances that use no GPU.
+        The list also has an entry for instances that use no GPU.
         """
         cpu = _instance_type(f"{_PROVIDER}.{CPU}", 1, "No GPU")
         return [Gpu(name=CPU, capacity=_CPU_INSTANCES, instance_types=[cpu]), *map(_gpu_offer, self._devices.values())]

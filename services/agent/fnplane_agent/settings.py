@@ -65,9 +65,9 @@ class HostAgentSettings(AgentSettings):
     keep_instances: bool = False
     """Whether functions keep running when the agent exits, so that it can resume them after restarting."""
     denied_networks: Annotated[tuple[IPv4Network | IPv6Network, ...], NoDecode, BeforeValidator(split_commas)] = ()
-    """Extra networks, separated by commas, that containers may not reach.
+    """Extra comma-separated networks that containers may not reach.
 
-    Host and link-local addresses are blocked unless explicitly allowed.
+    Link-local addresses and the host's own are blocked unless explicitly allowed.
     """
     model_idle_timeout: Timeout = IDLE_TIMEOUT
     """How long a model or resource may go unused before it is evicted from the host's cache."""

@@ -12,7 +12,7 @@ from fnplane_relay.worker import Upstream
 
 
 class WorkerSettings(Settings):
-    """The settings of a worker, which relays an instance's calls from the agent or a sidecar."""
+    """The settings of a worker, which runs inside the agent or in a sidecar container."""
 
     unhealthy_timeout: Duration = timedelta(minutes=30)
     """How long an instance that was once healthy may fail its health check before it is ended."""

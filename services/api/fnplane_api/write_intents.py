@@ -41,8 +41,9 @@ IntentT = TypeVar("IntentT", bound=WriteIntent)
 class WriteIntentLog(Generic[IntentT]):
     """Keeps track of unfinished changes that span the database and `ess`, the secret store.
 
-    Each change is recorded as an intent. When the change has ended or was abandoned, the `repair` callback is called
-    with the intent. That callback must make `ess` match the database, and must be idempotent.
+    Before each change, a record called an intent is written. When the change has ended or was abandoned, that record is
+    passed to the constructor's `repair` callback. The callback must make `ess` match the database, and must be
+    idempotent.
     """
 
     def __init__(self, table: Table[IntentT], repair: Callable[[IntentT], Awaitable[None]], clock: Clock) -> None:

@@ -38,10 +38,11 @@ class AdminAccess:
     bootstrap_secret: SecretStr | None
     open_admin: bool
     behind_gateway: bool
-    """Whether requests arrive through a gateway. It is false under `fnplane up`, where callers connect directly.
+    """Whether requests arrive through a gateway. Under `fnplane up` they do not.
 
-    In open admin mode, a local caller becomes an admin without a credential. With a direct connection the caller's Unix
-    user can be checked, so that mode then admits only root and the user who runs fnplane.
+    This affects open admin mode, in which a local caller becomes an admin without a credential. Without a gateway, that
+    mode admits only root and the Unix user who runs fnplane. Behind a gateway, the caller's Unix user cannot be
+    checked.
     """
 
     def allows_open_admin(self, request: Request) -> bool:
@@ -50,9 +51,10 @@ class AdminAccess:
         Return False if the `open_admin` setting is off, or if the request has an Authorization header. Raise
         `Forbidden` if the sender is not a trusted local caller.
 
-        A connection from this machine is not enough to be trusted. A foreign web page can make a browser send requests
-        to localhost, and a proxy makes every remote caller look local. The `Host` and `Origin` headers are checked to
-        detect these cases. Without a gateway, the forwarding headers and the caller's Unix user are checked too.
+        A connection from this machine does not prove that the caller is local. Another site's web page can make a
+        browser send requests to localhost, and a proxy makes every remote caller look local. The `Host` and `Origin`
+        headers are checked to detect these cases. If this service is not behind a gateway, two more rules apply. The
+        request must have no proxy forwarding headers, and must come from root or the Unix user who runs fnplane.
         """
         headers = request.headers
         if not self.open_admin or "authorization" in headers:

@@ -38,7 +38,7 @@ class Settings(ServiceSettings):
     bootstrap_secret: Secret
     """The secret that is exchanged for an admin token. At least 16 characters."""
     client_secrets: dict[str, Secret]
-    """A JSON object of each service's name and the secret that it exchanges for tokens."""
+    """A JSON object mapping each service's name to the secret that it exchanges for tokens."""
     open_admin: bool = False
     """Whether a local caller becomes an admin without credentials.
 

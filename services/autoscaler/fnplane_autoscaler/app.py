@@ -20,7 +20,10 @@ from fnplane_relay.protocol.load import LoadAggregator
 
 @asynccontextmanager
 async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
-    """Start the scaling reconciler and its sources of load, and yield the service's app."""
+    """Start the autoscaler, and yield its app.
+
+    This starts the loop that scales deployments, and the background work that collects their load metrics.
+    """
     async with Service("autoscaler", settings, wiring) as service:
         load_aggregator = LoadAggregator(service.bus)
         metrics = ScalingMetrics(service.metrics)

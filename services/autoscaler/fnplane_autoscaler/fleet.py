@@ -35,7 +35,10 @@ def ready_count(workload: WorkloadView) -> int:
 
 
 def viable_count(workload: WorkloadView) -> int:
-    """Return how many of a workload's wanted instances are running or can be expected to start."""
+    """Return how many of a workload's desired instances are running or can be expected to start.
+
+    A workload is the group of identical instances that runs one GPU specification of a deployment.
+    """
     return workload.wanted - workload.blocked
 
 

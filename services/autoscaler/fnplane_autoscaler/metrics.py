@@ -23,7 +23,11 @@ class ScalingStatus(IntEnum):
 
 
 class ScalingMetrics:
-    """The counters of scaling requests and PromQL queries, and the gauges of each function version."""
+    """The autoscaler's Prometheus metrics.
+
+    Counters track its scaling requests and PromQL queries. Gauges show each function version's instance counts,
+    utilisation and scaling status.
+    """
 
     def __init__(self, registry: CollectorRegistry) -> None:
         def gauge(name: str, description: str) -> Gauge:

@@ -70,7 +70,7 @@ def _reading_from_signals(signals: Mapping[str, float]) -> LoadReading:
 
 
 class PromqlSource:
-    """Polls the PromQL store, and keeps the latest load of every function version."""
+    """Polls a Prometheus-compatible server, and keeps the latest load of every function version."""
 
     def __init__(self, settings: Settings, client: TimeseriesClient, queries: Counter) -> None:
         self._query = build_query(settings.timeseries_db_labels, settings.timeseries_db_window_seconds)
@@ -82,14 +82,14 @@ class PromqlSource:
         self._failures = 0
 
     def read(self, version_id: UUID) -> LoadReading | None:
-        """Return a function version's latest load, or None if the store has given no recent data.
+        """Return a function version's latest load, or None if the metrics server has returned no recent data.
 
-        A version that is absent from recent data has a load of zero.
+        If there is recent data but the version is not in it, the version's load is zero.
         """
         return self._readings.get(version_id, LoadReading()) if time.monotonic() < self._fresh_until else None
 
     async def poll(self, on_load: Callable[[UUID], None]) -> None:
-        """Query the store, and call `on_load` for each function version that has calls."""
+        """Read the current load with a PromQL query, and call `on_load` for each function version that has calls."""
         try:
             readings = parse_readings(await self._client.query(self._query))
         except Exception:

@@ -135,10 +135,11 @@ class Scaler:
 
     @staticmethod
     def _observe(state: _VersionState, reading: LoadReading | None) -> float:
-        """Add a load reading to a function version's history, and return the time at which it was added.
+        """Add a load reading to a function version's history, and return the current monotonic time.
 
-        `reading` is None if the load is unknown. In that case, and while the version's first instances are still
-        starting, the time must not count as idle. The measurement of idle time then starts again.
+        `reading` is None if the load is unknown. A version must not count as idle while its load is unknown, or while
+        its first instances are starting. In both cases, this method restarts the measurement of how long the version
+        has been idle.
         """
         now = time.monotonic()
         state.history.observe(reading or LoadReading(), now)
@@ -172,12 +173,11 @@ class Scaler:
 
 
 def _growth_may_be_double_counted(calls: int, certain_calls: int, fleet: list[WorkloadView]) -> bool:
-    """Return whether the default policy would add instances for `calls`, although that count may be too high.
+    """Return whether the default scaling policy would add instances based on a count that may be too high.
 
-    `calls` is the sum of the calls that the `invocation` replicas reported, and their reports can be up to a second
-    apart. If a client makes one call after another through different replicas, the sum can count those calls as
-    concurrent. The sum may therefore be too high if it exceeds `certain_calls`, the number of calls that are known to
-    have been concurrent.
+    `calls` is the number of concurrent calls, summed over the reports of the `invocation` replicas. Those reports can
+    be up to a second apart, so two consecutive calls through different replicas can look concurrent. `certain_calls` is
+    the number of calls that are known to have been concurrent. If `calls` is greater, it may be too high.
 
     Always return False for a cold start, and for a version that has custom autoscaling rules.
     """

@@ -31,33 +31,37 @@ class Settings(ServiceSettings):
     """Each utilisation sample averages this many seconds' load."""
 
     timeseries_db_url: Url | None = None
-    """The URL of a PromQL store that scrapes `invocation`, without `/api/v1`.
+    """The URL, without `/api/v1`, of a Prometheus-compatible server that scrapes `invocation`.
 
-    If set, load is read from this store. Cold starts still use the bus's reports.
+    If set, functions' load is read there. Cold starts are still triggered over the bus.
     """
     timeseries_db_poll_seconds: float = Field(5, ge=0.1, le=600)
     """The seconds between queries to the PromQL store. One query covers all functions."""
     timeseries_db_window_seconds: int = Field(60, ge=1, le=3600)
     """The seconds over which PromQL averages load and call rates. Make it at least three scrape intervals."""
     timeseries_db_labels: dict[LabelName, str] = Field(default_factory=dict)
-    """The labels that select this control plane's series in a shared store, as JSON: `{"environment": "prod"}`."""
+    """Labels that select this control plane's series in a shared PromQL store. JSON, like `{"environment": "prod"}`."""
     timeseries_db_auth_mode: Literal["none", "token", "mtls"] = "none"
     """How to authenticate to the PromQL store: `none`, `token` or `mtls`."""
     timeseries_db_authn_url: Url | None = None
-    """For `token`: the URL that exchanges basic authentication (GET) for `token` and `expires_in`.
+    """The URL for the PromQL store's `token` authentication.
 
-    The token is renewed 3 minutes before it expires (halfway, if it is short-lived), and after a 401 or 403.
+    A basic-authenticated GET must return `token` and `expires_in`. Tokens are renewed 3 minutes before expiry (halfway,
+    if short-lived), and after a 401 or 403.
     """
     timeseries_db_username: str | None = None
-    """For `token`: the user name for the token service."""
+    """The user name for the PromQL store's `token` authentication."""
     timeseries_db_password: SecretStr | None = None
-    """For `token`: the password for the token service."""
+    """The password for obtaining the PromQL store's tokens."""
     timeseries_db_client_certificate_path: Path | None = None
     """For `mtls`: the client certificate's PEM file. It is read again after a failed connection."""
     timeseries_db_client_private_key_path: Path | None = None
-    """For `mtls`: the PEM file of the client's unencrypted private key. It is read again after a failed connection."""
+    """The unencrypted PEM private key file for `mtls` authentication to the PromQL store.
+
+    Reread after a failed connection.
+    """
     timeseries_db_client_certificate_pem_b64: SecretStr | None = None
-    """For `mtls`: the client certificate as base64-encoded PEM, instead of a file."""
+    """The PromQL client's `mtls` certificate as base64-encoded PEM, instead of a file."""
     timeseries_db_client_private_key_pem_b64: SecretStr | None = None
     """For `mtls`: the client's private key as base64-encoded PEM, instead of a file."""
     timeseries_db_ca_file: Path | None = None

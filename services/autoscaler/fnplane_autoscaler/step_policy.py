@@ -34,10 +34,11 @@ class _StickinessWindow:
 def decide(
     policy: Autoscaling, fleet: list[WorkloadView], history: LoadHistory, now: float, *, may_step: bool
 ) -> list[ScaleChange]:
-    """Return the changes to a function version's instance counts that the step policy makes now.
+    """Return the changes to make now to a function version's instance counts, under its custom scaling rules.
 
-    The count is multiplied by a scaling factor only if `may_step` is true. Two changes are made regardless of
-    `may_step`: starting the first instance for a waiting call, and scaling an idle function down to its minimum.
+    If utilisation is past a rule's threshold, the number of ready instances is multiplied by that rule's factor. Such a
+    change is called a step, and is made only if `may_step` is true. Two other changes are made regardless: starting the
+    first instance for a waiting call, and scaling an idle function down to its minimum.
     """
     if idle_changes := scale_down_idle(fleet, history.idle_for(now)):
         return idle_changes
@@ -152,9 +153,9 @@ def _grow(fleet: list[WorkloadView], total: int, reason: str) -> list[ScaleChang
 def _shrink(fleet: list[WorkloadView], total: int, reason: str) -> list[ScaleChange]:
     """Return the changes that reduce a function version to `total` ready instances.
 
-    `fleet` lists the version's workloads (groups of identical instances). All instances that are not ready are given up
-    too. Ready ones are removed from the workloads with the highest `preferred_order` first. No workload goes below its
-    minimum.
+    `fleet` lists the version's workloads (groups of identical instances). Ready instances are removed first from the
+    least preferred workloads, those with the highest `preferred_order` number. Instances that are not ready are removed
+    too. No workload goes below its minimum.
     """
     surplus = sum(map(ready_count, fleet)) - total
     changes = []

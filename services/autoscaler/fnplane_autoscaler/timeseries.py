@@ -30,7 +30,7 @@ class Series(BaseModel):
 
     @property
     def latest(self) -> float:
-        """The newest sample's value, or 0 if that is negative or not a finite number."""
+        """The newest sample's value. A value that is negative, infinite or not a number is returned as 0."""
         with suppress(ValueError):
             if isfinite(value := float(self.values[-1][1])):
                 return max(0.0, value)

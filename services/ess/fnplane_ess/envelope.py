@@ -118,7 +118,7 @@ class EnvelopeCipher:
         return master_keys[-1]
 
     async def _list_data_keys(self) -> list[DataKey]:
-        """Return all data keys, oldest first, creating the first one if the store has none."""
+        """Return all data keys (the keys that encrypt secrets), oldest first. Create one if the store has none."""
         while not (data_keys := await self._data_keys.list(NAMESPACE)):
             # The first master key may be created only while the store has no data key.
             await self._add_data_key(1, (await self._master_keys.keys())[-1])

@@ -15,10 +15,10 @@ ACCOUNT_PATH = "/accounts/{nca_id}"
 
 
 def account_in_path(*any_of: Scope) -> Any:
-    """Return a dependency that requires one of the scopes, and gives the account id in the path.
+    """Return a FastAPI dependency that authorizes the caller, and gives the account id from the URL path.
 
-    The account must be the caller's own, unless the caller is an admin. Use it as `Annotated[str,
-    account_in_path(...)]`.
+    The caller must have one of the scopes in `any_of`. The account must be the caller's own, unless the caller is an
+    admin. Use it as `Annotated[str, account_in_path(...)]`.
     """
 
     async def account(nca_id: AccountId, caller: Annotated[Principal, requires(*any_of)]) -> str:

@@ -33,11 +33,12 @@ def _with_accounts(accounts: dict[UUID, str], cluster_id: UUID, ledger: Ledger |
 
 
 async def _backfill_approved_accounts(keyspace: Keyspace) -> None:
-    """Migrate existing clusters: mark every account that a default-account cluster is offered to as approved.
+    """Migrate the default account's clusters, by recording their existing offers as approved by an admin.
 
-    An account must accept the offer of a cluster before using it, unless an admin has approved the account. Earlier
-    schema versions did not record whether an admin made an offer. Admins work in the default account, so that account's
-    offers are assumed to be an admin's. Offers of other accounts' clusters are left unapproved, and must be accepted.
+    A cluster's owner can offer it to other accounts. Each of them must accept the offer before using the cluster,
+    unless an admin has approved the offer. Earlier schema versions did not record whether an admin made an offer.
+    Admins work in the default account, so this migration assumes that an admin made that account's offers. All other
+    offers must still be accepted.
     """
     clusters = keyspace.table(Cluster)
     async for stored in clusters.scan():

@@ -37,7 +37,7 @@ class FrontendSettings(Settings):
     llm_default_routing_method: RoutingMethod = RoutingMethod.POWER_OF_TWO
     """The routing method for a model whose `routingMethod` is unset or unknown. It must be an allowed method."""
     llm_session_instances: NonNegativeInt = 0
-    """How many instances `wait-and-widen` routing tries first for a session's calls. 0 disables this."""
+    """How many instances `wait-and-widen` routing tries first for a multi-turn session. 0 disables this."""
     llm_enforce_uris: bool = False
     """Whether to reject calls to endpoints not in a model's `llmConfig.uris`. `/v1/responses` is always checked."""
 

@@ -18,7 +18,7 @@ class StoredResult(BaseModel, frozen=True):
     status: int
     headers: list[tuple[str, str]] = []
     blob: str | None = None
-    """The key of the response body in the blob store, or None if the body is stored elsewhere."""
+    """The key of the response body in the blob store, or None if the body is in the database instead."""
     is_archive: bool = False
     parts: int = 0
     """The number of `ResultPart` rows across which the response body is split.
@@ -48,10 +48,9 @@ class PendingCall(Record):
     shared: bool = False
     """Whether the function belongs to an account other than the caller's."""
     generation: int = 0
-    """A number that distinguishes the caller's account from deleted accounts that had the same id.
+    """The number of earlier, deleted accounts that had the same id as the caller's account. It is usually 0.
 
-    An account's id can be reused after the account is deleted. This counts how often that has happened to the id, and
-    so is usually 0.
+    It distinguishes the caller's account from those accounts.
     """
     owner: str = ""
     """The account that owns the function."""
@@ -68,7 +67,10 @@ class PendingCall(Record):
 
 
 class ResultPart(Record):
-    """One part of a result that is too large for its `PendingCall`, used when no blob store is available."""
+    """One piece of a call's result that is too large to store in the call's own row (`PendingCall`).
+
+    A result is split into these pieces only when no blob store is available.
+    """
 
     table_name = "result_part"
     partition_key = ("request_id",)
@@ -96,8 +98,7 @@ class UsageBatch(Record):
     hour: int
     lines: list[UsageLine]
     generation: int = 0
-    """A number that distinguishes this account from deleted accounts that had the same id.
+    """The number of earlier, deleted accounts that had the same id as this account. It is usually 0.
 
-    An account's id can be reused after the account is deleted. This counts how often that has happened to the id, and
-    so is usually 0.
+    It keeps this account's usage separate from theirs.
     """

@@ -47,7 +47,7 @@ class BackendSettings(ClientSettings):
     bus: SecretStr | None = None
     """The NATS server: `nats://HOST[:PORT]` or `tls://HOST[:PORT]`.
 
-    `up` defaults to an in-process bus. With `spawn`, `up` runs a NATS server that other machines can use.
+    `up` defaults to an in-process bus. The value `spawn` makes `up` run NATS, reachable from other machines.
     """
     bus_user: str | None = None
     """The NATS user name. The default is the service's name."""
@@ -55,7 +55,7 @@ class BackendSettings(ClientSettings):
     """The NATS password."""
 
     vault: str | None = None
-    """The vault: `https://HOST[:PORT]` for OpenBao or Vault, or `file:///FILE`. `up` defaults to an embedded one."""
+    """The vault: `https://HOST[:PORT]` for OpenBao or Vault, or `file:///FILE`. `up` defaults to a local file."""
     vault_mount: str = "secret"
     """The mount path of the vault's key-value secrets engine."""
     vault_prefix: str = "fnplane"

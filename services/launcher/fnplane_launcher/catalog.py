@@ -14,7 +14,7 @@ from fnplane_core.settings import load
 from fnplane_core.store import Schema
 
 SERVICES = tuple(CORE_SERVICES)
-"""The names of the services that `start` can run."""
+"""The names of the control plane services that this module's `start` function can run."""
 STATEFUL_SERVICES = services_using("store")
 """The services that have tables in the store."""
 

@@ -33,7 +33,7 @@ class ListenSettings(ClientSettings):
     port: int = Field(8080, ge=0, le=65535)
     """The main port. 0 selects any free port."""
     grpc_port: int | None = Field(None, ge=0, le=65535)
-    """The port for gRPC and WebSocket, in `up` and `invocation`.
+    """The gRPC and WebSocket port of `fnplane up` or `invocation`.
 
     The default is 10081 or, if that is taken, a free port.
     """
@@ -81,7 +81,7 @@ class ListenSettings(ClientSettings):
         return socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
 
     def url_of(self, listener: socket.socket, *, grpc: bool = False) -> str:
-        """Return the URL at which others reach the main listener, or the gRPC listener."""
+        """Return the URL at which clients reach a listening socket. Set `grpc` if the socket is the gRPC port's."""
         secure = self.tls_cert if grpc else self._main_port_uses_tls
         return f"{'https' if secure else 'http'}://{self.public_host}:{listener.getsockname()[1]}"
 

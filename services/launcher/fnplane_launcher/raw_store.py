@@ -14,9 +14,10 @@ async def read_records(store: Store, service: str, record: type[R]) -> list[R]:
 
 
 async def scan_records(store: Store, service: str, record: type[R]) -> AsyncIterator[R]:
-    """Yield every record of a type without migrating the store. Yield nothing if the table does not exist.
+    """Yield every stored record of the class `record`, without running the store's schema migrations.
 
-    Raise `Misconfigured` if the table has a column that this release does not know.
+    Yield nothing if that class's table does not exist. Raise `Misconfigured` if the table has a column that this
+    release of fnplane does not know.
     """
     if layout := await stored_layout(store, service, record):
         codec = RecordCodec(service, record)

@@ -95,7 +95,7 @@ class ImageConfig(StrictOptions):
     repository: NonEmptyString
     """The image repository of the agent and its workers."""
     tag: NonEmptyString | None = None
-    """The image tag. By default, the specification's `version`."""
+    """The image tag. By default, the `NVCFBackend` resource's `version`."""
 
 
 class AccountConfig(StrictOptions):
@@ -106,11 +106,11 @@ class AccountConfig(StrictOptions):
 
 
 class ClusterConfig(StrictOptions):
-    """The part of an `NVCFBackend` that says which registered cluster this is.
+    """Identifies a registered cluster in `NVCFBackend`, the custom resource that configures its agent.
 
     Only the cluster's id and its attributes (labels such as `HostIsolation`) affect what the agent does. The other
-    fields are copies of values that were given when the cluster was registered. They inform people who read the object,
-    and label metrics.
+    fields repeat values from the cluster's registration. They serve only as information for people, and as labels on
+    metrics.
     """
 
     cluster_id: UUID = Field(alias="clusterID")
@@ -136,7 +136,7 @@ class MiniService(StrictOptions):
     """The options for instances that are Helm charts, which NVCF calls mini services."""
 
     reval_service_url: Url | None = Field(None, alias="helmReValServiceURL")
-    """The URL of `reval`, which renders charts, if it has its own address."""
+    """The URL of `reval`, which renders charts. Defaults to the control plane's URL."""
 
 
 class AgentOptions(StrictOptions):
@@ -145,7 +145,7 @@ class AgentOptions(StrictOptions):
     worker_degradation_period: Period = timedelta(minutes=30)
     """How long a once-healthy instance may stay unhealthy before termination."""
     allowed_hosts: AllowedHosts = ()
-    """Private hosts and networks allowed for tenants' pods, images, models and telemetry."""
+    """Private hosts and networks that tenants' pods, downloads and telemetry may reach."""
     debug_routes: bool = False
     """Whether the agent serves its `/debug` routes."""
     resources: ResourceRequirements = ResourceRequirements(requests=ResourceAmounts(cpu="100m", memory="192Mi"))
@@ -163,7 +163,8 @@ class AgentOptions(StrictOptions):
 class AgentConfig(AgentOptions):
     """All of the agent's options.
 
-    This class adds to `AgentOptions` the options for connecting to the control plane and for pulling the agent's image.
+    Besides those inherited from `AgentOptions`, there are options for connecting to the control plane and for pulling
+    the agent's image.
     """
 
     nats_url: BusUrl | None = Field(None, alias="natsURL")
@@ -226,7 +227,7 @@ class BackendSpec(StrictOptions):
 
     @property
     def pod_options(self) -> PodOptions:
-        """The options for function and task pods, adjusted for the features that `feature_gate` turns on or off."""
+        """The options for function and task pods, with the changes that the cluster's feature gates make to them."""
         enabled = {option: True for gate, option in _POD_OPTION_GATES.items() if self.feature_gate.is_on(gate)}
         options = self.agent_config.workload.changed(**enabled)
         return (
@@ -237,7 +238,10 @@ class BackendSpec(StrictOptions):
 
 
 def effective_spec(raw_spec: dict[str, Any]) -> BackendSpec:
-    """Merge a specification's `overrides` into it and validate the result. Raise `Invalid`, naming the bad field."""
+    """Parse an `NVCFBackend` resource's `spec`, after merging its `overrides` field into its other fields.
+
+    Raise `Invalid`, naming the bad field, if the result is not valid.
+    """
     base = dict(raw_spec)
     overrides = base.pop("overrides", None) or {}
     try:

@@ -1,4 +1,7 @@
-"""The controller that makes the agent match the `NVCFBackend`, reports its health, and uninstalls it on deletion."""
+"""The controller that keeps a cluster's agent as the `NVCFBackend` custom resource specifies.
+
+It reports the agent's health in that resource's status, and uninstalls the agent when the resource is deleted.
+"""
 
 import logging
 from contextlib import suppress

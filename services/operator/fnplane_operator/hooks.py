@@ -12,10 +12,11 @@ from fnplane_operator.backend import NVCFBackend, effective_spec
 
 
 def check(file: Path) -> None:
-    """Exit with an error if the file holds an invalid `NVCFBackend` specification.
+    """Validate the `NVCFBackend` specification in a JSON file, and exit with an error if it is invalid.
 
-    Helm runs this hook before an upgrade, in the new release's container image. The hook therefore also tests that
-    image. If the image cannot run, the upgrade fails while the old agent is still running.
+    An `NVCFBackend` is the custom resource that configures a cluster's agent. Helm runs this check as a hook before an
+    upgrade, in the new release's container image. So if that image cannot run, the upgrade also fails, while the old
+    agent is still running.
     """
     try:
         effective_spec(json.loads(file.read_bytes()))

@@ -62,7 +62,10 @@ def _read_entries(tar: bytes) -> Iterator[tuple[tarfile.TarInfo, bytes]]:
 
 
 class _Repacker:
-    """Copies a chart and its subcharts, enforcing one limit on their total size and number of files."""
+    """Copies a Helm chart's archive, with limits on the unpacked size and on the number of files.
+
+    The limits apply to the chart and all of its subcharts together.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = self._bytes_left = limit

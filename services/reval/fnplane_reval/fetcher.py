@@ -17,7 +17,11 @@ from fnplane_core.net.egress import EgressDenied
 from fnplane_reval.errors import FetchError
 
 DENIED_STATUSES = (401, 403, 404)
-"""The statuses after which the next credential is tried. Many hosts respond with 404 to hide private content."""
+"""The HTTP statuses that are taken to mean that a download was denied.
+
+After such a status, the download is retried with the account's next credential, if there is one. 404 is included
+because many hosts use it to hide private content.
+"""
 
 _MAX_REDIRECTS = 10
 _NGC_HOSTS = ("nvcr.io", "helm.ngc.nvidia.com", "api.ngc.nvidia.com")
@@ -43,7 +47,7 @@ def authorizations_for(host: str, credentials: RegistryAuthConfig, api_key: str)
 
 
 def status_error(host: str, status: int, credential_kind: str) -> FetchError:
-    """Return the FetchError for an unsuccessful status, with advice on what to check."""
+    """Return the `FetchError` for an HTTP error status from a chart's host, with advice on what to check."""
     fix = f"Check the name and version, and the account's {credential_kind} registry credential for {host}."
     return FetchError(f"{host} answered {status}. {fix if status in DENIED_STATUSES else 'Try again later.'}")
 

@@ -30,7 +30,10 @@ def find_helm() -> str:
 
 @dataclass(frozen=True)
 class HelmRunner:
-    """Runs the `helm` at `program` in the directory `scratch`, within the limits that the settings give."""
+    """Runs Helm with limits on its memory, CPU time and output size.
+
+    `program` is the path of the `helm` executable, and `scratch` is its working directory.
+    """
 
     program: str
     scratch: Path
@@ -39,7 +42,7 @@ class HelmRunner:
     async def template(self, chart: str, values: Any, *options: str, limit: int) -> str:
         """Run `helm template` and return its output, which may be at most `limit` bytes.
 
-        `chart` is a path within the scratch directory. The caller must apply a timeout.
+        `chart` is a path inside `self.scratch`, the directory in which Helm runs. The caller must apply a timeout.
         """
         (self.scratch / "values.json").write_bytes(_as_yaml(values))
         memory, seconds = self.settings.max_chart_memory_bytes, self.settings.max_chart_render_seconds
@@ -73,7 +76,10 @@ class HelmRunner:
         return output.decode(errors="replace")
 
     def _error_for_exit(self, stderr: str, status: int) -> Exception:
-        """Return the exception for a failed run: InvalidChart if the chart is at fault, and Unavailable otherwise."""
+        """Return the exception to raise after a `helm` process has failed.
+
+        It is `InvalidChart` if the chart is at fault, and `Unavailable` otherwise.
+        """
         _, is_reported, report = stderr.partition("Error: ")
         if not is_reported and _OUT_OF_MEMORY.search(stderr):
             return InvalidChart(

@@ -1,4 +1,4 @@
-"""Decodes a rendered Kubernetes object as far as the validation rules need."""
+"""Parses a Kubernetes object from a rendered Helm chart. Only the fields that validation reads are parsed."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -54,7 +54,10 @@ class DecodedObject:
 
     @classmethod
     def of(cls, raw: RenderedObject) -> Self:
-        """Decode a rendered object. Raise InvalidChart if a field that the rules read is missing or malformed."""
+        """Decode a Kubernetes object that was rendered from a Helm chart.
+
+        Raise InvalidChart if a field that chart validation needs is missing or malformed.
+        """
         header = _decode(ObjectHeader, raw, ())
         type = f"{'' if '/' in header.api_version else 'core/'}{header.api_version}.{header.kind}"
         if header.api_version.startswith("core/"):
@@ -123,7 +126,10 @@ def _value_at(value: Any, path: tuple[str, ...]) -> Any:
 
 
 def _decode(model: type[S], raw: RenderedObject, path: tuple[str, ...]) -> S:
-    """Parse the part of an object at `path`. Raise InvalidChart with the first bad field and how to fix it."""
+    """Parse one nested field of a Kubernetes object as `model`. `path` is the list of keys that leads to it.
+
+    If parsing fails, raise `InvalidChart`, with a message that names the first bad field and says how to fix it.
+    """
     try:
         return model.model_validate(_value_at(raw, path))
     except ValidationError as error:

@@ -136,7 +136,10 @@ class OciRepository:
         raise status_error(self._reference.host, response.status, self._credential_kind)
 
     async def _fetch_token(self, unauthorized: FetchResponse, authorization: str | None) -> str | None:
-        """Return a bearer token from the service that a 401 response names, or an empty value if none is granted."""
+        """Get a bearer token for a registry that has responded with 401. Return None or "" if none is granted.
+
+        The token is requested from the URL in that response's `WWW-Authenticate` header.
+        """
         scheme, _, rest = unauthorized.headers.get("www-authenticate", "").partition(" ")
         if scheme.lower() != "bearer":
             return None

@@ -34,10 +34,11 @@ def confine_pod(workload: DecodedObject) -> None:
 
 
 def sanitize_metadata(objects: list[DecodedObject], labels: frozenset[str], annotations: frozenset[str]) -> None:
-    """Remove the objects' owner references, and every label and annotation that is not listed in the arguments.
+    """Remove owner references, labels and annotations from a Helm chart's Kubernetes objects.
 
-    Controllers (such as Deployments) and Services select their pods by label, so removing labels would break them. The
-    pods therefore get new, generated labels, and the selectors are rewritten to use those.
+    Only the keys that are listed in `labels` and `annotations` are kept. Controllers (such as Deployments) and Services
+    select their pods by label, so removing labels would break them. The pods therefore get new, generated labels, and
+    the selectors are rewritten to use those.
     """
     for obj in objects:
         for holder in (obj.raw, obj.raw_pod) if obj.pod else (obj.raw,):

@@ -29,7 +29,11 @@ _SE_LINUX_TYPES = ("container_t", "container_init_t", "container_kvm_t", "contai
 
 
 def unsupported_types(objects: list[DecodedObject], policy: ValidationPolicy) -> list[str]:
-    """Return one error that lists the objects whose types the policy does not allow, or an empty list."""
+    """Check that the validation policy allows the type of each of a chart's Kubernetes objects.
+
+    Return an empty list if it does. Otherwise return a list with one error message, which names all the rejected
+    objects.
+    """
     allowed = _ALLOWED_TYPES.union(map(str, policy.allowed_extra_kubernetes_types))
     unsupported = sorted(f"{obj.type[:256]} ({obj.title})" for obj in objects if obj.type not in allowed)
     fix = "Remove these objects, or list their types in helmValidationPolicy.extraKubernetesTypes."

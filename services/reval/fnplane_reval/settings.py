@@ -39,10 +39,11 @@ class ChartSettings(Settings):
     plain_http_registries: StringSet = frozenset()
     """The OCI registries, as `host:port`, that are reached without TLS."""
     extra_chart_rules: RuleNumbers = frozenset()
-    """The optional validation rules to enforce: `all`, or some of `8,11,12,13,14,15,20`."""
+    """Optional chart validation rules to enforce: `all`, or numbers from `8,11,12,13,14,15,20`."""
     sanitize_chart_metadata: bool = False
-    """Whether the `Default` policy drops labels, annotations and owner references, and makes controllers and Services
-    select their pods by generated labels.
+    """Whether the `Default` validation policy drops charts' labels, annotations and owner references.
+
+    Controllers and Services then select pods by generated labels.
     """
     preserved_chart_labels: StringSet = frozenset()
     """The labels that `FNPLANE_SANITIZE_CHART_METADATA` does not remove from charts."""
@@ -66,5 +67,5 @@ class ChartSettings(Settings):
     max_charts_at_once: PositiveInt = 2
     """How many charts one replica renders at once.
 
-    Other requests wait. Beyond 32 in progress, a request gets status 429.
+    Other requests wait. While 32 requests are unfinished, new ones get 429.
     """

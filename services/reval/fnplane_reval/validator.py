@@ -30,7 +30,10 @@ _MAX_IN_FLIGHT = 32
 _MAX_ERRORS = 200
 _MAX_REGISTRIES = 32
 _IMAGE_RULE = 20
-"""The number that identifies one optional validation rule: every image in the chart must be pullable."""
+"""The number of the optional validation rule that every image in a chart must be pullable.
+
+The `extra_chart_rules` setting enables optional rules by their numbers.
+"""
 
 
 class ChartValidator:
@@ -89,10 +92,11 @@ class ChartValidator:
     async def _render_and_check(
         self, request: ChartValidationRequest, policies: list[ValidationPolicy]
     ) -> tuple[list[DecodedObject], list[list[str]]]:
-        """Fetch and render a chart, and return its Kubernetes objects and a list of errors for each validation policy.
+        """Fetch and render a chart, and check its Kubernetes objects against each of `policies`.
 
-        A policy can also rewrite the objects before they are deployed, but this method checks and returns them as
-        rendered. That is enough, because no rewrite affects whether a rule passes.
+        Return the objects, and one list of errors for each policy. A policy can also rewrite the objects before they
+        are deployed, but this method checks and returns them as rendered. That is enough, because no rewrite affects
+        whether a rule passes.
         """
         helm = find_helm()
         async with self._admit_request() as fetcher:

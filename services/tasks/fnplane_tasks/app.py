@@ -33,10 +33,9 @@ class Settings(ServiceSettings, LogSettings):
     blobs: str | None = None
     """Where tasks' result files are stored. If unset, a task that asks to upload its files is refused."""
     max_task_result_bytes: PositiveInt = 2**40
-    """The maximum bytes in one uploaded result.
+    """The maximum bytes in one archive of a task's output files.
 
-    Files that do not fit become further results. A larger single file is not stored, as the task's `resultsError`
-    reports.
+    Remaining files go into further archives. Any larger file is skipped, and reported in `resultsError`.
     """
     keep_tasks_for: Duration | None = None
     """How long ended tasks are kept.

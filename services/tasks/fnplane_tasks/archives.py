@@ -60,6 +60,6 @@ class ResultArchives:
                 await task_folder.remove(name)
 
     async def remove(self, task_id: UUID) -> None:
-        """Delete all of a task's archives."""
+        """Delete all the zip archives that hold a task's output files."""
         if self._blob_store:
             await self._blob_store.remove(str(task_id))

@@ -13,10 +13,10 @@ from fnplane_tasks.store import StatusChange, Task, TaskStatus
 
 MAX_RESULTS = 10_000
 MAX_RESULTS_WITH_FINAL_FILES = 2 * MAX_RESULTS
-"""The hard limit on a task's results, which are its recorded progress steps and their output files.
+"""The hard limit on the number of results (progress reports, with their output files) of one task.
 
-A task fails when it exceeds the lower limit MAX_RESULTS. The room between the two limits lets the failed task's
-remaining files still be stored as results.
+A task already fails when it exceeds a smaller limit, MAX_RESULTS. The room between the two limits lets the failed
+task's remaining files still be stored as results.
 """
 
 _FILES_LOST = "Its instance ended before all of its files had been stored."
@@ -33,16 +33,16 @@ def with_status(task: Task, status: TaskStatus, now: datetime, error: str | None
 
 
 def mark_launched(task: Task, now: datetime) -> Task:
-    """Return the task as LAUNCHED if it is still QUEUED, and unchanged otherwise."""
+    """Return a copy of a QUEUED task with the status LAUNCHED. A task in any other status is returned unchanged."""
     return with_status(task, TaskStatus.LAUNCHED, now) if task.status is TaskStatus.QUEUED else task
 
 
 def apply_report(task: Task, report: TaskReport, now: datetime) -> Task:
     """Return the task updated with a report from its worker, which may change the task's status.
 
-    A report of new progress or output files also adds a result to the task. This function increases the count in
-    `results`, but does not store the result. If that count has increased, the caller must store `report.progress` as
-    the new result.
+    If the report has new progress or output files, this function increases the task's count of results, `results`. A
+    result is a stored progress report. This function stores nothing, so if the count has increased, the caller must
+    store `report.progress` as the new result.
     """
     if not task.status.is_final:
         task = mark_launched(task, now).changed(heard_at=now, has_exited=task.has_exited or report.has_exited)
@@ -73,8 +73,8 @@ def _latest_progress(task: Task) -> TaskProgress:
 def _apply_progress(task: Task, progress: TaskProgress, now: datetime) -> Task:
     """Return the task updated with a progress report.
 
-    A report that has new progress or uploaded files becomes one of the task's results, and increases the count in
-    `results` by one. After the task has ended, only a report with uploaded files does. The task fails if the reported
+    A report that has new progress or uploaded files is recorded as a result, which increases the task's `results` count
+    by one. After the task has ended, a report is recorded only if it has uploaded files. The task fails if the reported
     percentage is lower than before, or if the task has too many results.
     """
     latest, percent = _latest_progress(task), percent_complete(task, progress)
@@ -120,9 +120,9 @@ def mark_instance_gone(task: Task) -> Task:
 def time_limit(task: Task) -> timedelta | None:
     """Return how long a task may stay in its current status, or None if there is no limit.
 
-    The time is measured from the start of each status. A launched task is LAUNCHED until its first progress report, and
-    RUNNING afterwards. The task's maximum runtime applies to each of these two statuses separately, and stops applying
-    once the task's program has exited.
+    For a QUEUED task, the limit is its maximum queued duration. A task is then LAUNCHED until its first progress
+    report, and RUNNING afterwards. It may spend its whole maximum runtime in each of these two statuses. There is no
+    limit once the task's program has exited.
     """
     if task.status is TaskStatus.QUEUED:
         return task.definition.max_queued_duration

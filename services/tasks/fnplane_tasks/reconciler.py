@@ -83,7 +83,10 @@ class TaskReconciler:
         return None
 
     async def erase(self, entry: TaskIndexEntry) -> None:
-        """Delete a task with its workload, secrets, results and index entry. This is idempotent."""
+        """Delete a task with its instance, secrets and results, and remove it from the index of all tasks.
+
+        This is idempotent.
+        """
         id = entry.task_id
         await self.store.tasks.discard(entry.account, id)
         await self._release_quota_and_secrets(entry)
@@ -99,9 +102,9 @@ class TaskReconciler:
         return due
 
     async def _stop(self, task: Task, entry: TaskIndexEntry) -> float | None:
-        """Stop an ended task's instance, and schedule the task's expiry.
+        """Stop an ended task's instance, and set the time at which the task expires and may be deleted.
 
-        If the task uploads files, the expiry is scheduled only once the instance is gone.
+        If the task uploads files, that time is set only after the instance is gone.
         """
         await self.icms.remove_workload(task.id, task.id)
         if task.definition.telemetries:
@@ -138,9 +141,10 @@ class TaskReconciler:
             await self.ess.delete(secrets_path(entry.task_id))
 
     async def _sync_workload(self, task: Task) -> float | None:
-        """Make sure that the `icms` service is running an unfinished task, and update the task's status.
+        """Ask the `icms` service to run a task that has not ended, if necessary, and update the task's status.
 
-        The status follows the state of the task's instance. A task that has exceeded its time limit is ended.
+        The status is derived from the state of the task's instance. If the task has exceeded its time limit, this
+        method ends it.
         """
         # `icms` remembers that an ended task's workload was removed and ignores a late put, so a task never runs twice.
         workload = next(iter(await self.icms.fleet(task.id)), None)

@@ -1,4 +1,4 @@
-"""The records of tasks and their results, and the index through which the reconciler finds the tasks."""
+"""The stored records of tasks and their results, and an index of all tasks that a background loop scans."""
 
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
@@ -46,17 +46,23 @@ class StatusTimer(ExtensibleModel):
     """The saved measurement of how long a task has had its current status. The `timers` module maintains it."""
 
     changes: int | None = None
-    """Identifies the status that this timer measures, by the number of status changes that the task had then.
+    """How many times the task's status had changed when this timer started. None if it has not started.
 
-    If the task has had more changes since, the timer belongs to an earlier status and does not apply. It is None if the
-    timer has not started.
+    The timer measures how long the task has had one status. If the task's count of changes is now higher, the timer
+    belongs to an earlier status and does not apply.
     """
     seconds: float = 0
-    """The seconds that had elapsed when the timer was saved."""
+    """How many seconds the task had spent in its status when this timer was saved."""
     boot: str = ""
-    """The boot id of the machine that saved the timer."""
+    """The kernel boot id of the machine that saved this record.
+
+    The monotonic time in `started` is valid only on a machine with the same boot id.
+    """
     started: float = 0
-    """When the timer started, on the monotonic clock of the machine boot that `boot` identifies."""
+    """When the timer started, as a reading of a machine's monotonic clock.
+
+    The reading is meaningful only on that machine, until it reboots. The field `boot` holds the machine's boot id.
+    """
 
 
 class Task(Record):
@@ -116,7 +122,7 @@ def secrets_path(task_id: UUID) -> str:
 
 
 class TaskResult(Record):
-    """One result of a task: a recorded progress step, with any output files that were uploaded for it.
+    """One result of a task: a progress report from the task, with any output files that were uploaded for it.
 
     Adding a result takes two writes. This row is written first, and then the count in `Task.results` is increased.
     Users see the result only after the second write.
@@ -161,10 +167,10 @@ class TaskIndexEntry(Record):
     This is None until the task has ended and its instance can upload no more files.
     """
     kept_since: datetime | None = None
-    """When the task ended. This is set only on a task that has expired, but is kept because it has stored files.
+    """When the task ended, if the task is being kept past its normal expiry time. Otherwise None.
 
-    Such a task has no further expiry time (`rests_until` is `NEVER`). If a retention period is configured, it is
-    counted from this time.
+    A task is kept in this way because it has stored output files, and its `rests_until` is then `NEVER`. If a retention
+    period is configured, the task is deleted when that period has passed since it ended.
     """
     erasing: bool = False
     """Whether a user has deleted the task, so that its remaining data must be removed."""
@@ -176,7 +182,7 @@ class TaskIndexEntry(Record):
 
 
 class TaskStore:
-    """The tables of tasks, their results and the task index."""
+    """The database tables that hold tasks, their results, and an index of all accounts' tasks."""
 
     def __init__(self, keyspace: Keyspace) -> None:
         self.tasks = keyspace.table(Task)
@@ -194,8 +200,8 @@ class TaskStore:
     async def results_of(self, task: Task) -> list[TaskResult]:
         """Return the results of a task that users may see.
 
-        A result's row is written before the count in `task.results` is increased. A row beyond that count is still
-        being added, or was left by a failed attempt, so it is left out.
+        Adding a result takes two writes: first the result's own row, then the task's count of results (`task.results`).
+        A row that this count does not include yet is left out, because it is still being added or its addition failed.
         """
         return [result for result in await self.results.list(task.id) if result.number < task.results]
 
@@ -203,7 +209,10 @@ class TaskStore:
         return await self.index.get(bucket_of(task_id), task_id)
 
     async def due_task_ids(self, now: datetime, retention: timedelta | None) -> list[UUID]:
-        """Return the ids of the tasks that need reconciling: those that are active, expired or being deleted."""
+        """Return the ids of the tasks that the background loop must process.
+
+        Those are the tasks that are active, are past their retention period, or are being deleted.
+        """
         entries = await self._index_cache.list((bucket,) for bucket in BUCKETS)
         return [
             entry.task_id

@@ -62,22 +62,28 @@ class StatusTimers:
         return task, max(started + seconds, running.not_before) - monotonic_now
 
     def interrupt(self, task_id: UUID) -> None:
-        """Forget a task's in-memory timer, because an outage of another service hides the task's real state.
+        """Discard the in-memory timer that enforces a task's time limit.
 
-        The next check resumes from the timer that was saved with the task, and does not time the task out for another
-        10 seconds. The task may have started or exited within its limit during the outage, and the delay lets the
-        cluster's agent report that.
+        Call this when an outage of another service hides the task's real state. The next call of `check` resumes from
+        the elapsed time that was saved with the task, and allows the task at least 10 more seconds. The task may have
+        started or exited within its limit during the outage, and the delay lets the cluster's agent report that.
         """
         self._running.pop(task_id, None)
 
     def keep_only(self, task_ids: Iterable[UUID]) -> None:
-        """Forget the running timers of all tasks except these."""
+        """Forget the in-memory timer of every task that is not in `task_ids`.
+
+        A timer measures how long a task has had its current status.
+        """
         for id in self._running.keys() - set(task_ids):
             del self._running[id]
 
 
 def _boot_id() -> str:
-    """Return the kernel's boot id, which identifies the monotonic clock, or a random id if it cannot be read."""
+    """Return the kernel's boot id, or a random id if it cannot be read.
+
+    Two readings of the monotonic clock can be compared only if they were taken under the same boot id.
+    """
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text(encoding="ascii").strip()
     return str(uuid4())

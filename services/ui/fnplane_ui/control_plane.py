@@ -32,9 +32,9 @@ class ControlPlaneApi:
     host: str
 
     async def get_caller(self, credential: str) -> CallerIdentity:
-        """Return whom a credential identifies, and its scopes.
+        """Return the identity of a credential's holder, including the credential's scopes.
 
-        An API key can have one policy for functions and another for tasks, so its scopes are the union of both.
+        An API key can have one set of scopes for functions and another for tasks. The result has the union of both.
         """
         callers, errors = [], []
         for root in API_ROOTS.values() if credential.startswith(KEY_PREFIX) else [API_ROOTS["api"]]:
@@ -75,7 +75,7 @@ class ControlPlaneApi:
         return NewSession.model_validate_json(await self._request("POST", SESSION_PATH, _bearer(credential))).id
 
     async def check_session(self, id: str) -> None:
-        """Raise `Unauthenticated` if the session has ended, no matter which replica ended it."""
+        """Raise `Unauthenticated` if the console sign-in session `id` has ended, no matter which replica ended it."""
         await self._request("GET", SESSION_PATH, _bearer(id))
 
     async def renew_session(self, id: str) -> None:

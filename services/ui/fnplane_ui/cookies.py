@@ -41,7 +41,10 @@ class DownloadTicket(EncryptedState):
 
 
 class CookieState(EncryptedState):
-    """An encrypted value that is stored in the cookie named by `cookie`."""
+    """The base class of values that are stored, encrypted, in a browser cookie.
+
+    Each subclass sets `cookie` to its cookie's name.
+    """
 
     cookie: ClassVar[str]
 
@@ -106,7 +109,10 @@ class CookieJar:
         return self._fernet.encrypt(zlib.compress(value.model_dump_json().encode())).decode()
 
     def decrypt(self, ciphertext: str, kind: type[S]) -> S | None:
-        """Return the decrypted value, or None if the ciphertext is forged, has expired or does not hold a `kind`."""
+        """Decrypt `ciphertext`, and parse it as an instance of the class `kind`.
+
+        Return None if the ciphertext is forged, has expired or does not hold such an instance.
+        """
         try:
             if age(datetime.fromtimestamp(self._fernet.extract_timestamp(ciphertext.encode()), UTC)) > kind.lifetime:
                 return None
@@ -136,10 +142,11 @@ class CookieJar:
 
 
 def _cookie_names(request: Request, kind: type[CookieState]) -> list[str]:
-    """Return the names of a cookie's parts.
+    """Return the names of the cookies that together store one value.
 
-    The names include the port, because all ports of a host share their cookies, and two consoles on one machine must
-    not overwrite each other's sessions.
+    A value is split across several cookies because browsers limit their size. The names include the console's port
+    number. Browsers share cookies between all ports of a host, so two consoles on one machine would otherwise overwrite
+    each other's sessions.
     """
     port = request.headers.get("host", "").rpartition(":")[2]
     prefix = f"fnplane{port if port.isascii() and port.isdigit() else ''}"

@@ -1,9 +1,11 @@
 """Protects the console against cross-site request forgery and stolen cookies.
 
 A browser attaches its cookies no matter which page made a request, so each request must show that it came from the
-console's own page. A browser also sends cookies to every port of a host, where another user's server could collect
-them. So a session cookie is accepted only together with a secret, the proof, or with a download link's ticket. The page
-keeps the proof in `localStorage`, which is private to one origin, including its port.
+console's own page.
+
+A browser also sends cookies to every port of a host, where another user's server could collect them. So a request needs
+a second secret, called the proof, as well as the session cookie. The page keeps the proof in `localStorage`, which
+pages on other ports cannot read. A download link carries a ticket in its URL instead of the proof.
 """
 
 import secrets
@@ -48,9 +50,10 @@ def has_proof(request: Request, proof: str) -> bool:
 
 
 def proven_session(request: Request) -> SessionCookie | None:
-    """Return the session in the request's cookie, or None unless a header also holds the session's secret proof.
+    """Return the console session in the request's cookie, if the request also has that session's secret.
 
-    This does not check whether the session has ended.
+    The secret must be in the `fnplane-console` header. Return None if the cookie or the secret is missing or wrong.
+    This function does not check whether the session has ended.
     """
     session = get_component(request, CookieJar).read(request, SessionCookie)
     return session if session and has_proof(request, session.proof) else None
@@ -59,18 +62,19 @@ def proven_session(request: Request) -> SessionCookie | None:
 async def require_session(request: Request) -> SessionCookie:
     """Return the request's session, or raise an error if the request is not from a signed-in console page.
 
-    The request must come from the console's origin, with the session's cookie and its secret header. The session must
-    not have ended.
+    The request must come from the console's origin, and have the cookie of a session that has not ended. It must also
+    have a header with the secret that the page received at sign-in.
     """
     require_same_origin(request)
     return await _require_live(request, proven_session(request))
 
 
 async def require_download_session(request: Request) -> SessionCookie:
-    """Return the session of a request that follows a download link, or raise an error.
+    """Authenticate a browser that follows a download link, and return its console session, or raise an error.
 
-    A link cannot send the session's secret header. Instead, its query must hold an encrypted ticket that names this
-    session and this URL path. The session must not have ended.
+    Other requests send a secret header along with the session cookie, but a link cannot add a header. Instead, the
+    link's query string must hold an encrypted ticket that names this session and this URL path. The session must not
+    have ended.
     """
     require_same_origin(request, needs_header=False)
     cookies = get_component(request, CookieJar)

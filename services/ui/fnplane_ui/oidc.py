@@ -112,9 +112,10 @@ class OidcProvider:
 
     @asynccontextmanager
     async def _oauth_client(self) -> AsyncIterator["AsyncOAuth2Client"]:
-        """Discover the provider's endpoints, and yield an OAuth client whose failures become domain errors.
+        """Discover the identity provider's endpoints, and yield an OAuth client for them.
 
-        Each use gets a new client, because Authlib's client remembers the last token that it was granted.
+        The client's errors are converted to fnplane's own, such as `Unavailable` or `Unauthenticated`. Each use gets a
+        new client, because Authlib's client remembers the last token that it was granted.
         """
         # Imported late, so that a control plane without single sign-on does not load Authlib as it starts.
         from authlib.integrations.httpx_client import AsyncOAuth2Client, OAuthError
@@ -163,7 +164,11 @@ def _check_token_response(response: httpx.Response) -> httpx.Response:
 
 @contextmanager
 def _translating_errors(url: str) -> Iterator[None]:
-    """Convert a failed request to the provider's `url`, or an unusable response from it, to a domain error."""
+    """Raise `Unavailable` if the block's request to the identity provider fails or gets an unusable response.
+
+    If the provider's OpenID configuration cannot be trusted, raise `Misconfigured` instead. `url` is the requested URL,
+    for use in error messages.
+    """
     try:
         yield
     except UntrustedConfiguration as error:

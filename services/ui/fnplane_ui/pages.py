@@ -1,4 +1,4 @@
-"""Serves the console's static files, with security headers that keep a browser from running any other script."""
+"""Serves the console's static files, with security headers that let only the console's own scripts run."""
 
 import hashlib
 from pathlib import Path

@@ -24,8 +24,9 @@ _INVOCATION_PATH = re.compile(rb"/ui/(call/|api/v2/nvcf/p?exec/|api/v1/(chat|com
 DOWNLOAD_PATH = r"^/ui/api/v1/nvct/(accounts/[A-Za-z0-9_.-]+/)?tasks/[0-9a-f-]{36}/results/[0-9a-f-]{36}/content$"
 """Matches the URL path that downloads the output files of a task.
 
-This path needs special handling. Other requests carry the session's secret in a header, but a browser cannot add that
-header when it follows a download link. The response is always sent as an attachment.
+Other console requests authenticate with a secret in a header, but a browser cannot add a header when it follows a
+download link. A request for this path therefore carries an encrypted ticket in its query instead. The response is
+always sent as an attachment.
 """
 _DELEGATION_PATH = "/ui/api/v2/nvcf/tokens"
 """The URL path that issues short-lived tokens for calling functions.
@@ -52,9 +53,10 @@ _SANDBOX_HEADER = (b"content-security-policy", b"sandbox; default-src 'none'")
 
 
 class ApiProxy:
-    """An ASGI app that proxies the allowed API routes, and aborts a request if its session ends.
+    """An ASGI app that proxies the console's requests to an allowed set of the control plane's API routes.
 
-    A management request that changes something is not aborted before its response has started.
+    If the user's session ends during a request, the request is aborted. For a management request that changes
+    something, the abort waits until the response has started, so that the change is not left half done.
     """
 
     def __init__(self, control_plane: ControlPlaneApi) -> None:

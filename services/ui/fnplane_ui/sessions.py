@@ -54,7 +54,10 @@ class SessionStatus(ApiModel):
     refusal: str | None = None
     """Why the API rejects the credential in the browser's session. It is set only when `caller` is absent."""
     renewable: bool = False
-    """Whether the session has a refresh token with which to renew it. False unless `refusal` is set."""
+    """Whether a session whose credential the API rejects has a refresh token with which to get a new one.
+
+    It is False in every other case, including while the API accepts the credential.
+    """
     open_admin: bool
     """Whether the console offers to sign in as an admin without a credential."""
     provider: str | None = None
@@ -111,7 +114,10 @@ async def renew_session(
     control_plane: ControlPlaneDep,
     provider: OidcProviderDep,
 ) -> None:
-    """Renew a single sign-on session with its refresh token, as a provider's tokens often last only minutes."""
+    """Renew a single sign-on session with its refresh token.
+
+    This is needed because an identity provider's tokens often last only minutes.
+    """
     if session.refresh_token is None:
         raise Unauthenticated("The session has ended.")
     await control_plane.renew_session(
@@ -137,7 +143,7 @@ class UrlResponse(ApiModel):
 
 
 class DownloadRequest(ApiModel):
-    """A request for a link to a task result."""
+    """A request for a link that downloads an archive of a task's output files."""
 
     path: Annotated[str, Field(pattern=DOWNLOAD_PATH, max_length=512)]
     """The task result's download path, starting with `/ui/api`."""
@@ -190,7 +196,7 @@ class OidcCallback(BaseModel):
     error: str = "it sent no code"
     """The provider's error code, if the sign-in failed."""
     error_description: str | None = None
-    """The provider's description of the error."""
+    """The identity provider's description of why the sign-in failed."""
 
 
 @routes.post("/oidc/callback", dependencies=SAME_ORIGIN)
@@ -204,9 +210,10 @@ async def return_from_provider(
 ) -> UrlResponse:
     """Finish a single sign-on for the page that started it, and get the URL to return to.
 
-    The identity provider's redirect only loads the console's page. The page then posts the provider's response here,
-    with the secret `fnplane-console` header that it got when it started the sign-in. The cookie and the `state`
-    parameter would not be enough, because a server on another port of the same host could plant both.
+    The identity provider redirects the browser to the console's page, which then posts the provider's response here.
+    The page got a secret when it started the sign-in, and must send that secret in the `fnplane-console` header.
+    Checking only the sign-in's cookie and OAuth `state` parameter would be unsafe. Browsers share cookies between
+    ports, so a server on another port of the same host could supply its own cookie and a matching `state`.
     """
     login_state = cookies.read(request, OidcLoginState)
     if not (login_state and has_proof(request, login_state.proof) and callback.state == login_state.state):
@@ -230,7 +237,10 @@ async def _start_session(
     token: str,
     **granted: str | None,
 ) -> None:
-    """Start a session, and give the browser its cookie and the secret header that must accompany the cookie."""
+    """Start a console session, and give the browser a session cookie and a secret.
+
+    The page must send that secret in a header whenever it uses the cookie.
+    """
     session = SessionCookie(
         id=await control_plane.start_session(token), proof=secrets.token_urlsafe(), token=token, **granted
     )
@@ -239,10 +249,10 @@ async def _start_session(
 
 
 async def _end_session(request: Request, control_plane: ControlPlaneApi) -> None:
-    """End the browser's session, if the request has both its cookie and its secret header.
+    """End the browser's console session, if the request has the session's cookie and its secret.
 
-    Signing out calls this, and so does a new sign-in. A sign-in replaces the cookie that identifies the old session, so
-    the user would have no way to end that session later.
+    The secret is a value that the page received at sign-in, and sends in a header. This runs on sign-out, and also on a
+    new sign-in. A sign-in overwrites the old session's cookie, after which the user could no longer end that session.
     """
     if session := proven_session(request):
         await control_plane.end_session(session.id)

@@ -33,7 +33,7 @@ class Settings(ServiceSettings):
     It must be https or loopback unless plaintext is allowed.
     """
     oidc_client_id: str | None = None
-    """The console's client id at the OpenID Connect provider. Required with the issuer."""
+    """The console's client id at the OpenID Connect provider. Required for single sign-on."""
     oidc_client_secret: SecretStr | None = None
     """The console's client secret at the OpenID Connect provider. Omit it for a public client."""
     oidc_scopes: str = "openid profile email"

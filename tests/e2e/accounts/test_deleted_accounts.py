@@ -32,7 +32,7 @@ def usage_of(team, generation=""):
 
 
 def register_cluster(team):
-    """Register a cluster that the team owns, and return the cluster's API path."""
+    """Register a cluster under the test account `team`, and return the cluster's API path."""
     clusters, body = f"/v1/accounts/{team.id}/clusters", registration(new_signing_key(), ncaId=team.id)
     return f"{clusters}/{ok(team.plane.http.post(clusters, json=body))['clusterId']}"
 

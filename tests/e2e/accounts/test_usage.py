@@ -18,7 +18,10 @@ from tests.support.waiting import DEADLINE, until
 
 USAGE = "/v2/nvcf/usage"
 SINCE = {"from": in_days(-1)}
-"""The start of the usage period. The default period is the current month, which may end during a test."""
+"""A query parameter that asks for the usage since a day ago.
+
+By default a query covers only the current month, so it would miss a test's usage if the month ended during the test.
+"""
 TWO_GPUS = {"gpu": "H100", "instanceType": "NCP.GPU.H100_2x"}
 
 

@@ -304,7 +304,9 @@ def test_the_instances_of_all_versions_are_one_pool(plane):
     until(lambda: len({serving_pid("first", question) for question in range(8)}) == 1)
 
     def topics_are_sticky():
-        """Return whether prompts with the same prefix reach one instance, and not all prefixes share that one.
+        """Return whether prompts with the same prefix all reach the same instance.
+
+        The result is also false if a single instance serves every prefix.
 
         The test polls this check, because it can be false for a while. An `invocation` replica may not know yet that a
         call through another replica has ended. It then considers that call's instance busy, and picks another.

@@ -42,7 +42,7 @@ def open_websocket(stack, frontend, function, credential, **options):
 def open_with_short_lived_key(stack, frontend, function):
     """Open a WebSocket with an API key that expires within seconds.
 
-    If the key expires before a busy machine can use it, retry with a key that lasts longer.
+    On a busy machine, the key may expire before the WebSocket opens. In that case, retry with a key that lasts longer.
     """
     for seconds in (4, 12, 36):
         expiry = datetime.now(UTC) + timedelta(seconds=seconds)

@@ -1,4 +1,4 @@
-"""Tests of rate limits on calls and tokens, across replicas and restarts."""
+"""Tests of rate limits on calls and on LLM tokens, across replicas and restarts."""
 
 import json
 from collections import Counter

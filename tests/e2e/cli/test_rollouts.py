@@ -79,9 +79,9 @@ class Project:
 
     @contextmanager
     def steady_calls(self):
-        """Call the function continuously while the block runs, and fail if any call fails.
+        """Call the test's function continuously while the `with` block runs, and fail if any call fails.
 
-        Yield a `Counter` of the greetings that the function has responded with.
+        The function responds to each call with a greeting. Yield a `Counter` of how often each greeting was received.
         """
         greetings, done, headers = Counter(), threading.Event(), {"function-id": self.api.function(self.name).id}
 

@@ -1,7 +1,7 @@
 """Tests that signing out ends a console session on every replica, and that a stolen cookie is useless.
 
-A session cookie is accepted only together with a secret header, called the proof. The exception is a download link,
-which replaces the proof for one file.
+A session cookie is accepted only together with a secret header. The exception is a download link, whose URL carries a
+ticket instead of that header. The ticket is valid for only one file.
 """
 
 import json
@@ -53,7 +53,7 @@ def replica(up):
 
 
 def allow_at_provider(page, url):
-    """Approve a sign-in at the identity provider, and return the query parameters that it sends the console."""
+    """Approve a sign-in at the identity provider. Return the query parameters of its redirect to the console."""
     redirect = page.get(unescape(re.search(r'href="([^"]+)">Allow', page.get(url).text)[1]))
     assert (redirect.status_code, redirect.headers.get("set-cookie")) == (200, None)
     return dict(redirect.url.params)

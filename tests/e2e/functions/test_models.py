@@ -1,4 +1,4 @@
-"""Tests of how models and resources are downloaded, cached and evicted on the process runtime."""
+"""Tests of downloading, caching and evicting models and other files, for functions that run as processes."""
 
 import shlex
 import sys

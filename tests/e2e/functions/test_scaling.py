@@ -1,7 +1,7 @@
 """Tests of autoscaling under load.
 
-The tests set `scaleToZeroAfter` to a few seconds. That also shortens the time for which load must stay low before any
-instance is removed, so the tests need not wait for minutes.
+The autoscaler normally waits for minutes of low load before it removes an instance. The tests shorten that wait by
+setting `scaleToZeroAfter` to a few seconds, which affects every scale-down, not only the one to zero.
 """
 
 import shlex

@@ -41,7 +41,7 @@ It proves that old backups can still be restored, so never regenerate it.
 
 
 def contents(data_dir):
-    """Return the rows of every service table and the values in the vault file of a data directory."""
+    """Return what a control plane's data directory holds: its database rows, and its vault file's values."""
     names = query_store(
         data_dir, "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE '%schema_version'"
     )
@@ -82,7 +82,10 @@ def origin(tmp_path_factory):
 
 @pytest.fixture
 def data_dir_copy(origin, tmp_path):
-    """A copy of the store and keys of the control plane that was backed up (`origin`). The test may damage it."""
+    """A data directory with a copy of the store and keys of the control plane that these tests back up.
+
+    A test may damage the copy.
+    """
     (directory := tmp_path / "copy").mkdir()
     for path in [*origin.data_dir.glob("store.db*"), origin.data_dir / "keys.json"]:
         shutil.copy(path, directory)

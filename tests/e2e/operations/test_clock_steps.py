@@ -48,9 +48,10 @@ class Workload:
         return response
 
     def assert_still_working(self):
-        """Assert that the instance, the call and the task have survived, and that existing credentials still work.
+        """Assert that the test's running instance, unfinished call and task have survived a jump of the clock.
 
-        Also check that a new function can be deployed, scaled up from zero by a call, and undeployed.
+        Also check that existing credentials still work, and that a new function can be deployed, scaled up from zero by
+        a call, and undeployed.
         """
         report_progress(self.warm)  # This ends the poll that waited through the jump, and starts a new one.
         assert ok(self.warm.call(headers=self.key))["pid"] == self.pid

@@ -88,8 +88,8 @@ def test_no_other_process_can_impersonate_up_on_localhost(tmp_path):
     """Check that another process cannot receive the requests that are meant for `fnplane up` on `localhost`.
 
     `localhost` resolves to `::1` first, so a process that listened there would receive the clients' credentials.
-    `fnplane up` must therefore hold its port on `::1` too. Also, once `fnplane up` has stopped, the command must not
-    connect to another server that has taken the port.
+    `fnplane up` must therefore hold its port on `::1` too. Also, once `fnplane up` has stopped, a client command such
+    as `fnplane list` must not connect to another server that has taken the port.
     """
     with Up(tmp_path) as up:
         port = int(up.settings["port"])

@@ -49,7 +49,10 @@ class StandInImage(LayerWriter):
         add_system(self, user, home)
 
     def load(self, *instructions):
-        """Import the image into the engine with these Dockerfile instructions, and return the image's name."""
+        """Import the files added so far into Docker as an image, and return the image's name.
+
+        `instructions` are Dockerfile instructions, such as `ENV`, to apply to the image.
+        """
         changes = [f"--change={each}" for each in ("ENV PATH=/usr/local/bin:/bin", *instructions)]
         self.close()
         with self._file:

@@ -1,4 +1,4 @@
-"""Checks of assets, telemetry and logs that must pass for any container, in an engine or in a pod."""
+"""Checks of assets, telemetry and logs that are shared by the Docker, Podman and Kubernetes tests."""
 
 import json
 import shlex

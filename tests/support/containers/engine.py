@@ -35,10 +35,11 @@ class DockerEngine(ManagedStack):
     """A Docker daemon for one set of tests, isolated from any Docker that the machine already runs.
 
     The constructor only installs missing Debian packages. A `with` block starts the daemon in a new network namespace,
-    sets `host`, `url` and `directory`, and removes everything on exit. `start()` works only inside that block, where it
-    starts the daemon again after a stop.
+    and sets the attributes `host`, `url` and `directory`. Leaving the block removes the daemon and its containers and
+    files.
 
-    The daemon pulls from `registries` over plain HTTP. Its containers keep running while the daemon is stopped.
+    Inside the block, a test can stop the daemon and restart it with `start()`. Containers keep running meanwhile.
+    `registries` lists the image registries that the daemon may reach over plain HTTP.
     """
 
     packages = _TOOLS

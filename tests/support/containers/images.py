@@ -52,7 +52,10 @@ class LayerWriter(tarfile.TarFile):
                 self.copy(library, library)
 
     def base(self, user="nobody", home="/nonexistent"):
-        """Add a minimal system: BusyBox's shell and tools, the root user, and user 999, who owns `home`."""
+        """Add a minimal Linux system to this image layer: BusyBox's shell and tools, and two users.
+
+        The users are root and `user`, who has the id 999 and owns the directory `home`.
+        """
         install_debian_packages({"busybox": "busybox-static"})
         self.entry("/tmp", type=tarfile.DIRTYPE, mode=0o1777)
         self.entry("/root", type=tarfile.DIRTYPE, mode=0o700)

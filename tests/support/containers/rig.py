@@ -1,4 +1,4 @@
-"""A control plane, registries and an agent's host, for tests of the container runtime."""
+"""The setup for container runtime tests: a control plane, image registries, and a host with an agent."""
 
 import os
 from contextlib import contextmanager

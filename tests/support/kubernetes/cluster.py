@@ -1,4 +1,7 @@
-"""Runs a real one-node Kubernetes in private namespaces. It leaves no firewall rule, mount or process behind."""
+"""Runs a real one-node Kubernetes cluster, isolated in its own Linux namespaces.
+
+It leaves no firewall rule, mount or process behind.
+"""
 
 import json
 import os
@@ -18,7 +21,7 @@ VERSION = "1.34.3"
 NODE_ADDRESS = "10.88.0.1"
 PAUSE_IMAGE = "localhost/pause:1"
 POD_MEMORY = 3 * 2**30
-"""The default for how many bytes of the machine's memory the node offers to pods."""
+"""How many bytes of memory the one-node test cluster offers to pods, by default."""
 
 _UNSHARE = ["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc", "catatonit", "--"]
 _DEBIAN = {
@@ -34,7 +37,7 @@ _DEBIAN = {
 
 
 def install_kubernetes():
-    """Install any missing programs, and return the directory that holds the Kubernetes binaries."""
+    """Install any missing programs for a test cluster, and return the directory of the Kubernetes binaries."""
     install_debian_packages(_DEBIAN)
     packages = [f"kubernetes-{part}={VERSION}" for part in ("server", "node", "client")]
     return conda_environment(f"kubernetes-{VERSION}", *packages, "etcd") / "bin"
@@ -140,7 +143,10 @@ class KubernetesCluster(ManagedStack):
 
 @contextmanager
 def _cgroup(name):
-    """Create a cgroup for the block in each hierarchy, of which version 2 of cgroups has one and version 1 several."""
+    """Create a cgroup called `name`, and remove it when the `with` block ends.
+
+    Cgroups v1 has several hierarchies, so there the cgroup is created in each of them.
+    """
     mount = Path("/sys/fs/cgroup")
     hierarchies = [mount] if (mount / "cgroup.procs").exists() else [it.parent for it in mount.glob("*/cgroup.procs")]
     for hierarchy in hierarchies:

@@ -10,7 +10,10 @@ FAKE_NODE_TAINT = {"key": "fake", "effect": "NoSchedule"}
 
 
 def configure_agent(rig, attributes=(), gates=(), volumes=(), **workload):
-    """Override the agent's settings, and let its pods tolerate the fake nodes."""
+    """Override the agent's settings for a test that uses fake nodes (nodes without a kubelet).
+
+    The pods that the agent creates then tolerate the taint on those nodes.
+    """
     workload = {"tolerations": [FAKE_NODE_TAINT | {"operator": "Exists"}], "schedulingTimeout": "PT2S"} | workload
     rig.override(
         {

@@ -1,4 +1,7 @@
-"""Builds the images that are preloaded on the test node: the pause image, fnplane, and stand-ins for the servers."""
+"""Builds the container images that are preloaded on the tests' Kubernetes node.
+
+They include Kubernetes' pause image, fnplane, and stand-ins for the images of Cassandra, NATS and OpenBao.
+"""
 
 import sys
 import tempfile
@@ -31,7 +34,7 @@ def pause():
 
 
 def libraries_layer():
-    """Return the layer with Python and the pinned libraries."""
+    """Return the container image layer that holds Python and the libraries in requirements.txt."""
     install_debian_packages({_PYTHON: "python3.11"})
     return cached_layer("libraries", _add_libraries, (ROOT / "requirements.txt").read_text())
 

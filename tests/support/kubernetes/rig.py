@@ -133,8 +133,8 @@ class KubernetesRig(ManagedStack):
     def override(self, overrides, *, until_healthy=True):
         """Replace the agent's setting overrides, which are `spec.overrides` in the NVCFBackend resource.
 
-        Unless `until_healthy` is False, then wait until the agent is healthy, and assert that the operator refused
-        nothing.
+        If `until_healthy` is true, also wait until the agent is healthy, and assert that the operator refused no
+        setting.
         """
         patch = json.dumps([{"op": "add", "path": "/spec/overrides", "value": overrides}])
         self.cluster.kubectl("patch", *BACKEND, "--namespace", "nvca-operator", "--type", "json", "--patch", patch)

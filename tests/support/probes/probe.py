@@ -27,7 +27,7 @@ earlier_outputs = []
 
 
 def note(event, **details):
-    """Append an event to the journal, where the test reads it."""
+    """Append an event, as a line of JSON, to the file `journal` in the working directory, for tests to read."""
     with Path("journal").open("a") as journal:
         journal.write(json.dumps({"event": event, "pid": os.getpid(), **details}) + "\n")
 
@@ -90,7 +90,10 @@ class Probe(BaseHTTPRequestHandler):
         self.wfile.write(b"%x\r\n%b\r\n" % (len(body), body))
 
     def wait_for(self, gate):
-        """Block until the file named `gate` exists. Raise `ConnectionError` if the caller disconnects first."""
+        """Block until a file exists at the path `gate`.
+
+        Raise `ConnectionError` if the HTTP client disconnects first.
+        """
         while not Path(gate).exists():
             if select.select([self.connection], [], [], 0.01)[0] and not self.connection.recv(1, socket.MSG_PEEK):
                 raise ConnectionError
@@ -158,7 +161,10 @@ class Probe(BaseHTTPRequestHandler):
         self.reply(str(os.getpid()).encode())
 
     def on_events(self):
-        """Stream three server-sent events. Each event after the first waits for a file named `event-<number>`."""
+        """Stream three server-sent events, numbered from 0.
+
+        Events 1 and 2 are held back until the test creates the files `event-1` and `event-2`, respectively.
+        """
         list(self.pieces())
         self.begin_stream()
         for number in range(3):
@@ -182,9 +188,10 @@ class Probe(BaseHTTPRequestHandler):
         self.chunk(b"")
 
     def on_report(self):
-        """Log the call's output directory in the journal file, and then wait to respond as `on_hold` does.
+        """Log the call's output directory in the file `journal`, and then wait for the test before responding.
 
-        Meanwhile, the test can write progress and result files into that directory.
+        Meanwhile, the test can write progress and result files into that directory. The test ends the wait by creating
+        a file, which is named `go` by default.
         """
         note("output", directory=self.headers["nvcf-large-output-dir"])
         self.on_hold()

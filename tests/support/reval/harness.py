@@ -29,7 +29,11 @@ class HttpsSite(ThreadingHTTPServer):
         self.server_close()
 
     def handle_error(self, *_):
-        """Ignore errors, because a client closes the connection when a download exceeds its limit."""
+        """Print no traceback when a request fails.
+
+        Such failures are expected, because a client disconnects in the middle of a download that exceeds its size
+        limit.
+        """
 
     def page(self, path, handler):
         self.pages[path] = handler

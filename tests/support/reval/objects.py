@@ -1,4 +1,4 @@
-"""Builds Kubernetes objects that pass every chart rule."""
+"""Builds Kubernetes objects that pass all of the `reval` service's rules for Helm charts."""
 
 from copy import deepcopy
 

@@ -35,7 +35,7 @@ class FileServer(ThreadingHTTPServer):
         self.admits = lambda headers: True
         self.redirects, self.served_instead, self.extra_headers = {}, {}, {}
         self.cut_after = self.stall_after = None
-        """If one of these is set, the server sends only that many bytes of a file at first.
+        """If `cut_after` or `stall_after` is set, the server sends only that many bytes of a file at first.
 
         With `cut_after`, it then closes the connection. With `stall_after`, it sends the rest once the event `released`
         is set.
@@ -143,7 +143,10 @@ class _Handler(BaseHTTPRequestHandler):
                 self.wfile.write(body[pause_after:])
 
     def waits_for_release(self):
-        """Block until `released` is set and return True, or return False if the client disconnects first."""
+        """Block until the test sets the server's `released` event, and return True.
+
+        Return False if the client disconnects first.
+        """
         self.connection.settimeout(0.02)
         while not self.server.released.is_set():
             with suppress(TimeoutError):

@@ -149,7 +149,10 @@ def test_openbao_is_unsealed_again_after_it_restarts(engine, compose):
 
 
 def vault_statuses(compose, service, *entries):
-    """Log in to OpenBao as a service, and return the HTTP status of reading each entry, as a string."""
+    """Log in to OpenBao as `service`, and try to read each path in `entries`.
+
+    Return the HTTP status of each read, as a string.
+    """
     program = f"""
 import httpx2 as httpx, pathlib
 login = {{it: pathlib.Path(f"/secrets/fnplane_vault_{{it}}").read_text() for it in ("role_id", "secret_id")}}

@@ -40,12 +40,13 @@ def path_of(function):
 
 
 def stored_values(plane, subjects):
-    """Return the current state of each function, task and API key that exists, by name.
+    """Return the current state of the fault-injection test's functions, tasks and API keys, by name.
 
-    Only the functions that `Writers` registered are included, and only the keys whose names are in `subjects`.
+    A state is a short text such as "deployed tagged". The test records the expected text for each change that it makes,
+    so that the two can be compared.
 
-    A state is a short text such as "deployed tagged". `Writers` records the same texts for its writes, so that the two
-    can be compared.
+    A function is included only if the test's `Writers` class registered it, and a key only if its name is in
+    `subjects`.
     """
     found = {
         it["name"]: " ".join(["idle" if it["status"] == "INACTIVE" else "deployed", *it.get("tags", ())])

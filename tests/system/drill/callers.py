@@ -17,10 +17,10 @@ from tests.system.drill.history import Call, Run
 INSTANCES, CONCURRENCY_LIMIT = 4, 2
 _BURST_SECONDS = 0.5
 _BURST = (0.8, *[0.08] * 9)
-"""The duration in seconds of each call in a burst, which is a group of calls that are sent together.
+"""The durations, in seconds, of the calls in one burst: a group of calls that the test sends together.
 
-A burst has more calls than the instances can run at once, so some calls queue. Most calls are short, so that the load
-can still be served when a fault takes out half of the instances.
+A burst has more calls than the instances can run at once, so some calls queue. Only one call is long, so that the
+instances can keep up even when a fault stops half of them.
 """
 _MAX_OPEN_CALLS = 80
 

@@ -68,10 +68,10 @@ def only_victim_calls_fail(history):
 
 
 def could_affect_call(fault: Fault, call: Call, run: Run | None) -> bool:
-    """Return whether the fault is an acceptable cause of the call's failure.
+    """Return whether an injected fault is an acceptable cause of a call's failure.
 
-    That is so if the call may have passed through a process that the fault hit, while the fault was in effect. A
-    graceful stop is not an acceptable cause, unless it is that of a NATS server.
+    It is if the call may have passed through a process that the fault hit, while the fault was in effect. Stopping a
+    process gracefully must not fail any call, unless the process is a NATS server.
 
     `run` is the function's own record of the call, which names the processes that delivered it. It is None if the call
     never reached the function. In that case only the call's gateway is known, so a fault in any other kind of process

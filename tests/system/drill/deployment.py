@@ -24,13 +24,13 @@ SILENCE_SECONDS = 20
 
 
 class DrillDeployment(DistributedStack):
-    """A distributed control plane whose processes can be targeted by faults.
+    """A distributed control plane into whose processes a test can inject faults.
 
-    The constructor starts no server. A `with` block starts the services, the gateways, NATS and two agents. The agents
-    are missing from `parts` until then. The caller starts `cassandra` and `vault`.
+    The constructor starts nothing. A `with` block starts the services, the gateways, NATS and two agents. The caller
+    must start the `cassandra` and `vault` servers itself.
 
-    `parts` maps each role, such as `gateway` or `nats`, to its processes. If a firewall is given, these processes can
-    also be cut off from the network.
+    `parts` maps each role, such as `gateway` or `nats`, to its processes. The agents are added to it when the block
+    starts. If `firewall` is given, a test can also cut these processes off from the network.
     """
 
     def __init__(self, directory, cassandra, vault, firewall=None, **settings):
@@ -75,7 +75,10 @@ class DrillDeployment(DistributedStack):
         return self.firewall.cutting([it.name for it in parts], {it.name: it.endpoints for it in self.all_parts})
 
     def clients_of(self, parts):
-        """Return the names of the `invocation` replicas and agents that are connected to any of the given processes."""
+        """Return the names of the `invocation` replicas and agents that are connected to any process in `parts`.
+
+        The fault-injection test uses this to find the clients of the NATS servers that it is about to disrupt.
+        """
         endpoints = {endpoint for part in parts for endpoint in part.endpoints}
         bus_clients = self.parts["invocation"] + self.parts["agent"]
         return frozenset(

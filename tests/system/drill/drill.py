@@ -1,4 +1,7 @@
-"""Runs one fault-injection test: keeps up the load, injects faults, awaits recovery, and reads the final state."""
+"""Runs one fault-injection test.
+
+It sends requests continuously while it injects faults. It then waits for recovery, and reads the final state.
+"""
 
 import random
 import tempfile
@@ -85,9 +88,9 @@ class Drill:
             )
 
     def runs(self):
-        """Read the test function's own log of the calls that it has started so far, and return the entries.
+        """Return the calls that the deployed test function has started so far, read from its own log.
 
-        The entries are also stored in `self.history`, the record that is checked after the run.
+        The calls are also saved in `self.history`, which is checked after the fault-injection run.
         """
         self.history.runs = self._journals.runs()
         return self.history.runs
@@ -179,7 +182,7 @@ class Drill:
         return undo
 
     def _act_during_fault(self, step, victims):
-        """Do what must happen while the step's fault is in effect, such as restarting another process.
+        """Perform a test step's actions, such as restarting a process, while its injected fault is in effect.
 
         Return what was observed, as keyword arguments for the `Fault` record.
         """

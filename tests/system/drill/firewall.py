@@ -24,8 +24,8 @@ class Firewall:
     def launcher(self, name):
         """Return a command prefix that runs a process under a new Unix group id.
 
-        The firewall recognizes the process's connections by that id, so `cutting` can later block the process by
-        `name`.
+        The firewall recognizes the process's connections by that id. A test can later block those connections by
+        passing `name`, its label for the process, to the `cutting` method.
         """
         group = self._groups[name] = _FIRST_GROUP + len(self._groups)
         self._apply(f"-A OUTPUT -p tcp --syn -m owner --gid-owner {group} -j CONNMARK --set-mark {group}")

@@ -19,7 +19,7 @@ class Action(StrEnum):
     PAUSE = "pause"
     CUT = "cut"
     LOSE = "lose"
-    """Cut off a cluster until the control plane has replaced its instances."""
+    """A fault that disconnects a cluster's agent until the cluster's instances are replaced elsewhere."""
     OUTAGE = "outage"
     """Kill every process of one kind, such as all the replicas of a service."""
 
@@ -117,7 +117,10 @@ class Fault:
     For any other fault, this is None.
     """
     replaced: float | None = None
-    """For `Action.LOSE`, the time by which replacement instances were running on the other cluster. Otherwise None."""
+    """If this fault cut off a cluster, the time by which its instances had been replaced on another cluster.
+
+    It is None unless the fault is an `Action.LOSE`.
+    """
 
     def __str__(self) -> str:
         return f"{self.action} {', '.join(sorted(self.victims))}"
@@ -133,7 +136,7 @@ class InstanceCount:
     wanted: int
     listed: frozenset[str]
     processes: tuple[str, ...]
-    """The instance id in the environment of each live process."""
+    """One instance id for each of the function's live processes, read from that process's environment."""
 
 
 @dataclass
@@ -162,7 +165,7 @@ class History:
     stored: dict[str, str] = field(default_factory=dict)
     headcounts: dict[str, InstanceCount] = field(default_factory=dict)
     claimed: int = 0
-    """How many instances the clusters have capacity allocated for at the end of the run."""
+    """The number of instances that hold capacity on a cluster when the fault-injection test ends."""
     mishaps: list[str] = field(default_factory=list)
     """Tracebacks in the logs, and faults from which the control plane did not recover."""
 

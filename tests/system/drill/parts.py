@@ -19,9 +19,10 @@ class Part:
 
 
 class DaemonPart(Part):
-    """One of fnplane's own daemons. Wrap it before it starts, because the constructor changes its directory.
+    """Wraps one of fnplane's own server processes (a daemon) for the fault-injection test.
 
-    The daemon then runs and logs in `logs/<name>` under its original directory.
+    Create the wrapper before starting the daemon, because the constructor changes the daemon's working directory to the
+    subdirectory `logs/<name>`. The daemon's log goes there too.
     """
 
     def __init__(self, name, daemon):

@@ -21,9 +21,9 @@ class Step(NamedTuple):
     The wait begins after anything else that the step does, such as the restart that `restarting` asks for.
     """
     restarting: str | None = None
-    """Names a kind of process, such as `invocation` or `agent`, of which one is restarted while the fault is in effect.
+    """The kind of process to restart while the fault is in effect, such as `invocation` or `agent`.
 
-    If it is None, nothing is restarted.
+    Only one process of that kind is restarted. If this is None, nothing is restarted.
     """
 
     def __str__(self):

@@ -29,10 +29,10 @@ TIME_TO_REVOKE_WITHOUT_NOTICE = Measure("The same, if the message may be lost", 
 
 
 def times(history: History) -> dict[Measure, list[tuple[float, str]]]:
-    """Return the measured durations for each timing in the report, such as how long calls took to resume.
+    """Return the durations that a fault-injection run measured, such as how long calls took to resume.
 
-    Each measurement is a pair of the seconds and a name. The name says which fault, or which revoked API key, was
-    measured.
+    The result has one list for each kind of duration. Each item is a pair: the seconds, and the name of the fault or
+    revoked API key that was measured.
     """
     samples = {
         measure: []

@@ -27,7 +27,10 @@ class Reply(NamedTuple):
 
 
 def send_request(parts, method, path, headers=None, body=None, *, timeout=90):
-    """Send a request to the first server in `parts` that accepts a connection, as a load balancer would."""
+    """Try each of the servers in `parts` in order, and send a request to the first that accepts a connection.
+
+    This imitates a load balancer.
+    """
     began = time.monotonic()
     for part in parts:
         with closing(HTTPConnection(*part.address, timeout=_CONNECT_SECONDS)) as connection:

@@ -64,7 +64,7 @@ def fault(action, role, victim, **fields):
 
 
 def history_with_failed_call(under=KILL, began=9.5, ended=10.2, answer="It broke.", ran=True):
-    """Return the record of a run with one failed call, and with `under` as its only fault.
+    """Return a made-up history of a fault-injection test, with one failed call and one fault, `under`.
 
     The call went through `gateway-1`. Unless `ran` is False, it then reached the instance `i-1` in the cluster `east`,
     through the `invocation` replica `frontend-1`.

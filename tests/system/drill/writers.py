@@ -113,7 +113,10 @@ class Writers:
         return {404: True, 403: False}.get(reply.status)
 
     def _write(self, subject, value, method, path, body=None, headers=None):
-        """Send a write and record it in the history. Return the reply if it succeeded, or else None."""
+        """Send an API request that changes something, and record its outcome for the checks after the run.
+
+        Return the reply if the request succeeded, and otherwise None.
+        """
         reply = self._site.request(method, path, body, headers)
         write = Write(subject, value, reply.began, reply.ended, reply.status, reply.text * (reply.status // 100 != 2))
         self._history.writes.append(write)

@@ -1,4 +1,4 @@
-"""Tests of the process runtime while its agent is down, and on a full disk."""
+"""Tests of instances that run as plain processes, while their agent is down or the disk is full."""
 
 import re
 import shlex

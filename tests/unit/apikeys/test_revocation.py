@@ -1,4 +1,4 @@
-"""Tests of revoking a key when the store's response is lost."""
+"""Tests of revoking an API key when the database's response to a write is lost."""
 
 from datetime import timedelta
 

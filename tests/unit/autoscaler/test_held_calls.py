@@ -1,6 +1,6 @@
-"""Tests that the autoscaler ignores the call count of a worker whose instance no longer exists.
+"""Tests that the autoscaler ignores the load reported by a worker whose instance no longer exists.
 
-Workers report such a count for the running calls whose callers poll for the result.
+The load that a worker reports includes its slow calls, which have returned 202 and are still running.
 """
 
 from types import SimpleNamespace

@@ -1,4 +1,4 @@
-"""Table tests of the autoscaler's policies and of its PromQL source."""
+"""Table-driven tests of the autoscaler's policies, and of how it reads load from PromQL query results."""
 
 from uuid import uuid4
 

@@ -1,4 +1,4 @@
-"""Tests of how the client chooses a control plane, and of which servers it sends a saved credential to."""
+"""Tests of how the client chooses a control plane, and decides whether to send it a saved credential."""
 
 import os
 

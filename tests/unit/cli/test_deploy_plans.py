@@ -93,7 +93,7 @@ def state_after(*commands):
 
 
 def summarize(planned):
-    """Return the steps as one abbreviated line, in which N is the new version."""
+    """Return a deploy plan's steps as one abbreviated line, in which `N` stands for the new version."""
     text = "; ".join(str(it) for it in planned if not isinstance(it, steps.SaveAnnotation))
     for long, short in {"the new version": "N", "a" * 8: "A", "b" * 8: "B", "c" * 8: "C", " of H100_1x": ""}.items():
         text = text.replace(long, short)

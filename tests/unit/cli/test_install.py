@@ -59,7 +59,10 @@ def index_server(certificates=None):
 
 
 class Checkout:
-    """A checkout with the installer and an empty virtual environment, on a machine with no configuration."""
+    """A temporary copy of the install script, `scripts/run_uv.py`, with an empty virtual environment.
+
+    The script runs as it would on a machine with no pip or uv configuration.
+    """
 
     def __init__(self, directory):
         self.directory = directory
@@ -76,9 +79,10 @@ class Checkout:
         (self.directory / name).write_text(text)
 
     def install(self, **variables):
-        """Run the installer for the package `sample`, and return the finished process.
+        """Install the test package `sample` with `scripts/run_uv.py`, and return the finished process.
 
-        HTTPS requests to any host but 127.0.0.1 fail, because by default they go to a proxy that does not exist.
+        To keep the test off the network, HTTPS requests to any host but 127.0.0.1 go to a proxy that does not exist.
+        Keyword arguments set environment variables, and can override that proxy.
         """
         machine = {"PATH": os.defpath, "HOME": self.directory, "XDG_CONFIG_DIRS": self.directory / "etc"}
         machine |= {"PIP_CONFIG_FILE": self.directory / "pip.conf", "PIP_RETRIES": 0, "UV_HTTP_RETRIES": 0}

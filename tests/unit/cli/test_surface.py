@@ -1,4 +1,4 @@
-"""Tests of the command's and the client's public behaviour that need no control plane."""
+"""Tests of the public behaviour of the `fnplane` command and the Python client. They need no control plane."""
 
 import inspect
 import subprocess

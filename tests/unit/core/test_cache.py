@@ -1,4 +1,7 @@
-"""Tests of the cache's shared fetches, background refresh and behaviour in an outage."""
+"""Tests of the `Cache` class.
+
+They cover concurrent lookups that share one fetch, background refreshes, and outages of the data source.
+"""
 
 import asyncio
 

@@ -1,6 +1,6 @@
-"""Tests of the egress guard, which keeps addresses that users supply from reaching private networks.
+"""Tests of the egress guard, which refuses connections to user-supplied addresses on private networks.
 
-The table tests open no connection. The other tests connect only to listeners that they start themselves.
+The table-driven tests open no connection. The other tests connect only to listeners that they start themselves.
 """
 
 import asyncio

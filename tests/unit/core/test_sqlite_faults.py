@@ -109,7 +109,10 @@ def test_a_clock_that_steps_far_ahead_and_back_purges_only_what_has_really_expir
 
 
 async def write_between_markers(directory):
-    """Write a row and a key, and print a marker before and after each write for `strace` to record."""
+    """Write a row to the store and an entry to the vault.
+
+    Print a marker before and after each write, so that a test can find the write in `strace`'s output.
+    """
     store = SqliteStore(directory / "store.db")
     notes = Keyspace(store, SCHEMA).table(Note)
     await notes.get("1")

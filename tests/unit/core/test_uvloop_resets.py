@@ -13,7 +13,7 @@ from tests.support.waiting import eventually
 
 
 class ResettingLoop(uvloop.Loop):
-    """An event loop that resets each new connection from the server's side before its caller can use it."""
+    """An event loop on which every outgoing connection is reset by its server before the client can use it."""
 
     async def create_connection(self, protocol_factory, *arguments, **options):
         transport, protocol = await super().create_connection(protocol_factory, *arguments, **options)

@@ -1,1 +1,1 @@
-"""Tests of the manual, and of the descriptions that it is generated from."""
+"""Tests of the manual, and of the docstrings from which its reference pages are generated."""

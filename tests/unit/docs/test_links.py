@@ -14,8 +14,8 @@ LINK_TARGET = re.compile(r"\]\(<?([^)\s>]+)|^\[[^\]]+\]: +(\S+)|\b(?:src|href)=\
 NAMED_PAGE = re.compile(r'(?:"([^"\\\n]+)\\?" in )?(?<![\w/.-])(docs/[\w/-]+\.md)(#[\w-]+)?')
 """Matches a mention of a documentation page by its path, such as `docs/<page>.md`.
 
-The match includes the section, if the mention names one. That is either a `#anchor` after the path, or a quoted heading
-and the word "in" before it.
+If the mention also names a section of the page, the match includes that. The two forms are `<path>#anchor` and
+`"Heading" in <path>`.
 """
 
 

@@ -83,7 +83,7 @@ class Base(BaseModel):
 
 
 class Sample(Base):
-    """A request."""
+    """A sample request body, for testing that the docstrings of fields become OpenAPI descriptions."""
 
     aliased: int = Field(alias="otherName")
     """The first paragraph.
@@ -91,7 +91,7 @@ class Sample(Base):
     The second.
     """
     explicit: int = Field(description="From the field.")
-    """Not from the docstring."""
+    """A docstring that must not appear in the OpenAPI document, because the field has its own `description`."""
     bare: int
 
 

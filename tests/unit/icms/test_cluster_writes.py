@@ -1,6 +1,7 @@
-"""Tests of whether the access tokens (assertions) of a cluster's instances stay valid when the cluster changes.
+"""Tests of whether changing a cluster revokes the signed tokens (assertions) of its instances.
 
-They cover changes that fail halfway, lose a race, or end an account's access to the cluster.
+They cover a deletion that fails halfway, a key replacement that loses a race, and an account that loses its access to
+the cluster.
 """
 
 import pytest

@@ -1,6 +1,7 @@
-"""Tests of the GPU quota in `icms`, and of two related storage rules.
+"""Tests of the GPU quota in `icms`.
 
-Quota that a crashed request reserved must expire. The audit log must be paged correctly across its partitions.
+They also check that quota reserved by a crashed request expires, and that paging through the audit log works across its
+database partitions.
 """
 
 import asyncio

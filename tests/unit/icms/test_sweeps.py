@@ -1,7 +1,7 @@
 """Tests of the periodic scans that detect changes whose notification was lost.
 
-A scan must find every changed object. To stay cheap in a large control plane, it visits only a limited number of the
-unchanged objects, which take turns.
+A scan must find every changed object. It also visits unchanged objects in rotation, but only a limited number each
+time, so that it stays cheap in a large control plane.
 """
 
 import asyncio

@@ -51,7 +51,10 @@ def prompt_of(endpoint=OpenAiEndpoint.CHAT, header=b"", **fields):
 
 
 def parse_stream(pieces, *, streams=True, chat=True, choices=1):
-    """Feed the pieces through a stream parser, and return the bytes for the caller and the token usage."""
+    """Parse a model server's streamed response, which is given as a list of byte chunks.
+
+    Return the bytes that the caller would receive, and the counts of LLM tokens used.
+    """
     prompt = Prompt(OpenAiEndpoint.CHAT, b"", 0, streams=streams, choices=choices)
     parser, events = CompletionStreamParser(prompt, "f/m") if chat else ResponsesStreamParser(prompt), SseDecoder()
     whole = [event for piece in pieces for event in events.feed(piece, False)] + events.feed(b"", True)

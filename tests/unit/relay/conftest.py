@@ -1,4 +1,7 @@
-"""The fixture that gives a test dispatchers and workers on a bus that the test can make lose messages."""
+"""The `rig` fixture, which gives a test dispatchers and workers on a bus.
+
+The test can make that bus lose messages.
+"""
 
 import pytest
 

@@ -1,4 +1,7 @@
-"""Fixtures that run control planes with Helm, and the servers that they fetch charts from."""
+"""Fixtures for testing `reval`, the service that validates and renders Helm charts.
+
+They start control planes that have `helm` on their PATH, and servers that host charts.
+"""
 
 import pytest
 

@@ -25,7 +25,10 @@ def provider():
 
 @pytest.fixture
 async def console(provider):
-    """A callable that takes an OAuth client secret, and returns the console's client for the fake provider."""
+    """A factory for the `OidcProvider` through which the console talks to the fake identity provider.
+
+    The factory's optional argument is the console's OAuth client secret.
+    """
 
     def connect(secret=None):
         oidc = {"oidc_issuer": provider.url, "oidc_client_id": "my console", "oidc_client_secret": secret}

@@ -49,7 +49,7 @@ async def backup(path: Path, options: Mapping[str, Any]) -> None:
 
 
 async def _write_backup(store: Store, vault: Vault, blob_location: str, write: encrypted_file.FrameWriter) -> str:
-    """Write every frame of the backup, and return a summary for the user."""
+    """Write the whole content of a backup through `write`, and return a summary for the user."""
     # End the snapshot before copying blobs, because SQLite's write-ahead log grows while a snapshot is open.
     async with AsyncExitStack() as stack:
         source = await stack.enter_async_context(store.snapshot()) if isinstance(store, SqliteStore) else store
@@ -125,7 +125,10 @@ async def _deleted_accounts(store: Store) -> set[tuple[str, bool, int]]:
 
 
 def _report_missing(blobs: BlobCopier, location: str) -> None:
-    """Warn about missing blobs. Raise if all are missing, which suggests the wrong blob location."""
+    """Warn if the backup could not find some of the blobs that the store's records refer to.
+
+    Raise `Misconfigured` if it found none of them, which suggests that `location` is the wrong blob store.
+    """
     if blobs.missing and not blobs.count:
         raise Misconfigured(
             f"The store names {blobs.missing} files of tasks and assets, and none is in {location}. "

@@ -66,10 +66,10 @@ class FrameWriter:
 
 @contextmanager
 def open_writer(path: Path, passphrase: str) -> Iterator[FrameWriter]:
-    """Open a backup for writing, as a context manager.
+    """Open a backup for writing, as a context manager. The destination is a file or standard output.
 
-    If the `with` block raises, no file is created. Data that went to standard output cannot be taken back, so in that
-    case the end-of-backup marker is left out, and a reader rejects the backup as damaged.
+    If the `with` block raises, no file is created. Data that went to standard output cannot be taken back, but it then
+    lacks the end-of-backup marker, so a reader rejects it as damaged.
     """
     is_stream = path == STANDARD_STREAM
     try:

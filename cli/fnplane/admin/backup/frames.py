@@ -67,7 +67,7 @@ class BackupManifest(msgspec.Struct, frozen=True):
 
 class _EncodedPage(msgspec.Struct, frozen=True):
     table: int
-    """The position of the page's table in the list of tables in the backup's manifest."""
+    """The table that this batch of rows belongs to, as an index into the backup manifest's list of tables."""
     rows: msgspec.Raw
 
 

@@ -39,11 +39,11 @@ from fnplane_tasks.store import Task, TaskIndexEntry, TaskResult, TaskStatus
 
 
 class RestoredTables:
-    """Reads and writes one service's tables during a restore. They may have an older release's columns.
+    """Reads and writes one service's tables during a restore. The tables may have an older release's columns.
 
-    Every row has a revision, which is a tag that changes on each write. Each revision that this class writes starts
-    with `revision_prefix`. A restore refuses a store that holds data from anywhere but the backup. If an interrupted
-    restore is run again, the prefix shows that the first run wrote these rows, so the store is accepted.
+    Every row that this class writes gets a revision that starts with `revision_prefix`. The prefix lets an interrupted
+    restore be run again. A restore refuses a store that holds data from anywhere but the backup, and the prefix shows
+    that these rows came from the first attempt.
     """
 
     def __init__(self, store: Store, service: str, revision_prefix: str) -> None:
@@ -55,7 +55,11 @@ class RestoredTables:
         return scan_records(self._store, self._service, record)
 
     async def save(self, record: Record) -> None:
-        """Replace a record that was read from the store, or insert a new record unless its key already exists."""
+        """Write `record` to the restored database.
+
+        If the record was read from the database, its row is replaced. Otherwise it is inserted, unless a row with its
+        key already exists.
+        """
         if layout := await stored_layout(self._store, self._service, type(record)):
             cells = RecordCodec(self._service, type(record)).encode(record) | {
                 REVISION: self._revision_prefix + secrets.token_hex(6)
@@ -85,8 +89,8 @@ class RestoreRepairer:
 
         All tasks' instances are also marked as terminating, so that no agent starts them.
 
-        `deleted` holds the ids of tasks that were deleted while the backup was being taken. Those are marked so that
-        the `tasks` service erases their data.
+        `deleted` holds the ids of tasks that were deleted while the backup was being taken. Those tasks are marked for
+        deletion, and the `tasks` service later erases their data.
         """
         reason = (
             f"The control plane was restored from a backup of {self._taken_at:%F %T} UTC, "
@@ -122,9 +126,10 @@ class RestoreRepairer:
         await self._repair_orphaned_task_data()
 
     async def _repair_api_keys(self) -> None:
-        """Delete each restored API key that lacks the index entry by which the key is looked up from its hash.
+        """Delete each restored API key that was being revoked while the backup was taken.
 
-        Revoking a key deletes both rows. So a key without that entry was being revoked while the backup was taken.
+        A key is stored as two rows: the key itself, and an index entry for finding it by its hash. Revoking the key
+        deletes both. So a key that has no index entry was only partly revoked.
         """
         digests = {row.digest async for row in self._apikeys.scan(KeyDigest)}
         async for key in self._apikeys.scan(ApiKey):

@@ -141,10 +141,13 @@ def _require_supported_schemas(path: Path, manifest: BackupManifest) -> None:
 async def _find_restored_rows(
     store: Store, vault: Vault, vault_entries: dict[str, str], frames: encrypted_file.FrameReader, revision_prefix: str
 ) -> set[Key]:
-    """Return the identities of the backup's rows that an interrupted run of this restore has already written.
+    """Return the keys of the backup's rows that an interrupted run of this restore has already written.
 
-    Raise `Misconfigured` if the store or the vault holds anything that is not from this backup. Rows that the
-    interrupted run wrote as repairs are accepted but not returned. Their revisions start with `revision_prefix`.
+    Each key identifies a table, a row and the row's revision. Raise `Misconfigured` if the store or the vault holds
+    anything that is not from this backup.
+
+    The interrupted run may also have written rows of its own, to repair inconsistencies in the backup. Their revisions
+    start with `revision_prefix`, and they are ignored here.
     """
     inventory = await take_inventory(store, vault)
     present = {
@@ -167,12 +170,12 @@ async def _find_restored_rows(
 
 
 async def _write_schema_version(store: Store, service: str, manifest: BackupManifest, *, restoring: bool) -> None:
-    """Write a service's schema version from the backup into the store, with the flag `restoring`.
+    """Write a service's schema version from the backup into the store.
 
-    The flag says whether the restore is still in progress.
+    `restoring` is stored with the version, and says whether the restore is still in progress.
 
-    An empty store may already be at a newer schema version than the backup. The backup's older version replaces it, so
-    that the service migrates the restored rows when it next starts.
+    The store had no data before the restore, but may already have been migrated to a newer schema than the backup's.
+    Recording the backup's older version makes the service migrate the restored rows when it next starts.
     """
     release = manifest.schemas.get(service, SchemaRelease(0, 0))
     wanted = SchemaVersion(

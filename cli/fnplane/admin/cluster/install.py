@@ -44,7 +44,7 @@ class InstallSettings(UninstallSettings):
     image: str = Field(pattern=r"^[^\s@]+:\w[\w.-]*$")
     """An fnplane image that the cluster can pull, as `REPOSITORY:TAG`."""
     image_pull_secret: str | None = None
-    """The name of the Secret with which to pull the image."""
+    """The name of the Kubernetes Secret for pulling fnplane's image."""
     allowed_hosts: str = ""
     """The private registries and endpoints that functions may use, comma-separated."""
     dry_run: bool = False
@@ -104,7 +104,10 @@ async def uninstall(options: Mapping[str, Any]) -> None:
 
 
 def _operator_manifests(settings: InstallSettings | None) -> list[Manifest]:
-    """Return the operator's manifests, with the image and pull secret from `settings` if given."""
+    """Return the operator's Kubernetes manifests.
+
+    Unless `settings` is None, it supplies the operator's image and image pull secret.
+    """
     objects = list(yaml.safe_load_all((files("fnplane_operator") / "install.yaml").read_bytes()))
     if settings:
         (pod,) = (manifest["spec"]["template"]["spec"] for manifest in objects if manifest["kind"] == "Deployment")

@@ -64,7 +64,7 @@ class RegisterSettings(ClientSettings):
     output: Path | None = None
     """The handoff file to write for a Kubernetes cluster. The default is `NAME-register-values.yaml`."""
     replace_key: bool = False
-    """Give an existing cluster a new key, and by default replace its instances."""
+    """Replace an existing cluster's authentication key and, without `--keep-workers`, its instances."""
     keep_workers: bool = False
     """Keep instances running when replacing the cluster's key. Unsafe if that key leaked."""
 

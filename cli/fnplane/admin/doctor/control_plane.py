@@ -58,9 +58,10 @@ def check_control_plane(options: Mapping[str, Any]) -> Iterator[Finding]:
 
 
 def _check_connection(name: str | None, context: Context) -> Generator[Finding, None, bool]:
-    """Check the connection, version, certificate and clock, and yield each check's result.
+    """Check the connection to the control plane, and its version, certificate and clock. Yield each result.
 
-    The generator's return value is whether a fnplane control plane responded. Any 503 response counts as one.
+    The generator returns True if the server responded and appears to be fnplane. A server that responds with 503 is
+    assumed to be fnplane.
     """
     server, options = context.server, http_options(context.server, context.ca_file)
     try:

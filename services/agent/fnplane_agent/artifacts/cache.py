@@ -44,7 +44,7 @@ RecordEvent = Callable[[RuntimeEvent], None]
 
 
 def cache_key(tenant: str, artifact: Artifact) -> str:
-    """Return the name of the cache entry for a model or a resource.
+    """Return the name of the cache entry for a model or other files that are downloaded for an instance.
 
     The name depends on the account, so accounts never share an entry. Otherwise an account could get a cached copy of
     files that it is not allowed to download.
@@ -144,7 +144,10 @@ class ArtifactCache:
 
 @dataclass(frozen=True)
 class _DownloadJob:
-    """The work of getting one artifact into its cache entry, with events that report the progress."""
+    """Downloads one model or other set of files (an artifact) into its directory in the cache.
+
+    It reports its progress by recording events.
+    """
 
     artifact: Artifact
     entry: Path

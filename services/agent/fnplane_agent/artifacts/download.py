@@ -29,7 +29,7 @@ async def download(
     limit: int,
     progress: Callable[[int], None],
 ) -> int:
-    """Download the files of a model or a resource into `destination`, and return their total size in bytes.
+    """Download a model, or another set of files, into `destination`, and return the total size in bytes.
 
     If `source.unpack` is set, the files are archives. They are then unpacked into `destination`, and the result is
     their size before unpacking.

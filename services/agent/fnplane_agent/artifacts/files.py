@@ -38,7 +38,7 @@ def require_disk_space(directory: Path, needed: int) -> None:
 async def run_in_thread(work: Callable[..., T], *arguments: object) -> T:
     """Run `work` in a thread, and wait for it to finish even if the caller is cancelled.
 
-    Otherwise the thread could go on writing after the caller had released its lock.
+    Otherwise a cancelled caller could release a lock on some files while the thread was still writing to them.
     """
     running = asyncio.ensure_future(asyncio.to_thread(work, *arguments))
     try:

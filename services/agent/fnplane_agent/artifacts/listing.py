@@ -24,9 +24,10 @@ Files = AsyncGenerator[RemoteFile, None]
 
 
 async def list_files(remote: SourceClient) -> list[RemoteFile]:
-    """List the remote files of a model or a resource, filtered by its include and exclude patterns.
+    """List the files to download for a model, or for another set of files that an instance needs.
 
-    Raises `Invalid` if no file is left.
+    Only the files that pass the include and exclude patterns in `remote.source` are listed. Raises `Invalid` if there
+    are none.
     """
     source, files_by_name = remote.source, dict[str, RemoteFile]()
     try:

@@ -1,4 +1,4 @@
-"""An HTTP client for downloading a model or a resource from the server that hosts it.
+"""An HTTP client for downloading a model, or another set of files that an instance needs, from a server.
 
 The account's credentials are sent only to that server, and never to another origin that it redirects to.
 """
@@ -41,7 +41,7 @@ class Digest:
 
 @dataclass(frozen=True)
 class RemoteFile:
-    """One file to download, with whatever the source's listing says about it."""
+    """One file to download: its name and URL and, if they are known, its size, digest and ETag."""
 
     name: str
     url: str
@@ -52,7 +52,7 @@ class RemoteFile:
 
 
 class SourceClient:
-    """Sends requests to the server that hosts one model or resource.
+    """Sends requests to the server that hosts one download for an instance, such as a model.
 
     An account may have several credentials for the server. The client tries each in turn, and then tries without
     credentials. Later requests start with whichever choice worked most recently.
@@ -121,7 +121,10 @@ class SourceClient:
     async def _follow_redirects(
         self, method: str, url: httpx.URL, headers: Mapping[str, str], credentials: RegistryLogin | None
     ) -> httpx.Response:
-        """Send a request and follow its redirects. Drop the credentials once a redirect leaves the source's origin."""
+        """Send a request to the server that hosts a model or resource, and follow its redirects.
+
+        Stop sending the credentials once a redirect leads to another origin (scheme, host or port).
+        """
         origin = httpx.URL(self.source.url)
         for _ in range(_MAX_REDIRECTS):
             if url.scheme not in ("https", origin.scheme):
@@ -152,10 +155,10 @@ class SourceClient:
 
 
 async def retry_while_progressing(work: Callable[[], Awaitable[T]], progress: Callable[[], int] = lambda: 0) -> T:
-    """Retry `work` while it raises `Unavailable`, and give up after several attempts in a row without progress.
+    """Retry `work` while it raises `Unavailable`. Give up after several attempts in a row without progress.
 
-    `progress` is a callback that returns a number, such as the bytes downloaded so far. An attempt counts as progress
-    if it raises that number above its highest earlier value.
+    `progress` is a callback that returns a number, such as the bytes downloaded so far. An attempt has made progress if
+    that number is then higher than ever before.
     """
     failures = furthest = 0
     while True:

@@ -41,7 +41,10 @@ class AssignmentPoller:
         return [] if self.is_throttled and self._clock() < self._next_poll_at else [self._cluster_id]
 
     async def read(self) -> Assignments:
-        """Return the current assignments, from the cache if the control plane says that they are unchanged."""
+        """Ask the control plane which instances this cluster should run (its assignments), and return the list.
+
+        If the control plane replies that the list is unchanged, return the cached copy.
+        """
         self._reads += 1
         if self._reads % _FULL_READ_EVERY == 0:
             self._cached = None

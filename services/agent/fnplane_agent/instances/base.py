@@ -30,9 +30,9 @@ class Instance(ABC):
         self._on_change: Callable[[], None] = lambda: None
         self._stop_requested = asyncio.Event()
         self._agent_stopping = asyncio.Event()
-        """An event that `leave_running` sets, when the agent itself is stopping.
+        """An event that is set when the agent is shutting down, to tell the code that supervises this instance.
 
-        An instance that has not ended by the time the agent exits is taken over after the agent restarts.
+        The event does not stop the instance. The agent takes the instance over again after it restarts.
         """
         self._keep_running = False
 
@@ -108,7 +108,7 @@ class Instance(ABC):
 
     @abstractmethod
     async def _force_stop(self) -> None:
-        """End whatever is still running of the instance, without draining calls."""
+        """Stop every part of the instance that is still running, without waiting for its calls to finish."""
 
     @abstractmethod
     async def remove(self) -> None:

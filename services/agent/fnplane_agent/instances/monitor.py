@@ -35,7 +35,7 @@ class FunctionEndpoint(Protocol):
     def output_dir(self) -> Path: ...
     @property
     def output_dir_in_function(self) -> str | None:
-        """The path of `output_dir` inside the function's container, or None if the path is the same."""
+        """The path of the host's `output_dir` as the function sees it in its container, or None if it is the same."""
 
 
 class InstanceMonitor:

@@ -117,7 +117,7 @@ class LineAssembler:
         self._open_lines: dict[int, _OpenLine] = {}
 
     def feed(self, fragment: LogFragment, now: float) -> Iterator[LogLine]:
-        """Add a fragment, and yield the lines that it completes."""
+        """Add the next piece of an instance's log output, and yield the lines that it completes."""
         if fragment.is_after_gap:
             yield from self.finish()
             self._is_after_gap = True

@@ -38,7 +38,10 @@ class SecretMasker:
         self._count = 0
 
     def update(self, current: Iterable[Any]) -> None:
-        """Set the current secret values. Earlier values stay masked, up to a limit on their number and size."""
+        """Set the secret values to mask in an instance's log.
+
+        Values that were set earlier stay masked too, up to a limit on their number and total size.
+        """
         current = list(current)
         values, patterns = [], set[bytes]()
         for value in current:
@@ -103,7 +106,7 @@ class SecretMasker:
 
 
 def mask_spans(text: bytes, spans: list[Span]) -> str:
-    """Return the decoded text with each of the byte ranges replaced by `MASK`."""
+    """Replace each byte range in `spans` with the placeholder `MASK`, and return `text` decoded as UTF-8."""
     unmasked, start = [], 0
     for begin, end in spans:
         unmasked.append(text[start:begin])

@@ -78,11 +78,10 @@ class LineSplitter:
     def __init__(self) -> None:
         self.rest = b""
         self.continues = False
-        """Whether the current piece of the stream is the continuation of a line that was cut for being too long.
+        """Whether the current piece of text continues a line that was cut for being too long.
 
-        The `feed` method splits the stream into pieces and yields them. While a caller iterates over `feed`, the
-        current piece is the one just yielded. After `feed` has finished, the current piece is the unfinished text that
-        remains in `rest`.
+        While a caller iterates over the `feed` method, the current piece is the one just yielded. After that, it is the
+        `rest` attribute, which holds the text that has not been yielded yet.
         """
 
     def feed(self, chunk: bytes) -> Iterator[tuple[bytes, int]]:

@@ -89,7 +89,10 @@ class LogShipper:
             await _wait(self.is_done, seconds)
 
     async def run(self, send: SendBatch, on_done: Callable[[], None]) -> None:
-        """Send the log until it ends, then call `on_done`. An error stops the sending, and is not raised."""
+        """Send an instance's log to the control plane until the log ends, and then call `on_done`.
+
+        An error is not raised. It stops the sending, and `on_done` is still called.
+        """
         try:
             await self._ship(send)
         except NotFound:
@@ -201,7 +204,10 @@ class LogShipperGroup:
                 del self._shippers[source], self._runs[source]
 
     async def run(self, send: SendBatch, on_done: Callable[[], None]) -> None:
-        """Run each shipper as it is added, until cancelled. `on_done` is called whenever one finishes."""
+        """Send each log that is added to this group to the control plane, until cancelled.
+
+        `on_done` is called each time that the sending of a log finishes.
+        """
         async with asyncio.TaskGroup() as group:
             while True:
                 group.create_task((await self._unstarted.get()).run(send, on_done))

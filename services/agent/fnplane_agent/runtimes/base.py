@@ -67,7 +67,7 @@ class RunningProgram(FunctionEndpoint, Protocol):
         """Ask the workload to exit, with SIGTERM."""
 
     def kill(self) -> None:
-        """Kill the workload, with SIGKILL."""
+        """Kill the function's or task's program with SIGKILL."""
 
     def last_log_lines(self) -> str:
         """Return the last lines of the instance's log, with secrets masked.
@@ -90,7 +90,7 @@ class RunningProgram(FunctionEndpoint, Protocol):
         """
 
     def remove(self) -> None:
-        """Delete the files and other remains of a workload that has ended."""
+        """Delete the files and anything else that this process or container has left behind after ending."""
 
 
 class Runtime(Protocol):
@@ -98,7 +98,7 @@ class Runtime(Protocol):
 
     kind: RuntimeKind
     error: str | None
-    """The reason that the runtime cannot start workloads now, or None if it can."""
+    """Why this runtime, such as Docker, cannot start instances now, or None if it can."""
 
     @property
     def firewall_error(self) -> str | None:

@@ -12,7 +12,7 @@ from fnplane_relay.worker.outputs import open_output
 
 
 class _ZipBuffer(io.RawIOBase):
-    """A write-only stream that collects the zip's bytes until they are taken."""
+    """A write-only stream to which a zip archive is written. `take` removes and returns the bytes written so far."""
 
     def __init__(self) -> None:
         self.unsent = bytearray()

@@ -38,9 +38,9 @@ class TaskReporter:
     whether it succeeded. If the task is still writing files, the wait is extended, up to the task's grace period (the
     time that it is allowed for stopping). A task that still has not exited is reported as complete.
 
-    The control plane normally learns whether a task succeeded from the agent, after the uploads have finished. If the
-    uploads keep failing, the reporter sends that news itself. It gets it from the callback `outcome`, which returns the
-    success or failure of a task that has exited by itself.
+    Normally the agent tells the control plane whether a task succeeded, after the uploads have finished. If the uploads
+    keep failing, the reporter does so instead. It asks the callback `outcome`, which returns the success or failure of
+    a task that has exited by itself.
 
     Set `keeps_unstored_files` if the caller keeps a local copy of files that cannot be uploaded. Only then may the
     reporter give up on a file that is unreadable or too large. With or without that flag, the reporter gives up on a
@@ -134,9 +134,10 @@ class TaskReporter:
 
         If nothing happens for `_HEARTBEAT_SECONDS`, return an empty report as a heartbeat.
 
-        A task may report 100% progress and then keep running. This method then returns a report that declares the task
-        complete, once the files that the task uploads have not changed for `exit_seconds`. It waits for that for about
-        the task's grace period at most (the time that the task is allowed for stopping).
+        A task may report 100% progress and then keep running. This method then waits until the task's output files have
+        not changed for `exit_seconds`, and returns a report that declares the task complete. If the files keep
+        changing, it returns that report anyway after about the task's grace period (the time that the task is allowed
+        for stopping).
         """
         if self._percent < 100 or self._last_ack.is_final:
             return await self._next_report_within(_HEARTBEAT_SECONDS)
@@ -196,9 +197,9 @@ class TaskReporter:
     async def _send_upload_failure(self, reason: str, failures: int) -> None:
         """Tell the control plane that an upload of the task's files has failed.
 
-        The control plane normally learns whether the task succeeded only after the uploads have finished. After several
-        failures in a row, this report includes that outcome if it is known, so that the failing uploads do not delay it
-        further.
+        Normally the task's outcome (success or failure) is reported only after its uploads have finished. Failing
+        uploads could delay that for a long time. So after several failures in a row, this report also includes the
+        outcome, if it is known.
         """
         if failures.bit_count() == 1:
             log.warning("The files of task %s cannot be stored yet. %s", self._task_id, reason)

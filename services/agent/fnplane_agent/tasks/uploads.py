@@ -48,7 +48,10 @@ class ResultUploader:
         on_failure: Callable[[str, int], Awaitable[None]],
     ) -> None:
         self.max_archive_bytes: int | None = None
-        """The size limit of one archive, from the control plane's latest response."""
+        """The size limit of each zip archive in which the task's output files are uploaded.
+
+        The value comes from the control plane's latest response.
+        """
         self._directory = str(directory)
         self._client = client
         self._send_report = send_report
@@ -58,9 +61,9 @@ class ResultUploader:
         """One hash for each group of files that has been uploaded. The final upload skips these groups."""
 
     async def begin(self) -> None:
-        """Tell the control plane that the task will upload files, and learn which files it already has.
+        """Tell the control plane that the task will upload files, and learn which files are already uploaded.
 
-        It may have some if the agent or the sidecar has restarted while the task was running.
+        Some may be, if the agent or the sidecar has restarted while the task was running.
         """
         ack = await self._send_report(TaskReport(has_unstored_files=True))
         self._uploaded_parts = set(ack.digests)
@@ -88,7 +91,7 @@ class ResultUploader:
         return False
 
     async def upload_directory(self, step: TaskProgress) -> None:
-        """Upload the subdirectory of the task's results that a progress report names.
+        """Upload one subdirectory of a task's results directory. The progress report `step` gives its name.
 
         Files that are unreadable or too large are skipped. The final upload, `upload_remainder`, tries them again.
         """

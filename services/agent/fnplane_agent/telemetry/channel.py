@@ -47,7 +47,7 @@ class OtlpChannel:
             await client.aclose()
 
     async def send(self, destination: TelemetryDestination, body: bytes) -> None:
-        """Send one encoded batch to the destination. Raises `ExportError`."""
+        """Send one encoded batch of logs, metrics or spans to `destination`. Raise `ExportError` if that fails."""
         request = self._send_grpc if destination.protocol is TelemetryProtocol.GRPC else self._send_http
         try:
             async with asyncio.timeout(_TIMEOUT_SECONDS):

@@ -53,7 +53,7 @@ class BatchProcessors:
             await self._pause(backoff(iteration, first=1, maximum=_METRICS_SECONDS))
 
     async def export_spans(self, finished_spans: deque[OwnerSpan]) -> None:
-        """Export the finished spans in batches, taking them from the queue."""
+        """Take trace spans from the queue `finished_spans` as they arrive, and export them in batches."""
         while finished_spans or not self.closing.is_set():
             batch = [finished_spans.popleft() for _ in range(min(len(finished_spans), _BATCH_SPANS))]
             if batch and not await self._send_with_retries(Signal.TRACES, self.encoder.spans(batch)):

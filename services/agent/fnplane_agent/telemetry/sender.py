@@ -45,7 +45,10 @@ class OtlpSender:
             await channel.aclose()
 
     async def refresh_destinations(self) -> None:
-        """Fetch the endpoints and their credentials if they may be stale. Keep the old ones if the fetch fails."""
+        """Fetch the instance's telemetry endpoints and their credentials, if the cached ones may be stale.
+
+        If the fetch fails, the cached ones are kept.
+        """
         assignment = self._assignment()
         revision = assignment.launch.secrets_revision
         if not self._destinations or revision != self._revision or time.monotonic() > self._refresh_at:

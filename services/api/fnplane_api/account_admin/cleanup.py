@@ -92,8 +92,10 @@ class AccountCleaner:
     async def sweep(self) -> None:
         """Finish the cleanup of every deleted account that still needs it.
 
-        This covers cleanups that were interrupted, and accounts deleted by fnplane 0.1, which did no cleanup. First,
-        `apikeys` is told about every deletion or reuse of an id that this process has not yet reported to it.
+        This covers cleanups that were interrupted, and accounts deleted by fnplane 0.1, which did no cleanup.
+
+        The method first tells the `apikeys` service which accounts have been deleted or created again, so that the API
+        keys of deleted accounts are revoked.
         """
         accounts = await self.accounts.records.list(PARTITION)
         for account in accounts:  # Revoke keys first, so that another service's outage cannot delay that.

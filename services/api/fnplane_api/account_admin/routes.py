@@ -52,8 +52,8 @@ async def create_account(id: NcaId, body: NewAccount, service: AccountServiceDep
 async def list_accounts(service: AccountServiceDep) -> AccountList:
     """List all accounts, with their limits and clients.
 
-    Deleted accounts are left out. So is an id that API keys or tokens use but that was never created as an account,
-    except for the default account.
+    The list has the default account and the accounts that were explicitly created, except for deleted ones. An account
+    id that only appears in API keys or tokens is not listed.
     """
     return AccountList(cloud_accounts=await service.views(*await service.accounts.all()))
 
@@ -124,9 +124,12 @@ async def find_account(
 ) -> AccountGenerationLookup:
     """Look up an account id.
 
-    The response has `ncaId` only if an admin can act for the account. It also says whether the account is deleted, and
-    how many earlier accounts had the id (`generation`). `issuedAt` is a token's issue time in Unix seconds. If an
-    account with this id was deleted after that time, the response reports the account as deleted.
+    The response has `ncaId` only for the default account, or for an account that an admin has created and that has not
+    been fully removed. It also says whether the account is deleted, and how many earlier accounts had the id
+    (`generation`).
+
+    To check a token, pass its issue time as `issuedAt`. If an account with this id was deleted after that time, the
+    response reports the account as deleted.
     """
     generation = await accounts.generation(id, issued_at)
     return AccountGenerationLookup(

@@ -30,7 +30,10 @@ class NewAccount(_LimitsRequest):
     name: AccountName
     """The account's display name."""
     admin_client_id: ClientId | None = None
-    """The subject of an external identity provider's tokens. Tokens with this subject will act for the account."""
+    """The id of an OAuth client at an external identity provider.
+
+    Tokens whose subject (`sub` claim) is this id will act for the new account.
+    """
     registry_credentials: list[NewCredential] = Field(default_factory=list)
     """Registry credentials to create with the account.
 
@@ -134,4 +137,4 @@ class ClientView(ApiModel):
 
 class ClientResponse(ApiModel):
     client: ClientView
-    """The client."""
+    """The OAuth client's id, and the account that it belongs to."""

@@ -32,9 +32,9 @@ class AccountService:
     async def create(self, id: str, request: NewAccount) -> Account:
         """Create an account, and undo the creation if any step fails.
 
-        An account id can be in use before the account is created, because an API key or an external identity provider's
-        token can name any id. Resources that were made in that way become the new account's. The resources of a deleted
-        account with the same id do not.
+        Resources can exist under an account id before the account is created, because an API key or an external
+        identity provider's token can name any id. The new account takes over those resources. It does not get the
+        resources of a deleted account that had the same id.
         """
         if (before := await self.accounts.record(id)).is_closed:
             try:

@@ -31,11 +31,13 @@ class AccountGeneration:
 
 
 async def resolve_generation(request: Request, caller: Principal, number: int | None) -> AccountGeneration:
-    """Return the account whose audit log or usage a request reads, among those that have had the same id.
+    """Choose which generation of an account id a request for an audit log or usage reads.
 
-    An id can be reused after a deletion. The accounts that have had it are numbered from 0, and that number is the
-    generation. An ordinary caller gets its own account's generation, and `Forbidden` is raised if `number` names
-    another. A request to an admin route gets the generation `number`, or the latest one if `number` is None.
+    An id can be reused after a deletion. The accounts that have had it are its generations, numbered from 0. The result
+    gives the chosen generation's number, and the period in which it had the id.
+
+    An ordinary caller gets its own account's generation, and `Forbidden` is raised if `number` names another. A request
+    to an admin route gets the generation `number`, or the latest one if `number` is None.
     """
     account = await get_component(request, AccountStore).record(caller.account)
     if admin_route_of(request.scope):

@@ -41,27 +41,28 @@ class Account(Record):
     updated_at: datetime
     deleted: bool = False
     gpu_limit_serial: int = 0
-    """A counter that orders the messages about this account, so that their receivers can ignore outdated ones.
+    """A serial number for the messages about this account, so that their receivers can ignore outdated ones.
 
-    It increases when an admin sets the account's GPU limit, which is sent to the `icms` service, or deletes the
-    account. After that, it increases with every change that an admin makes, including creating a new account with the
-    id. The `apikeys` service is told about deletions and reuses of the id, with the same counter.
+    The messages tell `icms` the account's GPU limit, and tell `apikeys` when the account is deleted or its id is
+    reused. The number stays 0 until an admin first sets a GPU limit or deletes the account. Once it is above 0, every
+    change by an admin increases it. It does not restart when the id is reused.
     """
     gpu_limit_told: int = 0
-    """The serial number of the last GPU limit that the `icms` service is known to have received.
+    """The serial number of the last update to the account's GPU limit that `icms` is known to have received.
 
-    It is compared with `gpu_limit_serial` to find out whether the account's current limit still has to be sent.
+    It is compared with `gpu_limit_serial`, the latest serial number, to find out whether the current limit still has to
+    be sent to `icms`.
     """
     deletions: list[datetime] = Field(default_factory=list)
-    """When each account that has had this id was deleted, oldest first.
+    """The deletion times of the accounts that have had this id, oldest first. An id can be reused.
 
-    When a deleted account's cleanup finishes, its entry is moved forward to that moment.
+    Each entry is first the time at which the deletion began. Once the account's resources have all been removed, the
+    entry is changed to the time at which that finished.
     """
     cleanup: CleanupState = CleanupState.NONE
-    """How far the removal of a deleted account's credentials and resources has got.
+    """The progress of removing a deleted account's credentials and resources.
 
-    The cleanup's first step adds the time of the deletion to the list `deletions`. If this field is `PENDING` or
-    `DONE`, that step has therefore been taken.
+    If this is `PENDING` or `DONE`, the time of the account's deletion has already been added to the list `deletions`.
     """
 
     @property
@@ -93,10 +94,10 @@ class AccountClient(Record):
     shelf: int = PARTITION
     id: str
     account: str
-    """The id of the client's account, or an empty string once the client has been removed from that account.
+    """The id of the OAuth client's account, or an empty string once the client has been removed from it.
 
-    The record is kept after the removal. Without a record, the settings of the tokens' issuer would choose an account
-    for the client's tokens, which may be the default account.
+    The record is kept after the removal so that the client's tokens are refused. Without a record, they would get an
+    account from their issuer's settings, possibly the default account.
     """
 
 
@@ -120,11 +121,11 @@ class AccountStore:
         return not account.deleted if account else id == DEFAULT_ACCOUNT
 
     async def is_managed(self, id: str) -> bool:
-        """Return whether an admin can act for the account.
+        """Return whether an admin can act for the account with this id.
 
         This is true for the default account, and for an account that an admin has created. It stays true for a deleted
         account until all of its resources are removed, so that the admin can still delete any that remain. It is false
-        for an id that is in use but was never created as an account.
+        for any other id, even if credentials or resources with that account id exist.
         """
         if (account := await self.records.get(PARTITION, id)) is None:
             return id == DEFAULT_ACCOUNT
@@ -137,8 +138,9 @@ class AccountStore:
     async def generation(self, id: str, issued_at: float | None = None) -> int | None:
         """Return the number of earlier accounts that had this id, or None if the account is deleted.
 
-        `issued_at` is a token's issue time in Unix seconds. Also return None if an account with this id was deleted
-        after that time, because the token then belongs to the deleted account.
+        To check a token of the account, pass the token's issue time as `issued_at`, in Unix seconds. The result is then
+        also None if an account with this id was deleted after that time, because the token belongs to that deleted
+        account.
         """
         account = await self.record(id)
         # Ignore a deletion dated in the future. The clock has stepped back since, and counting it would refuse new

@@ -31,7 +31,7 @@ class AssetSettings(Settings):
     `fnplane up` defaults to a folder in its data directory. Without a location, assets are refused.
     """
     public_url: str | None = Field(None, pattern=r"^https?://[^/\s]+$")
-    """The scheme and host that asset links start with. The default is the request's own."""
+    """The scheme and host of asset links. By default, those of the current request."""
     max_asset_bytes: PositiveInt = 5 * 1024**3
     """The maximum size of an asset, in bytes. A larger upload gets 413."""
     asset_seconds: int = Field(86400, gt=0, le=_YEAR_SECONDS)
@@ -95,7 +95,7 @@ class AssetService:
         await self._discard_blob(asset.blob)
 
     async def create_link(self, asset: Asset, caller: Principal, *, uploads: bool) -> str:
-        """Create a presigned upload or download link for the asset, and return its token."""
+        """Create a presigned upload or download link for an asset, and return the secret token to put in its URL."""
         token, until = secrets.token_urlsafe(), self._clock() + timedelta(seconds=self.settings.asset_link_seconds)
         await self._links.insert(
             AssetLink(
@@ -111,7 +111,7 @@ class AssetService:
         return token
 
     async def resolve_link(self, token: str, *, uploads: bool) -> tuple[AssetLink, Asset]:
-        """Return the link that has this token, and its asset.
+        """Look up a presigned link by the secret token in its URL, and return the link's record and its asset.
 
         `uploads` is true to accept only an upload link, and false to accept only a download link. Raise `Forbidden` if
         the link is unknown, expired or of the other kind, or if its asset is gone.

@@ -23,7 +23,10 @@ class Asset(Record):
     description: str
     created_at: datetime
     maker: str | None = None
-    """The hash of the API key that created the asset, if that key is restricted to some functions."""
+    """The hash of the API key that created the asset, if that key is restricted to some functions.
+
+    Such a key may use only the assets that it created, and this field identifies them.
+    """
     blob: str | None = None
     """The name of the blob that holds the content. None until an upload has completed."""
 

@@ -22,12 +22,10 @@ class AuditService:
         }
 
     async def page(self, account: str, query: AuditQuery, services: list[AuditedService]) -> AuditPage:
-        """Return one page of the account's entries from `services`, newest first.
+        """Return one page of an account's audit log, newest first.
 
-        An empty list selects all services.
-
-        If any service fails to respond, the whole request fails. Otherwise entries would be missing from the page, and
-        the reader could not tell.
+        The entries are collected from the services in `services`, or from all services if that list is empty. If any of
+        them fails to respond, the whole request fails, because the reader could not tell that a page was incomplete.
         """
         logs = [log for name, log in self._logs.items() if name in services or not services]
         try:

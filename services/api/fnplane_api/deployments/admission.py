@@ -19,9 +19,10 @@ from fnplane_core.service.chart_admission import ChartAdmission
 
 
 def require_runnable(definition: FunctionDefinition) -> None:
-    """Raise `Invalid` if a function has neither an image nor a Helm chart, or lists invalid models or resources.
+    """Raise `Invalid` if a function's definition cannot be deployed.
 
-    Registration accepts such a definition, because NVCF does. It is therefore refused here, at deployment.
+    That is so if it has neither an image nor a Helm chart, or if its list of downloads (`models` and `resources`) is
+    invalid. Registration accepts such a definition, because NVCF does. It is therefore refused here, at deployment.
     """
     if not (definition.container_image or definition.helm_chart):
         raise Invalid("containerImage: functions without an image cannot be deployed by this version of fnplane.")

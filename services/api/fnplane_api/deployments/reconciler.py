@@ -31,7 +31,10 @@ _UNCONFIRMED_GRACE = timedelta(minutes=5)
 
 
 class DeploymentReconciler:
-    """Sends each deployment's workloads to `icms`, and derives the version's status from their instances."""
+    """Tells `icms` which instances each deployment needs.
+
+    It also derives each deployed version's status from the state of those instances.
+    """
 
     def __init__(
         self,

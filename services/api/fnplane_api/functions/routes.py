@@ -108,8 +108,8 @@ async def _register(
 async def list_functions(visible: VisibleFunctions) -> FunctionList:
     """List the functions that the caller can see, with one entry for each version.
 
-    `visibility` selects the account's own functions (`private`), those shared with it (`authorized`), and `public`
-    ones. By default, all three are listed.
+    `visibility` selects the account's own functions (`private`), those shared with it (`authorized`), or those shared
+    with everyone (`public`). By default, all three kinds are listed.
     """
     return visible
 

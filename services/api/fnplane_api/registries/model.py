@@ -67,7 +67,7 @@ def required_registries(definition: FunctionDefinition) -> set[tuple[str, Artifa
 def credentials_for(
     credentials: list[RegistryCredential], registry: str, kind: ArtifactType
 ) -> list[RegistryCredential]:
-    """Return the credentials that can pull this type of artifact from a registry."""
+    """Return those of `credentials` that are for `registry` and cover the artifact type `kind`."""
     return [
         credential
         for credential in credentials
@@ -89,10 +89,10 @@ def published_paths(account: str, registry: str) -> dict[ArtifactType, str]:
 
 
 def with_credential(credentials: list[RegistryCredential], credential: RegistryCredential) -> list[RegistryCredential]:
-    """Return the list with `credential` added. An existing entry with the same id is replaced.
+    """Return a copy of `credentials` with `credential` added, replacing any entry with the same id.
 
     Raise `Conflict` if another credential for the same registry has the same name. Agents receive a registry's
-    credentials together in one secret, so also raise `Invalid` if that secret would exceed the size limit.
+    credentials together in one secret, so also raise `Invalid` if that secret would be too large.
     """
     if any(
         other.id != credential.id and (other.registry, other.name) == (credential.registry, credential.name)

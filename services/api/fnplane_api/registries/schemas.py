@@ -70,7 +70,7 @@ class NewCredential(ApiModel):
 
 class CredentialPatch(ApiModel):
     secret: RegistrySecret | None = None
-    """A new name and secret value."""
+    """The registry credential's new name and secret value."""
     artifact_type_enums: list[ArtifactType] = Field(default_factory=list)
     """Artifact types to add to those that the credential already has."""
 

@@ -24,7 +24,8 @@ _MAX_ATTEMPTS = 20
 class RegistrySecrets:
     """Writes registry credentials to `ess`, the secret store.
 
-    Each value is stored separately, and also in a combined secret for its registry, which agents read.
+    Each credential is stored twice: as a secret of its own, and in a secret that combines the account's credentials for
+    the same registry. Agents read the combined secret.
     """
 
     def __init__(self, keyspace: Keyspace, ess: EssClient, clock: Clock) -> None:
@@ -41,10 +42,11 @@ class RegistrySecrets:
         await self._ess.write(model.value_path(account, value_id), {"value": value})
 
     def syncing(self, account: str, registry: str, *value_ids: UUID) -> AbstractAsyncContextManager[None]:
-        """Return a context manager to wrap around a change to a registry's credentials.
+        """Return a context manager to wrap around a change to an account's credentials for one registry.
 
-        After the `with` block, it updates `ess` (the secret store) to match the credentials. It also deletes each
-        secret value in `value_ids` that no credential refers to any longer.
+        After the `with` block, it updates `ess` (the secret store) to match the credentials. `value_ids` identifies
+        secrets in `ess` that the change may leave unused. Each of them is deleted unless a credential still refers to
+        it.
         """
         id = uuid4()
         intent = RegistryIntent(
@@ -53,7 +55,7 @@ class RegistrySecrets:
         return self._intents.recording(intent, Conflict)
 
     async def publish(self, account: str, registry: str) -> None:
-        """Bring the secrets from which agents read a registry's credentials up to date.
+        """Update the secrets in `ess` from which agents read an account's credentials for a registry.
 
         These secrets are normally written whenever a credential changes. An earlier release did not write them for Helm
         credentials, so they may be missing. This method is therefore called before a Helm chart is deployed.

@@ -82,11 +82,11 @@ class RegistryService:
         return after
 
     async def delete(self, account: str, id: UUID) -> None:
-        """Delete a credential, or raise `Invalid` if it must be kept.
+        """Delete a registry credential, or raise `Invalid` if it must be kept.
 
         A credential must be kept if it was created together with the account. It must also be kept if one of the
-        account's functions downloads from its registry, and no other credential for that registry has the needed
-        artifact type.
+        account's functions downloads something from its registry, such as an image or a Helm chart, that no other
+        credential covers.
         """
         credential = await self.get(account, id)
         if credential.system:
@@ -109,7 +109,10 @@ class RegistryService:
             await self._change(account, delete)
 
     async def discard(self, account: str, credential: RegistryCredential) -> None:
-        """Delete a credential, even if it was created with the account or a function needs it."""
+        """Delete a registry credential, without the checks that apply when a user deletes one.
+
+        It is deleted even if a function needs it, or if it was added when its account was created.
+        """
         async with self._secrets.syncing(account, credential.registry, credential.value_id):
             await self._change(
                 account,

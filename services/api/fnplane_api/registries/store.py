@@ -10,9 +10,10 @@ from fnplane_core.store import Record
 
 
 class RegistryCredentials(Record):
-    """All of an account's registry credentials.
+    """All of an account's registry credentials, in one database row.
 
-    They share one row, so that concurrent writers cannot exceed the quota or take the same name.
+    A row is updated atomically, so concurrent requests cannot exceed the account's limit on credentials, or add two
+    with the same name.
     """
 
     table_name = "registry_credentials"

@@ -46,10 +46,11 @@ class FunctionSecrets:
             yield
 
     def syncing(self, version: FunctionVersion) -> AbstractAsyncContextManager[None]:
-        """Return a context manager to wrap around the creation, change or deletion of a version.
+        """Return a context manager that keeps secrets from outliving their function version.
 
-        If the version does not exist when the `with` block ends, its secrets are deleted. After an outage or an
-        unexpected error, a periodic job makes that check later instead.
+        Wrap it around the creation, change or deletion of a version. When the `with` block ends, it checks whether the
+        version exists, and deletes the version's secrets if not. After an outage or an unexpected error, a periodic job
+        makes that check later instead.
         """
         intent = SecretsIntent(
             bucket=bucket_of(version.id),

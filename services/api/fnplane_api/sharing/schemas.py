@@ -50,7 +50,7 @@ class SharingView(ApiModel):
     version_id: UUID | None = None
     """The version's id. It is absent if the listed accounts are authorized for the whole function."""
     authorized_parties: list[Party] | None = None
-    """The authorized accounts. The field is absent if there are none."""
+    """The accounts that the function or version is shared with. The field is absent if there are none."""
 
     @classmethod
     def of(cls, sharing: Sharing, version_id: UUID | None, parties: list[str]) -> Self:

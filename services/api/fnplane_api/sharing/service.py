@@ -83,11 +83,11 @@ class SharingService:
         return await self._change(target, lambda _: [])
 
     async def sweep(self) -> None:
-        """Delete the leftover records of function sharing.
+        """Delete the obsolete records of which accounts a function is shared with.
 
-        There are two kinds of leftover. One is the list of accounts that a deleted version was shared with. The other
-        is an index entry for an account that a function is no longer shared with. Neither grants access, so deleting
-        them only frees space.
+        One kind is a deleted version's list of accounts. The other is in the index that lists the functions shared with
+        each account: an entry whose function is no longer shared with that account. Neither kind grants access, so
+        deleting them only frees space.
         """
         store = self._store
         async for sharing in store.sharings.scan():

@@ -11,9 +11,11 @@ from fnplane_relay.protocol.call_stats import CallStats
 
 class CallsView(ApiModel):
     calls: int
-    """The number of calls that ended in one point's interval or, for a version's totals, in the whole period."""
+    """The number of calls that ended in one interval of a time series or, in a total, in the whole period."""
     errors: int
-    """The number of calls that failed in one point's interval or, for a version's totals, in the whole period.
+    """The number of calls that failed.
+
+    In a point of a time series, this covers that point's interval. In a version's totals, it covers the whole period.
 
     A call counts as failed if it got status 429 or 5xx, got a gRPC server error, or its response broke off. Other 4xx
     statuses do not count.
@@ -28,9 +30,9 @@ class PointView(CallsView):
     time: datetime
     """The start of the time interval that this point covers."""
     queued: int
-    """The highest number of queued calls during this point's time interval."""
+    """The highest number of queued calls during this interval of the time series."""
     in_flight: int
-    """The highest number of running calls during this point's time interval."""
+    """The highest number of calls that ran at once during this interval of the time series."""
     instances: int
     """The number of running instances at the end of this point's time interval."""
 
@@ -68,7 +70,7 @@ class VersionStats(CallsView):
 
 class FunctionStats(ApiModel):
     step_seconds: int
-    """The length of the time interval that each point covers, in seconds."""
+    """The seconds between consecutive points in each version's time series."""
     versions: list[VersionStats]
     """The stats of each version: totals for the whole period, and a time series with a point every `stepSeconds`."""
 

@@ -26,8 +26,8 @@ class TelemetryCredentials:
     def syncing(self, account: str, id: UUID) -> AbstractAsyncContextManager[None]:
         """Return a context manager to wrap around the creation, change or deletion of a telemetry endpoint.
 
-        If the endpoint does not exist when the `with` block ends, its credential is deleted. After an outage or an
-        unexpected error, a periodic job makes that check later instead.
+        When the `with` block ends, the context manager checks whether the endpoint exists, and deletes the endpoint's
+        credential if it does not. After an outage or an unexpected error, a periodic job does this later instead.
         """
         intent = TelemetryIntent(
             bucket=bucket_of(id), id=uuid4(), account=account, telemetry_id=id, since=self._clock()

@@ -29,7 +29,7 @@ CAN_HOLD = [requires(Scope.HOLD_TELEMETRIES)]
 
 
 def _require_account_wide(caller: Principal) -> str:
-    """Return the caller's account, or raise `Forbidden` if its key is restricted to some functions."""
+    """Return the caller's account, or raise `Forbidden` if the caller may access only some of its functions."""
     if not caller.covers():
         raise Forbidden(
             "Any of an account's functions may use a telemetry, so this takes a key with account-functions."

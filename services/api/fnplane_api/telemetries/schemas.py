@@ -21,7 +21,10 @@ def _fits_a_header(secret: NamedSecret) -> NamedSecret:
 
 class NewTelemetrySecret(ApiModel):
     secret: Annotated[NamedSecret, AfterValidator(_fits_a_header)]
-    """The endpoint's credential, with a value of at most 8 KiB. Its name becomes the telemetry's name."""
+    """The credential for the telemetry endpoint, as a name and a value of at most 8 KiB.
+
+    The telemetry is given the same name as this credential.
+    """
 
 
 class NewTelemetry(NewTelemetrySecret):
@@ -30,10 +33,10 @@ class NewTelemetry(NewTelemetrySecret):
     protocol: TelemetryProtocol
     """The OTLP transport."""
     provider: TelemetryProvider
-    """The kind of backend at the endpoint, which determines how the credential is sent.
+    """The kind of monitoring system that receives the data. It determines how the credential is sent.
 
     Only `OTEL_COLLECTOR`, `GRAFANA_CLOUD`, `SERVICENOW`, `PROMETHEUS` and `VICTORIAMETRICS` are accepted. To reach
-    another backend, add an OpenTelemetry Collector that exports to it.
+    another system, add an OpenTelemetry Collector that exports to it.
     """
     types: Annotated[list[Signal], Field(min_length=1)]
     """The kinds of data that the endpoint accepts: `LOGS`, `METRICS` or `TRACES`."""

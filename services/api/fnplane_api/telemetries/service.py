@@ -120,8 +120,10 @@ class TelemetryService:
         """Protect the telemetry endpoints in `wanted` from deletion, because a task or a new function uses them.
 
         `holder` is an id for that use. The protection lasts until it is released under the same id, or until the time
-        `until` if one is given. First check that each endpoint exists, and accepts the kind of data (logs, metrics or
-        traces) that is to be sent to it.
+        `until` if one is given.
+
+        Raise an error if an endpoint does not exist, or does not accept the kind of data (logs, metrics or traces) that
+        is to be sent to it.
         """
 
         def hold(row: AccountTelemetries) -> AccountTelemetries:

@@ -23,10 +23,10 @@ class TelemetryHold(ExtensibleModel):
 
 
 class AccountTelemetries(Record):
-    """All of an account's telemetry endpoints, and the holds that protect those in use from deletion.
+    """All of an account's telemetry endpoints, and the marks (holds) that prevent deleting those in use.
 
-    They share one row, so that concurrent writers cannot exceed the quota, reuse a name, or delete a protected
-    endpoint.
+    All of this is stored in one row, so that concurrent writers cannot exceed the account's endpoint quota, reuse a
+    name, or delete an endpoint that is in use.
     """
 
     table_name = "account_telemetries"

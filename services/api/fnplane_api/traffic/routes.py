@@ -30,8 +30,8 @@ async def split_traffic(
 ) -> Response:
     """Set each version's percentage of the calls that do not specify a version.
 
-    A version that is not listed gets none of those calls. The request is refused if it gives all of them to versions
-    that cannot take calls, while another version can.
+    A version that is not listed gets none of those calls. If any of the function's versions can take calls, at least
+    one such version must get a share, or the request is refused.
     """
     return _split_response(await splits.put(caller, function_id, body.weights))
 

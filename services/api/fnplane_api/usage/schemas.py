@@ -89,7 +89,7 @@ class UsageResponse(ApiModel):
     start: datetime = Field(serialization_alias="from")
     """The start of the first hour that was counted."""
     end: datetime = Field(serialization_alias="to")
-    """The end of the last hour that was counted."""
+    """The end of the last hour that this usage report covers."""
     usage: list[VersionUsage]
     """The usage of each function version."""
     tasks: list[TaskUsage]

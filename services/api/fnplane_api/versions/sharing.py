@@ -25,10 +25,10 @@ class Sharing(Record):
     version_parties: dict[UUID, list[str]] = Field(default_factory=dict)
 
     def own_parties(self, version_id: UUID | None) -> list[str]:
-        """Return one list of the accounts that have been given access: either a version's, or the whole function's.
+        """Return the accounts that the version `version_id` is specifically shared with.
 
-        With a `version_id`, return the accounts that were given that version specifically. The function's list is not
-        merged in. If `version_id` is None, return the accounts that were given the whole function.
+        This omits accounts that have access only because the whole function is shared with them. If `version_id` is
+        None, return the accounts that the whole function is shared with instead.
         """
         return self.version_parties.get(version_id, []) if version_id else self.parties
 

@@ -49,10 +49,12 @@ class TrafficSplit(Record):
     """
 
     def restricted_to(self, versions: Collection[UUID]) -> "TrafficSplit":
-        """Return a copy of this traffic split whose current and previous weights include only `versions`.
+        """Return a copy of this traffic split that includes only the function versions in `versions`.
 
         The percentages of the versions that are left out are divided among the others, in proportion to their weights.
-        If no remaining version has a weight above 0, `weights` becomes empty, which means no split. In the same case,
+        If no remaining version has a weight above 0, `weights` becomes empty, which means no split.
+
+        The weights that a rollback restores (`previous`) are restricted in the same way. If that leaves none above 0,
         `previous` becomes None, which means nothing to roll back to.
         """
         previous = self.previous and (rescale_to(self.previous, versions) or None)

@@ -1,4 +1,4 @@
-"""The routes through which an admin manages any owner's API keys."""
+"""The routes through which an admin manages the API keys of any user."""
 
 from dataclasses import replace
 from typing import Annotated
@@ -72,7 +72,10 @@ async def revoke_user_keys(owner: OwnerInPath, keys: KeyServiceDep) -> None:
 
 @routes.get("/service-admin/users/{user}/keys")
 async def list_service_keys(owner: OwnerWithIssuer, keys: KeyServiceDep) -> KeyList:
-    """List an owner's API keys issued by the service in `Key-Issuer-Id`."""
+    """List an owner's API keys that one service issued.
+
+    The `Key-Issuer-Id` header names that service.
+    """
     return KeyList.of(await keys.list_keys(owner), keys.clock())
 
 
@@ -84,7 +87,7 @@ async def get_service_key(key_id: UUID, owner: OwnerWithIssuer, keys: KeyService
 
 @routes.delete("/service-admin/users/{user}/keys/{key_id}", status_code=204)
 async def revoke_service_key(key_id: UUID, owner: OwnerWithIssuer, keys: KeyServiceDep) -> None:
-    """Revoke one of an owner's API keys issued by the service in `Key-Issuer-Id`."""
+    """Revoke a user's API key; the `Key-Issuer-Id` header names the key's issuing service."""
     await keys.revoke(await keys.get(owner, key_id))
 
 
@@ -97,6 +100,9 @@ async def set_key_status(key_id: UUID, body: StatusUpdate, owner: OwnerWithIssue
 
 @routes.put("/service-admin/users/{user}/suspend", status_code=204)
 async def suspend_service_keys(owner: OwnerWithIssuer, keys: KeyServiceDep) -> None:
-    """Suspend all of an owner's API keys issued by the service in `Key-Issuer-Id`."""
+    """Suspend all of an owner's API keys that one service issued.
+
+    The `Key-Issuer-Id` header names that service.
+    """
     for key in await keys.list_keys(owner):
         await keys.set_suspended(key, True)

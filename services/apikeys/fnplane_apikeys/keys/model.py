@@ -39,9 +39,9 @@ class KeyStatus(CaseInsensitiveEnum):
 
 
 def audience_of(namespace: str) -> str:
-    """Return the service id for a namespace: `nvcf` names the functions API, and `nvct` the tasks API.
+    """Return the id by which API keys refer to the API that `namespace` names.
 
-    Raise NotFound for any other namespace.
+    `namespace` is `nvcf` for the functions API, or `nvct` for the tasks API. Raise NotFound for any other value.
     """
     if namespace not in NAMESPACES:
         raise NotFound(f"The namespaces are {' and '.join(NAMESPACES)}.")
@@ -49,7 +49,7 @@ def audience_of(namespace: str) -> str:
 
 
 def new_key() -> str:
-    """Return a new API key: the prefix, a random part and a checksum."""
+    """Return a new API key: the prefix `nvapi-`, a random part and a checksum."""
     random_part = secrets.token_urlsafe(32)
     return KEY_PREFIX + random_part + _checksum(random_part)
 

@@ -113,10 +113,11 @@ async def introspect_key(
 
 @routes.post("/namespaces/{namespace}/evaluations/apikey.allow", dependencies=[CAN_CHECK])
 async def evaluate_key(namespace: Namespace, body: KeyEvaluationRequest, keys: KeyServiceDep) -> KeyEvaluationResponse:
-    """Check whether an API key is valid for functions (namespace `nvcf`) or tasks (`nvct`), and get its permissions.
+    """Validate an API key for functions (namespace `nvcf`) or tasks (`nvct`), and get its permissions.
 
-    The key must have a policy for that service, and only the first such policy is returned. An invalid key also gets
-    status 200, with `allowed` set to false.
+    A key's permissions are a list of policies, each for one service. The key must have a policy for the service that
+    the namespace selects, and only the first such policy is returned. An invalid key also gets status 200, with
+    `allowed` set to false.
     """
     result = await keys.evaluate(body.input.api_key, model.audience_of(namespace))
     return KeyEvaluationResponse(namespace=namespace, rule_name="apikey.allow", result=result)

@@ -46,7 +46,7 @@ class NewKey(AuthorizationsUpdate):
     expires_at: AwareDatetime
     """When the key expires, at most 365 days from now."""
     audience_service_ids: Annotated[list[ServiceId], Field(min_length=1, max_length=len(model.SERVICES))] | None = None
-    """The ids of the services that accept the key. By default, only the service in the `Key-Issuer-Id` header does."""
+    """The ids of the services that accept the key. The default is the one that the `Key-Issuer-Id` header names."""
 
 
 class StatusUpdate(BaseModel):
@@ -81,7 +81,7 @@ class OwnerFields(BaseModel):
     owner_type: Literal["USER"] = "USER"
     """The kind of owner, which is always `USER`."""
     owner_id: str
-    """The id of the owner."""
+    """The id of the user who owns the API key or keys."""
 
 
 class IntrospectionResponse(OwnerFields):
@@ -103,9 +103,9 @@ class KeyView(OwnerFields):
     value: str | None
     """The API key itself. Only the response that creates the key shows it in full. Later responses mask it."""
     status: KeyStatus
-    """Whether the key itself is active, suspended or expired.
+    """Whether the API key itself is active, suspended or expired.
 
-    Suspending the key's owner stops the key from working, but does not change this field.
+    Suspending the user who owns the key stops the key from working, but does not change this field.
     """
     issuer_service_id: str
     """The id of the service that issued the key."""
@@ -170,11 +170,11 @@ class ServiceView(BaseModel):
     service_id: str
     """The id of the service."""
     service_name: str
-    """The name of the service."""
+    """The name of a service for which API keys can be issued."""
     audience_service_ids: list[str] = list(model.SERVICES)
-    """The ids of the services that can accept a key that this service issued."""
+    """The ids of the services that can accept an API key that was issued for this service."""
     max_api_keys_per_user: int = model.MAX_KEYS_PER_OWNER
-    """The maximum number of keys that one owner can have from this service at a time.
+    """The maximum number of API keys from this issuing service that one user can have at a time.
 
     Suspended keys count, and so do keys that expired in the last 2 days.
     """
@@ -187,7 +187,7 @@ class ServiceView(BaseModel):
 
 
 class ServiceList(BaseModel):
-    """A list of services."""
+    """The services that an API key can be issued for."""
 
     services: list[ServiceView]
     """The services that a key can be issued for."""

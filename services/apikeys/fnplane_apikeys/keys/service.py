@@ -24,8 +24,8 @@ from fnplane_core.identity.keys import digest_of, mask_key, reference_of
 class OwnerScope:
     """Selects the API keys that a request is about.
 
-    All of the selected keys belong to one owner. `issuer` narrows the selection to the keys that one service issued. If
-    `issuer` is None, all of the owner's keys are selected.
+    All of the selected keys have one owner: the user, within an account, to whom they were issued. If `issuer` is set,
+    only the keys that the service with that id issued are selected. Otherwise all of the owner's keys are selected.
     """
 
     caller: Principal
@@ -87,9 +87,10 @@ class KeyService:
         return stored, value
 
     async def list_keys(self, scope: OwnerScope) -> list[ApiKey]:
-        """Return the API keys of the owner and issuing service that `scope` selects.
+        """Return the API keys of one owner.
 
-        Keys that were revoked by the deletion of their account are left out, even if their records still exist.
+        `scope` identifies the owner, and can also restrict the list to one service's keys. Keys that were revoked by
+        the deletion of their account are left out, even if their records still exist.
         """
         keys = await self._store.keys.list(scope.account, scope.owner_id, *filter(None, [scope.issuer]))
         return list(filter((await self._store.get_account(scope.account)).is_current, keys))
@@ -117,7 +118,10 @@ class KeyService:
         return await self._update(key, suspended=suspended)
 
     async def get_owner(self, scope: OwnerScope) -> KeyOwner:
-        """Return an owner's record. An owner who has keys but no stored record is reported as active."""
+        """Return the record that says whether a key owner (a user to whom API keys are issued) is suspended.
+
+        An owner who has keys but no stored record is reported as active.
+        """
         account = await self._store.get_account(scope.account)
         if (owner := await self._store.owners.get(scope.account, scope.owner_id)) and account.is_current(owner):
             return owner
@@ -180,8 +184,8 @@ class KeyService:
     async def evaluate(self, value: str, audience: str) -> KeyEvaluationResult:
         """Return whether the API key `value` may be used with the service `audience` and, if so, its permissions.
 
-        The key must be active, must list `audience` among its audiences, and must have a policy for that service. Only
-        the first such policy is returned.
+        The key must be active, and must list that service among its audiences. It must also have a policy (a set of
+        permissions) for that service. If it has several, only the first is returned.
         """
         key = await self._store.get_by_digest(digest_of(value)) if model.is_well_formed(value) else None
         return await self._evaluate_key(key if key and self.clock() < key.expires_at else None, audience)
@@ -189,8 +193,8 @@ class KeyService:
     async def evaluate_reference(self, key_reference: KeyReference, audience: str) -> KeyEvaluationResult:
         """Return whether an API key, identified by a hash, may be used with the service `audience`.
 
-        If it may, the result has the key's first policy for that service. A key without such a policy may not be used.
-        The key's expiry time is returned but not checked, so the caller must check it.
+        The key must have a policy (a set of permissions) for that service, and the result includes the first such
+        policy. The key's expiry time is returned but not checked, so the caller must check it.
         """
         keys = await self._store.keys.list(key_reference.account, key_reference.owner_id)
         return await self._evaluate_key(
@@ -198,11 +202,15 @@ class KeyService:
         )
 
     async def is_active(self, key: ApiKey) -> bool:
-        """Return whether a key has not expired, its account still exists, and neither it nor its owner is suspended."""
+        """Return whether an API key can be used.
+
+        The key must not be expired or suspended, its account must still exist, and the user who owns it must not be
+        suspended.
+        """
         return self.clock() < key.expires_at and await self._is_enabled(key)
 
     async def _is_enabled(self, key: ApiKey) -> bool:
-        """Return whether a key's account still exists, and neither the key nor its owner is suspended."""
+        """Return whether an API key's account still exists, and neither the key nor its user is suspended."""
         account = await self._store.get_account(key.account)
         return (
             account.is_current(key) and not key.suspended and not await self._is_owner_suspended(account, key.owner_id)

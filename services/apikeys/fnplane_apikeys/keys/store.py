@@ -18,7 +18,7 @@ class ApiKey(Record):
     owner_id: str
     issuer: str
     place: int = 0
-    """This API key's number among the keys that its owner has from the same issuing service.
+    """A number that distinguishes this API key from the other keys with the same owner and `issuer`.
 
     The number is part of the row's primary key, and only a fixed range of numbers is allowed. Two keys cannot take the
     same number, so even concurrent requests cannot exceed the limit on an owner's keys.
@@ -86,7 +86,9 @@ class KeyAccount(Record):
 
     id: str
     serial: int = 0
-    """A counter that increases with each account state that `api` reports, so that an outdated report can be ignored.
+    """The sequence number of the latest update about this account from the `api` service.
+
+    It lets an update that arrives after a newer one be ignored.
     """
     generation: int = 0
     deleted: bool = False
@@ -105,10 +107,10 @@ class KeyAccount(Record):
         return not self.deleted and record.generation == self.generation
 
     def has_revoked(self, record: ApiKey | KeyOwner) -> bool:
-        """Return whether `record`, an API key or a key's owner, belongs to a deleted account with this id.
+        """Return whether `record`, an API key or a key's owner, belongs to a deleted account that had this id.
 
-        An account id can be reused, and this object may not know of the newest account yet. If `record` belongs to a
-        newer account than this object describes, return False, so that the caller does not remove that account's keys.
+        A new account can reuse a deleted account's id, and this object may have been read before that happened. The
+        result is False for a record of such a newer account, so that its keys are not removed by mistake.
         """
         return record.account == self.id and record.generation <= self.generation and not self.is_current(record)
 

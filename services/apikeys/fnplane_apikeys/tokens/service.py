@@ -82,7 +82,7 @@ class TokenSigner:
         return TokenGrant(token=token, seconds=SERVICE_TOKEN_SECONDS)
 
     async def notarize(self, subject: str, request: NotarizeRequest) -> str:
-        """Return an assertion: a signed token that contains the request's `data` and names `subject` as requester."""
+        """Issue an assertion: a signed token that carries `request.data`. `subject` is who asked for the token."""
         claims = {
             "iss": tokens.ASSERTION_ISSUER,
             "sub": subject,

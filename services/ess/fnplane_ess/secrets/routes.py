@@ -47,10 +47,10 @@ class ListedKeys(BaseModel):
 
 
 class ListResponse(BaseModel):
-    """The response to listing a folder or a secret's versions."""
+    """A response that lists either the secret paths under a path prefix, or the versions of one secret."""
 
     data: ListedKeys
-    """The result of the listing."""
+    """The paths in the listed folder, or the version ids of the listed secret."""
 
 
 class ReaderGuard(Guard):
@@ -126,8 +126,8 @@ CAN_WRITE = [requires(Scope.ADMINISTER_SECRETS)]
 async def write_secret(body: SecretWriteRequest, address: SecretPath, secrets: SecretServiceDep) -> SecretWriteResponse:
     """Write a new version of a secret.
 
-    If `options.cas` is given, the write succeeds only if it equals the id of the secret's latest version. For a secret
-    that does not exist yet, that id is the all-zero UUID.
+    For a conditional write, set `options.cas` to a version id. The write then succeeds only if that is the secret's
+    latest version. To require that the secret does not exist yet, use the all-zero UUID.
     """
     return SecretWriteResponse(data=await secrets.write(address, body.data, body.options.cas if body.options else None))
 

@@ -27,4 +27,4 @@ class StoredSecret(Record):
     """The type and id of the secret's owner, such as `functions/<id>`."""
     path: str
     versions: list[EncryptedVersion]
-    """The retained versions, oldest first."""
+    """The secret's current value and the earlier values that are still kept, encrypted, oldest first."""

@@ -34,12 +34,14 @@ class AssignmentLister:
         self._semaphore = asyncio.Semaphore(_MAX_CONCURRENT_LONG_LISTS)
 
     async def assignments(self, cluster: Cluster, known_serial: int | None = None) -> Assignments:
-        """Return the instances that the cluster should run, with a serial number.
+        """Return the list of instances that a cluster should run.
 
-        For a cluster with many instances, the serial changes when the list does, and the agent may cache the list. The
-        result permits that by setting `steady`, unless an instance is still being placed and is missing from the list.
-        The agent then sends the cached list's serial as `known_serial`. If that serial is still current, the result has
-        `unchanged` set and lists no instances.
+        The agent of a cluster with many instances may cache this list. For such a cluster, the result has a serial
+        number that changes when the list does. The agent sends the number of its cached list as `known_serial`. If that
+        number is still current, the result has `unchanged` set and lists no instances.
+
+        The result's `steady` flag tells the agent that it may cache the list. The flag is not set while an instance
+        that is still being placed is missing from the list.
         """
         ledger = await self._clusters.ledger(cluster.id)
         unchanged = ledger.is_long and ledger.serial == known_serial

@@ -88,8 +88,8 @@ class BusAuthenticator:
     async def _authorize_worker(self, token: str) -> BusPermissions:
         """Verify the signed token with which a worker logs in to NATS, and return the worker's permissions.
 
-        Raise `Unauthenticated` also if the worker's instance has ended or is no longer trusted. That check is skipped
-        while the database is down or slow.
+        Raise `Unauthenticated` if the token is invalid, or if the worker's instance has ended or is no longer trusted.
+        The instance is not checked while the database is down or slow.
 
         The token must be unexpired at login, but the permissions that are granted never expire. If they did, NATS would
         close the worker's connection at that moment, and abort the calls that the worker is serving.

@@ -34,9 +34,10 @@ class AgentGuard(Guard):
 
 
 class InstanceGuard(AgentGuard):
-    """Accepts a request from the cluster's agent, or from the worker of the instance that the URL names.
+    """Accepts a request from a cluster's agent, or from the worker of the instance that the URL names.
 
-    A worker is refused if it asks for a token to fetch registry credentials or to render a Helm chart.
+    One route with this guard issues assertions. Only the agent may request an assertion for reading registry
+    credentials or for rendering a Helm chart.
     """
 
     async def admit(self, request: Request) -> Cluster:

@@ -23,7 +23,7 @@ routes = router()
 
 
 class AssertionVerifier:
-    """Verifies an instance's signed access token (an assertion), whichever of several services it was issued for."""
+    """Verifies an assertion that was issued for an instance. Its audience may be any of several services."""
 
     def __init__(self, by_audience: Mapping[str, TokenIssuer]) -> None:
         self._by_audience = by_audience

@@ -125,21 +125,23 @@ class AgentService:
             instance = await self._instance_on_cluster(cluster, instance_id, claim)
 
     async def end_abandoned_instances(self, cluster: Cluster) -> None:
-        """Mark all of a cluster's instances as ended, if the cluster has no connected agent.
+        """Mark all of a cluster's instances as ended if the cluster has no connected agent, or else do nothing.
 
         Normally the agent reports that an instance has ended, but without an agent that report never comes. A cluster
-        has no connected agent if it is lost, or if no agent has called since its keys were revoked. Otherwise this
-        method does nothing.
+        has no connected agent if no heartbeats are arriving from it, or if no agent has contacted `icms` since the
+        cluster's keys were revoked.
         """
         if cluster.awaits_agent or not cluster.is_connected:
             for instance_id in (await self._clusters.ledger(cluster.id)).claims:
                 await self.record_report(cluster, instance_id, InstanceReport(state=InstanceState.ENDED))
 
     async def launch_of(self, cluster: Cluster, instance_id: str) -> Launch:
-        """Return the description of what an instance runs, for a request from this cluster's agent or worker.
+        """Return the description of what an instance runs, for a request from a cluster's agent or worker.
 
-        Raise `NotFound` if the instance is not on this cluster. Also raise it if the key that authenticated the request
-        has since been revoked, and the instance was placed after that revocation.
+        Raise `NotFound` if the instance is not on that cluster.
+
+        The cluster's key can be revoked while the request is in progress. An instance that was placed after the
+        revocation also raises `NotFound`, so that the holder of the revoked key learns nothing about it.
         """
         claim = (await self._clusters.ledger(cluster.id)).claims.get(instance_id)
         # A claim with a newer key generation was made after this caller's key was revoked. A claim without a matching

@@ -1,4 +1,4 @@
-"""HTTP routes that manage clusters, their keys, and their offers to other accounts."""
+"""HTTP routes that manage clusters and their keys, and share clusters with other accounts."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -170,7 +170,8 @@ async def replace_cluster_keys(
 
     The cluster's agent may rotate the keys, using a token that the current keys verify. A user with the cluster
     management scope may also replace them. If that user removes a key, the cluster's existing instances lose their
-    access to secrets and calls, and its function instances are replaced. Set `keepInstances` to prevent both.
+    access to secrets and calls, and its function instances are replaced. With `keepInstances`, the instances keep their
+    access and are not replaced.
     """
     by_agent = isinstance(caller, Cluster)
     if isinstance(caller, Principal):

@@ -64,21 +64,20 @@ class ClusterService:
     async def update(self, cluster: Cluster, request: ClusterUpdate, *, by_admin: bool) -> None:
         """Replace a cluster's settings, including the list of other accounts that it is offered to.
 
-        An account must normally accept the offer before it can use the cluster. If an admin makes this request, the
-        accounts that it adds to the list are approved, and need not accept. Accounts that were already in the list are
-        not approved by this request. Clients send back the whole list that they read, so resending an account does not
-        show that the admin chose it.
+        An account must normally accept the offer before it can use the cluster. An account that an admin adds to the
+        list need not accept. That exemption covers only newly added accounts, because every update repeats the whole
+        list, including accounts that the admin did not choose.
         """
         accounts, fields = request.authorized_nca_ids, _record_fields(cluster.account, request)
         added = [it for it in accounts if it not in cluster.authorized_accounts] if by_admin else []
         await self._change(cluster, lambda it: with_offers(it, accounts, added).changed(**fields))
 
     async def offer_to(self, cluster: Cluster, accounts: list[str], *, by_admin: bool) -> None:
-        """Replace the list of other accounts that the cluster is offered to.
+        """Replace the list of other accounts that are invited to use the cluster.
 
-        If an admin makes the request, these accounts can use the cluster without accepting the offer. A listed account
-        that has withdrawn from the cluster stays withdrawn. Raise `Conflict` if an account that would be removed has
-        instances or reservations on the cluster.
+        If an admin makes the request, these accounts can use the cluster without accepting the offer. An account that
+        has chosen to stop using the cluster is not opted in again by being listed. Raise `Conflict` if an account that
+        would be removed has instances or GPU reservations on the cluster.
         """
         await self._change(cluster, lambda current: with_offers(current, accounts, accounts if by_admin else []))
 
@@ -95,11 +94,11 @@ class ClusterService:
         self._controller.capacity_changed()
 
     async def replace_keys(self, cluster: Cluster, request: ClusterKeys, *, by_agent: bool) -> None:
-        """Replace the public keys that verify the cluster's tokens.
+        """Replace the public keys that verify the tokens with which a cluster authenticates.
 
-        If a user removes a key, the tokens for secrets and task reports that were obtained with the old keys are
-        revoked, and the cluster's existing workers get no more calls. Nothing is revoked if the request sets
-        `keep_instances`, or comes from the cluster's own agent.
+        If a user removes a key, the cluster's existing workers get no more calls. The assertions that the cluster
+        obtained earlier, for reading secrets and reporting on tasks, are also revoked. Neither happens if the request
+        sets `keep_instances`, or comes from the cluster's own agent.
         """
         issuer = (request.oidc_issuer or "").strip() or cluster.issuer
         if not issuer:
@@ -183,7 +182,7 @@ class ClusterService:
         )
 
     async def _require_unique_keys(self, jwks: str, own_id: UUID | None) -> None:
-        """Raise `Conflict` if another cluster has any of these keys.
+        """Raise `Conflict` if another cluster authenticates with any of the public keys in `jwks`.
 
         Two clusters with the same key could impersonate each other.
         """

@@ -10,11 +10,11 @@ from fnplane_icms.inventory.store import Cluster, ClusterStore, includes_account
 
 
 def with_offers(cluster: Cluster, accounts: list[str], approving: list[str]) -> Cluster:
-    """Return a copy of the cluster that is offered to exactly `accounts`.
+    """Return a copy of the cluster's record in which the cluster is offered to exactly `accounts`.
 
     An account must normally accept the offer before it can use the cluster. The accounts in `approving` are recorded as
-    approved by an admin, and need not accept. For an account that is not in `accounts`, the copy drops any earlier
-    approval, acceptance or withdrawal.
+    approved by an admin, and need not accept. If an account is not in `accounts`, the copy forgets whether it was
+    approved, and whether it had accepted or declined the offer.
     """
     approved = cluster.approved_accounts
     still_approved = {account_id for account_id in approved if includes_account(accounts, account_id)} | {
@@ -51,7 +51,10 @@ class ClusterSharing:
         return _offer_view(cluster, account)
 
     async def withdraw(self, account: str, cluster_id: UUID) -> ClusterOffer:
-        """End the account's use of the cluster. The controller then stops the account's instances there."""
+        """End an account's use of a cluster that is shared with it.
+
+        The account's GPU reservations on that cluster are deleted, and its instances there are then stopped.
+        """
         cluster = await self._set_consent(account, cluster_id, consent=False)
         await self._store.drop_reservations(cluster_id, account)
         await self._controller.cluster_changed(cluster_id)

@@ -35,9 +35,10 @@ class WorkerAllowlist:
         self._load_aggregator = load_aggregator
 
     async def trusted(self, known: KnownWorkers) -> dict[UUID, ClusterWorkers]:
-        """Return the ids of the instances that may receive calls, by cluster, with a revision for each list.
+        """Return, for each cluster, the ids of the instances that may receive calls, and a revision of that list.
 
-        If `known` already has a cluster's current revision, that cluster's ids are omitted.
+        `known` gives the revisions that the caller already has. If a cluster's list is still at that revision, its ids
+        are omitted.
         """
         clusters = await self._store.all()
         ledgers = await self._store.ledgers(clusters)

@@ -32,8 +32,9 @@ class Capacity:
         """How many more substitute GPUs each account is entitled to, by account.
 
         When an account has reserved GPUs on an unhealthy cluster, it gets substitutes on other clusters, unless the
-        reservation opts out. If the cluster is lost, all of the reserved GPUs need substitutes. Otherwise its instances
-        keep running, so only the unused ones do. Substitutes that the account already uses are subtracted.
+        reservation opts out. If the cluster is lost (its agent has gone silent), every reserved GPU needs a substitute.
+        On any other unhealthy cluster the instances keep running, so only the unused reserved GPUs need one.
+        Substitutes that the account already uses are subtracted.
         """
         return self._compute_backup_owed()
 
@@ -54,10 +55,10 @@ class Capacity:
 
     @cached_property
     def _backup_held(self) -> dict[tuple[UUID, str], int]:
-        """How many GPUs are set aside as substitutes for reserved GPUs on unhealthy clusters.
+        """The numbers of GPUs that healthy clusters set aside to replace reserved GPUs on unhealthy clusters.
 
-        Each key is a pair: the id of the healthy cluster that has the substitutes, and the account that they are for.
-        Clusters and accounts are processed in a fixed order, so that every `icms` replica computes the same result.
+        The dictionary's keys are pairs: a healthy cluster's id, and the account that has the reservation. Clusters and
+        accounts are processed in a fixed order, so that every `icms` replica computes the same result.
         """
         held, owed = {}, self.backup_owed.copy()
         by_owner: dict[str, Counter[str]] = {}
@@ -77,9 +78,9 @@ class Capacity:
     def _compute_backup_owed(self, owner: str | None = None) -> Counter[str]:
         """Return how many more GPUs each account needs as substitutes for its reserved GPUs on unhealthy clusters.
 
-        Substitutes that the account's instances already use are subtracted. If `owner` is given, count only the needs
-        that the clusters of the account `owner` may have to meet. Those come from reservations on `owner`'s own
-        clusters, and from reservations that an admin made on any cluster.
+        Substitutes that the account's instances already use are not counted. If `owner` is given, count only the
+        reservations for which that cluster owner may have to supply substitutes. Those are the reservations on its own
+        clusters, and the reservations that an admin made on any cluster.
         """
         owed: Counter[str] = Counter()
         if not any(cluster.is_unhealthy for cluster in self.clusters):

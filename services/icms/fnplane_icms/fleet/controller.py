@@ -181,10 +181,12 @@ class InstanceController:
     async def _sync_with_clusters(self, spec: WorkloadSpec, instances: list[InstanceRecord]) -> bool:
         """Update the records of a workload's instances to reflect the state of their clusters.
 
-        An instance is marked as ended if its cluster is deleted, or if it is pending or terminating, is over a minute
-        old, and has no GPUs allocated there. It is stopped if its cluster is no longer trusted to run it, for example
-        after the cluster's key was revoked. It is marked to be moved if its cluster is being drained, or is lost (its
-        agent has gone silent).
+        An instance is marked as ended if its cluster has been deleted. A pending or terminating instance is also marked
+        as ended if it is over a minute old and has no GPUs allocated.
+
+        An instance is stopped if its cluster is no longer trusted to run it, for example after the cluster's key was
+        revoked. An instance is marked to be moved if its cluster is being drained, or if the cluster's agent has gone
+        silent.
 
         Return False if any record needed a change, so that the caller reads the records again.
         """
@@ -210,12 +212,12 @@ class InstanceController:
         return unchanged
 
     async def _revocation_reason(self, spec: WorkloadSpec, instance: InstanceRecord, cluster: Cluster) -> str | None:
-        """Return why an instance's cluster is no longer trusted to run it, or None if the cluster is still trusted.
+        """Return why an instance's cluster is no longer trusted to run it, or None if it is still trusted.
 
-        There are two possible reasons. One is that the instance's account has withdrawn from the cluster. The other is
-        that the cluster's key was revoked. Whoever had that key may still be logged in to the bus under this instance's
-        id, so the instance must be replaced by one with a new id. The second reason does not apply to a task, because a
-        task does not log in to the bus.
+        There are two possible reasons. One is that the instance's account has withdrawn its consent to run on the
+        cluster. The other is that the cluster's key was revoked. Whoever had that key may still be logged in to the bus
+        under this instance's id, so the instance must be replaced by one with a new id. The second reason does not
+        apply to a task, because a task does not log in to the bus.
         """
         if cluster.is_refused_by(spec.launch.account):
             return f"its account has withdrawn from cluster {cluster.name}"
@@ -228,9 +230,11 @@ class InstanceController:
     async def _is_unclaimed(self, instance: InstanceRecord, cluster: Cluster) -> bool:
         """Return whether a pending or terminating instance is over a minute old and has no GPUs allocated to it.
 
-        A controller first allocates the GPUs, which is called a claim, and then stores the instance. If it stalls
-        between the two steps, the periodic cleanup may release the claim as abandoned. Agents are told only about
-        instances that have a claim, so no agent would ever run this instance or report its end.
+        The caller must mark such an instance as ended. Agents are told only about instances that have an allocation (a
+        claim), so no agent would ever run it or report its end.
+
+        This can happen because a controller first allocates the GPUs, and then stores the instance. If it stalls
+        between the two steps, the periodic cleanup may release the allocation as abandoned.
         """
         return (
             instance.state in (InstanceState.PENDING, InstanceState.TERMINATING)

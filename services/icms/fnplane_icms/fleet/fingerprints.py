@@ -40,8 +40,8 @@ class Fingerprints:
         return self._latest
 
     async def latest(self) -> dict[UUID, int]:
-        """Return each version's state checksum as last computed by the controller's periodic check.
+        """Return the most recently computed checksum of each function version's state, by version id.
 
-        If that check has not run yet, compute the checksums now.
+        A background loop recomputes the checksums periodically. If it has not run yet, compute them now.
         """
         return await self.compute() if self._latest is None else self._latest

@@ -31,8 +31,8 @@ class GpuQuota(Record):
 class ReleasedAccount(Record):
     """Records that a deleted account's access and reservations have been removed from all clusters.
 
-    An account id can be reused, and the accounts that have had it are numbered from 0. `generation` is the number of
-    the latest of those accounts that has been removed.
+    An account id can be reused after a deletion. The accounts that have had one id are called its generations, and are
+    numbered from 0. `generation` is the latest one that has been removed from the clusters.
     """
 
     table_name = "released_account"
@@ -47,9 +47,9 @@ class GpuQuotaExceeded(Exception):
 
 
 class GpuQuotas:
-    """Stores accounts' GPU limits, and checks each placement against them.
+    """Stores each account's GPU limit, and checks that placing an instance would not exceed it.
 
-    It also records which deleted accounts have been removed from the clusters.
+    It also records which deleted accounts have already had their cluster access and GPU reservations removed.
     """
 
     def __init__(self, keyspace: Keyspace, clusters: ClusterStore) -> None:

@@ -1,8 +1,8 @@
-"""Pure rules for a workload's instances: which to create, which to stop, and when to retry after a failure.
+"""Pure functions that decide which instances to create, which to stop, and when to retry after a failure.
 
-A workload is a group of identical instances. Each instance occupies a numbered position in its workload, called a slot,
-and a replacement takes over the slot of the instance that it replaces. The failures in a slot are counted across
-replacements, and decide how long the next replacement must wait.
+They act on a workload, which is a group of identical instances. Each instance has a numbered position in its workload,
+and its replacement gets the same position. Failures are counted for each position, and the count decides how long the
+next replacement must wait. The code calls a position a `slot`, which is unrelated to the slots that hold calls.
 """
 
 from collections.abc import Iterator, Set
@@ -25,7 +25,7 @@ _STOP_ORDER = [InstanceState.PENDING, InstanceState.STARTING, InstanceState.UNHE
 
 
 def surplus(workload: Workload, instances: list[InstanceRecord], busy: Set[str]) -> list[InstanceRecord]:
-    """Return the instances to stop so that the workload gets down to its desired count.
+    """Return the instances to stop, so that a group of identical instances shrinks to its desired count.
 
     Instances that are not ready for calls are chosen first, and then those that are not `busy` with a call. If several
     are alike in these respects, the newest is chosen first.
@@ -88,10 +88,10 @@ def displaced_to_stop(workload: Workload, instances: list[InstanceRecord]) -> li
 
 
 def next_instances(workload: Workload, instances: list[InstanceRecord], now: datetime) -> Iterator[InstanceRecord]:
-    """Return a new, unsaved record for each instance that the workload lacks.
+    """Return a new, unsaved record for each instance that a task or a GPU specification still needs.
 
     A task runs only once, so its instance is never replaced. If a record's `retry_at` is in the future, the caller must
-    not place that instance before then.
+    not assign that instance to a cluster before then.
     """
     ended = (_next_in_slot(instance, now) for instance in instances if instance.state is InstanceState.ENDED)
     # Reuse failing slots first. Otherwise a fresh slot would bypass the back-off.
@@ -132,7 +132,9 @@ def is_backing_off(instance: InstanceRecord, now: datetime) -> bool:
 
 
 def after_report(instance: InstanceRecord, report: InstanceReport, now: datetime) -> InstanceRecord:
-    """Return the instance with an agent's report applied, including any failure count and back-off.
+    """Return the instance's record, updated with the state that its agent reported.
+
+    If the instance ended with a failure, this also counts the failure and sets any delay before a retry.
 
     An instance can switch between running and unhealthy, but never returns to an earlier stage of its life. A report of
     an earlier stage, or of the current state, changes nothing.

@@ -42,7 +42,7 @@ class Unplaced:
 
 
 def find_candidates(spec: WorkloadSpec, clusters: list[Cluster]) -> list[Candidate] | Unplaced:
-    """Return the clusters that match the workload's requirements, or the reason that there are none.
+    """Return the clusters that meet the requirements of a deployment or task, or the reason that none does.
 
     Free capacity is not checked, and neither is whether a cluster is healthy and accepts instances now.
     """
@@ -79,10 +79,12 @@ def find_candidates(spec: WorkloadSpec, clusters: list[Cluster]) -> list[Candida
 def explain_closed_clusters(unplaced: Unplaced, spec: WorkloadSpec, clusters: list[Cluster]) -> Unplaced:
     """Extend the reason why an instance was not placed, by naming suitable clusters that it may not use yet.
 
-    These clusters belong to other accounts, and are offered to the instance's account. The instance cannot use one if
-    its account has not accepted the offer or has withdrawn, or if a firewall error limits the cluster to its owner's
-    containers. Any of these can change. If there is such a cluster, the result therefore has `hopeless` unset, which
-    makes the instance wait instead of failing.
+    These are clusters that other accounts offer to the instance's account. Such a cluster is unusable until the account
+    accepts the offer, or after the account withdraws its acceptance. It also runs no containers for other accounts
+    while its agent's firewall is broken.
+
+    These obstacles can go away. So if any cluster is named, the result's `hopeless` flag is False, and the instance
+    waits instead of failing.
     """
     wanted, account = spec.placement, spec.launch.account
     closed = [
@@ -109,12 +111,12 @@ def _closed_reason(cluster: Cluster, account: str) -> str:
 
 
 def _name_collisions(spec: WorkloadSpec, clusters: list[Cluster]) -> set[UUID]:
-    """Return the ids of the clusters that have a name which the deployment asks for, but are not the ones meant.
+    """Return the ids of the clusters to exclude because they match a requested name only by coincidence.
 
-    Each account names its own clusters and cluster groups, so an unrelated account can use the same name. A requested
-    name is therefore taken to mean the account's own clusters, and the default account's clusters that an admin has
-    approved for it. If none of those has the name, it means another account's clusters, provided that only one account
-    uses the name. All other clusters with the name are excluded.
+    A deployment can request clusters or a cluster group by name, but unrelated accounts can use the same name. A name
+    refers first to the deploying account's own clusters, and to clusters of the built-in account `nvcf-default` that an
+    admin has approved for it. If none of those has the name, it refers to another account's clusters, provided that
+    only one account uses the name. All other clusters with the name are excluded.
     """
     wanted, account = spec.placement, spec.launch.account
     groups = [[cluster for cluster in clusters if cluster.name == name] for name in {*wanted.clusters, *wanted.zones}]
@@ -191,9 +193,9 @@ def waiting_for_reservation(
 ) -> Unplaced | None:
     """Return why the next instance must wait for an unhealthy cluster, or None if it may be placed elsewhere.
 
-    An account can reserve a cluster's GPUs with backup disabled, which means that GPUs on other clusters must not be
-    used in their place. While that cluster is unhealthy, the instances that the reservation has room for wait for the
-    cluster to recover. Only the instances beyond that number are placed on other clusters.
+    An account that reserves GPUs on a cluster can opt out of using substitute GPUs on other clusters. If the reserved
+    cluster then becomes unhealthy, as many instances as fit in the reservation wait for it to recover. Only additional
+    instances are placed on other clusters.
     """
     waiting = {candidate.cluster.id: candidate for candidate in candidates if candidate.cluster.is_unhealthy}
     shares = {
@@ -211,11 +213,11 @@ def waiting_for_reservation(
 def _instances_without_backup(
     candidate: Candidate, capacity: Capacity, account: str, instances: list[InstanceRecord]
 ) -> int:
-    """Return how many of a workload's instances must run on this cluster, because of the account's reservations there.
+    """Return how many instances of a workload (a group of identical instances) must stay on this cluster.
 
-    Only reservations with backup disabled count. For those, GPUs on other clusters must not be used in place of the
-    reserved ones. The result is the number of the workload's instances that fit in these reserved GPUs. The account's
-    other workloads compete for the same GPUs, and the oldest instances get them first.
+    A GPU reservation with `backup` turned off does not allow other clusters' GPUs to substitute for the reserved ones.
+    The result is the number of the workload's instances that fit in the account's reservations of that kind on this
+    cluster. The account's other workloads compete for the same GPUs, and the oldest instances get them first.
     """
     ledger, workload_ids = capacity.ledgers[candidate.cluster.id], {instance.workload_id for instance in instances}
     left, share = ledger.reserved(candidate.gpu.name, capacity.now, backup=False)[account], 0
@@ -227,7 +229,7 @@ def _instances_without_backup(
 
 
 def _no_capacity_reason(candidate: Candidate, capacity: Capacity, account: str) -> str:
-    """Return a phrase that says why a candidate cannot take an instance now."""
+    """Return a phrase, such as "is cordoned", that says why a candidate cluster cannot take an instance now."""
     cluster, gpu, ledger = candidate.cluster, candidate.gpu, capacity.ledgers[candidate.cluster.id]
     if not cluster.is_connected:
         return "is not connected"

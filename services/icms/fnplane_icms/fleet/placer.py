@@ -49,9 +49,9 @@ class Placer:
         self._clock = clock
 
     async def fill(self, workload: Workload, spec: WorkloadSpec, instances: list[InstanceRecord]) -> float | None:
-        """Place the workload's missing instances.
+        """Assign to clusters the instances that a workload (a group of identical instances) still lacks.
 
-        Return the seconds until the next attempt, or None if none is needed.
+        Return the seconds to wait before trying again, or None if there is no need to.
         """
         now = self._clock()
         waits: list[float] = []

@@ -52,7 +52,10 @@ async def list_marks(controller: Annotated[InstanceController, provided(Instance
 
 @routes.get("/{version_id}/workloads", dependencies=CAN_READ)
 async def get_fleet(version_id: UUID, workloads: WorkloadServiceDep) -> Fleet:
-    """List a version's workloads, with their instances and failures."""
+    """List a version's workloads, with their instances and failures.
+
+    A workload is a set of identical instances, for one GPU specification of a deployment or for one task.
+    """
     return Fleet(workloads=await workloads.fleet(version_id))
 
 
@@ -66,8 +69,9 @@ async def list_events(version_id: UUID, workloads: WorkloadServiceDep) -> Worklo
 async def put_workload(version_id: UUID, workload_id: UUID, body: WorkloadSpec, workloads: WorkloadServiceDep) -> None:
     """Create or update a workload.
 
-    The request is ignored if the workload has been removed. It is also ignored unless its `generation`, which orders
-    updates, is higher than the stored one.
+    A workload is a group of identical instances. The request is ignored if the workload has been removed. The request's
+    `generation` field numbers the updates, so the request is also ignored unless that number is higher than the stored
+    one.
     """
     if body.launch.id != version_id:
         raise Invalid("launch.versionId must be the version in the path.")
@@ -114,9 +118,10 @@ async def terminate_for_api(
     response: Response,
     account: Annotated[str | None, Query(description="The account that must own the instance.")] = None,
 ) -> None:
-    """Terminate an instance on behalf of `api`, and return its owner's account in a response header.
+    """Terminate an instance on behalf of the `api` service.
 
-    If `account` is given, the instance must belong to that account.
+    A response header names the account that owns the instance. If `account` is given, the instance must belong to that
+    account.
     """
     response.headers[OWNER_HEADER], _ = await workloads.terminate(instance_id, account)
 

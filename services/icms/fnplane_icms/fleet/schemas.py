@@ -33,7 +33,7 @@ class TerminatingInstance(_PascalCaseModel):
     current_state: TerminationState = _STOPPING
     """The instance's state after the request."""
     previous_state: TerminationState
-    """The instance's state before the request."""
+    """The instance's state before the request to terminate it."""
 
 
 class TerminationResponse(_PascalCaseModel):

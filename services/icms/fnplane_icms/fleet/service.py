@@ -76,9 +76,10 @@ class WorkloadService:
             await self._record_scaling_event(after.spec, scale.if_wanted, after.wanted, scale.reason)
 
     async def terminate(self, instance_id: str, account: str | None) -> tuple[str, InstanceRecord]:
-        """Stop an instance, and return its account and its record from before the change.
+        """Stop an instance. Return the id of its account, and the instance's record as it was before the stop.
 
-        The desired count is unchanged, so a function's instance is replaced. A task is not started again.
+        The desired number of instances does not change, so a function's instance is replaced. A task is not started
+        again.
         """
         while (instance := await self._store.instance(instance_id)) and instance.cluster_id:
             claim = (await self._clusters.ledger(instance.cluster_id)).claims.get(instance_id)
@@ -91,7 +92,10 @@ class WorkloadService:
         raise NotFound("There is no such instance.")
 
     async def fleet(self, version_id: UUID) -> list[WorkloadView]:
-        """Return the status of a version's workloads, leaving out removed ones whose instances have all ended."""
+        """Return the status of each of a version's workloads (groups of identical instances).
+
+        A workload that has been removed is left out once all of its instances have ended.
+        """
         views = [
             model.view(workload, await self._store.instances.list(workload.id), self._clock()).changed(
                 steady_seconds=self._steady_seconds(workload)
@@ -111,7 +115,7 @@ class WorkloadService:
         return workload if wanted == workload.wanted else workload.changed(wanted=wanted, scaled_at=self._clock())
 
     def _steady_seconds(self, workload: Workload) -> float | None:
-        """Return the seconds since the workload's desired count last changed, or None if it never has."""
+        """Return the seconds since a workload (a group of identical instances) was last scaled, or None if never."""
         return age(workload.scaled_at, self._clock()).total_seconds() if workload.scaled_at else None
 
     async def _record_scaling_event(self, spec: WorkloadSpec, before: int, after: int, cause: str) -> None:

@@ -1,4 +1,4 @@
-"""Stored records of workloads, their instances and their events."""
+"""Stored records of workloads (groups of identical instances), their instances and their events."""
 
 import hashlib
 import re
@@ -44,7 +44,7 @@ class Workload(Record):
     scaled_at: datetime | None = None
     removed: bool = False
     unplaced: str | None = None
-    """Why the workload's next instance could not be placed, or None if no instance is waiting for a cluster.
+    """Why no cluster can take the next instance that is needed, or None if no instance is waiting for one.
 
     For example, no cluster has free GPUs, or the account has reached its GPU limit.
     """
@@ -57,7 +57,7 @@ class Workload(Record):
 
 
 class WorkloadSummary(NamedTuple):
-    """The few fields of a workload that the periodic scans of all workloads need."""
+    """The fields of a workload (a group of identical instances) that periodic scans of all workloads read."""
 
     version_id: UUID
     revision: str
@@ -79,8 +79,8 @@ class Displacement(StrEnum):
 class InstanceRecord(Record):
     """The record of one instance of a workload (a group of identical instances).
 
-    Each instance occupies a numbered position in its workload, called a slot, and there is one row for each slot. When
-    the instance is replaced, its replacement overwrites this row and increases `generation` by one.
+    The table has one row for each numbered position in a workload, and the `slot` field holds that number. When an
+    instance is replaced, its replacement overwrites the same row and increases `generation` by one.
     """
 
     table_name = "instance"
@@ -100,16 +100,15 @@ class InstanceRecord(Record):
     failure: Failure | None = None
     """Why this instance failed.
 
-    A replacement starts with the failure of the instance that it replaces. That failure is cleared once the replacement
-    is ready.
+    An instance that replaces a failed one inherits that instance's value, and keeps it until it becomes ready.
     """
     failures: int = 0
-    """How many instances in a row have failed in this position (`slot`) of the workload.
+    """The number of consecutive failures of this instance and of the earlier instances that it replaces.
 
-    The count starts again at 1 if the instance that failed had become ready at least 10 seconds earlier.
+    If an instance fails at least 10 seconds after it became ready, the count starts again at 1.
     """
     retry_at: datetime | None = None
-    """The earliest time at which a replacement may be placed.
+    """The earliest time at which a replacement for this failed instance may be placed on a cluster.
 
     It is set when an instance fails to start, or when several in a row crash soon after becoming ready. It is cleared
     once a replacement is ready.
@@ -147,7 +146,7 @@ class InstanceRecord(Record):
 
     @property
     def counts_as_wanted(self) -> bool:
-        """Whether the instance counts towards its workload's desired number.
+        """Whether the instance counts towards the number that its task or GPU specification should have.
 
         It does not count if it is terminating, has ended, or must move off a lost or draining cluster.
         """

@@ -1,9 +1,9 @@
 """Tracks clusters' heartbeats, and measures how far the wall clock jumps between them.
 
 An instance's GPU time is measured on the wall clock, because the instance can outlive the `icms` process that started
-it. A jump of that clock must not count as GPU time. Each heartbeat therefore adds any jump since the previous heartbeat
-to a total in the cluster's record. When an instance is given its GPUs, the total at that moment is saved with the
-instance. The amount by which the total has changed since then is subtracted from the instance's running time.
+it. A jump of that clock must not count as GPU time. Each cluster's record therefore keeps a running total of the jumps,
+which every heartbeat updates. An instance's GPU time is corrected by the change in that total since the instance was
+given its GPUs.
 """
 
 from collections.abc import Callable
@@ -42,7 +42,10 @@ class HeartbeatTracker:
         self._observed_at = self._monotonic()
 
     def seconds_since_heartbeat(self, cluster: Cluster) -> float:
-        """Return the seconds since the cluster's last heartbeat by the monotonic clock, or 0 if it has had none."""
+        """Return the seconds since the cluster's last heartbeat, or 0 if it has never sent one.
+
+        The time is measured on the monotonic clock.
+        """
         if cluster.seen_at is None:
             return 0
         latest, now = self._latest.setdefault(cluster.id, {}), self._monotonic()
@@ -56,9 +59,9 @@ class HeartbeatTracker:
         return now - latest[cluster.seen_at]
 
     def clock_steps(self, cluster: Cluster) -> float:
-        """Return the net seconds by which the wall clock has jumped since the cluster's first heartbeat.
+        """Return the net seconds by which the control plane's clock has jumped since a cluster's first heartbeat.
 
-        This is the total in the cluster's record, plus any jump since its latest heartbeat.
+        The cluster's record holds the total up to its latest heartbeat. This method adds any jump since then.
         """
         if cluster.seen_at is None:
             return cluster.clock_steps

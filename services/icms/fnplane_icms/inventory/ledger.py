@@ -20,7 +20,10 @@ _MAX_SHORT_LIST = 10
 
 
 class Claim(ExtensibleModel):
-    """One instance's hold on a cluster's GPUs, with the keys that locate the instance's record."""
+    """The allocation of some of a cluster's GPUs to one instance.
+
+    It includes the ids that are needed to find that instance's record in the store.
+    """
 
     version_id: UUID
     workload_id: UUID
@@ -43,15 +46,15 @@ class Claim(ExtensibleModel):
     receive calls.
     """
     clock_steps: float = 0
-    """The total seconds by which the wall clock had jumped when the instance was given its GPUs.
+    """The cluster's running total of wall clock jumps, in seconds, when this instance was given its GPUs.
 
-    The cluster's record keeps this total up to date. The difference between the current total and this value is
-    subtracted from the instance's GPU time, so that a jump of the clock is not counted as usage.
+    The cluster's current total minus this value is how far the clock has jumped since then. That amount is subtracted
+    from the instance's GPU time, so that a jump is not counted as usage.
     """
 
 
 class Reservation(ExtensibleModel):
-    """A number of a cluster's GPUs that are kept for one account for a period."""
+    """Sets aside some of a cluster's GPUs for one account, during a period of time."""
 
     id: UUID
     name: str
@@ -61,7 +64,7 @@ class Reservation(ExtensibleModel):
     start: datetime
     end: datetime | None = None
     backup: bool = True
-    """Whether GPUs on other clusters are set aside for the account while this cluster is unhealthy."""
+    """Whether substitute GPUs are set aside on other clusters while the reserved GPUs' cluster is unhealthy."""
     immediate: bool = False
     """Whether the reservation was created without a start time, and so began at once.
 
@@ -105,8 +108,8 @@ class Ledger(Record):
     def is_long(self) -> bool:
         """Whether the cluster has so many instances that listing them on every poll of its agent is too costly.
 
-        For such a cluster, the ledger's `serial` number increases with every change to the list of instances. The agent
-        sends the last number that it saw, and gets the list only if the number has changed.
+        For such a cluster, this record's `serial` field increases with every change to the list of instances. The agent
+        sends the last value that it saw, and gets the list only if the value has changed.
         """
         return len(self.claims) > _MAX_SHORT_LIST
 

@@ -1,4 +1,4 @@
-"""Stored records of clusters, and the operations on them and on their GPU ledgers."""
+"""Stores clusters and their GPU ledgers, which record who is using or has reserved each cluster's GPUs."""
 
 from collections.abc import Callable, Set
 from datetime import datetime
@@ -70,7 +70,10 @@ class Cluster(Record):
     seen_at: datetime | None = None
     """The time of the last stored heartbeat. None until the agent first reports the cluster's capacity."""
     clock_steps: float = 0
-    """The net seconds by which the wall clock has jumped between the cluster's first and latest heartbeats."""
+    """The net seconds by which the control plane's wall clock has jumped, for example by being corrected.
+
+    Only the jumps between the cluster's first and latest heartbeats are counted.
+    """
     lost: bool = False
     capabilities: list[str] = Field(default_factory=list)
     source: str | None = None
@@ -82,9 +85,9 @@ class Cluster(Record):
     volumes: list[VolumeOffer] = Field(default_factory=list)
     k8s_version: str | None = None
     firewall_trouble: str | None = None
-    """The error that the agent's firewall has, if any.
+    """The agent's error, if any, with the firewall rules that isolate this cluster's containers.
 
-    While there is one, the agent runs containers only for the account that owns the cluster.
+    While there is such an error, the agent runs containers only for the account that owns the cluster.
     """
 
     def is_offered_to(self, account: str) -> bool:
@@ -98,8 +101,9 @@ class Cluster(Record):
     def is_open_to(self, account: str) -> bool:
         """Return whether the account may use the cluster.
 
-        The owner always may. Another account needs an offer from the owner, and must have accepted the offer or been
-        approved by an admin. An account that has withdrawn may not, even if it was approved.
+        The cluster's owner always may. Another account may only if the owner has offered to share the cluster with it.
+        In addition, the account must have accepted, or an admin must have approved the sharing. An account that has
+        since opted out may not use the cluster, even with an admin's approval.
         """
         return account == self.account or (
             self.is_offered_to(account)
@@ -109,21 +113,21 @@ class Cluster(Record):
     def admits(self, account: str, runtimes: Set[RuntimeKind] = frozenset(RuntimeKind)) -> bool:
         """Return whether the account may use the cluster for an instance that needs one of `runtimes`.
 
-        The owner always may. Another account needs access to the cluster. It is also refused if the instance would have
-        to run on Docker while the agent reports a firewall error.
+        The cluster's owner always may. Another account may only if the cluster is shared with it. Even then, it may not
+        run an instance on Docker while the agent's firewall, which isolates containers, has an error.
         """
         only_docker = runtimes & set(self.runtimes) == {RuntimeKind.DOCKER}
         return account == self.account or (self.is_open_to(account) and not (self.firewall_trouble and only_docker))
 
     def is_refused_by(self, account: str) -> bool:
-        """Return whether the account has withdrawn from the cluster."""
+        """Return whether `account` has withdrawn from this shared cluster, that is, has chosen not to use it."""
         return self.consents.get(account) is False
 
     def trusts(self, claim: Claim) -> bool:
-        """Return whether the instance that holds this GPU claim may receive calls.
+        """Return whether an instance on this cluster may receive calls.
 
-        It may not if the cluster's keys were revoked after the claim was made, or if the instance's account has
-        withdrawn from the cluster.
+        `claim` is the record that was made when the instance was placed on the cluster. Return False if the cluster's
+        keys have been revoked since then, or if the instance's account has withdrawn from the cluster.
         """
         return claim.key_generation >= self.key_generation and not self.is_refused_by(claim.account)
 
@@ -183,7 +187,7 @@ class ClusterName(Record):
 
 
 class InsufficientCapacity(Exception):
-    """Raised when a cluster does not have enough free GPUs for a claim."""
+    """Raised when a cluster does not have enough free GPUs for a new instance."""
 
 
 class ClusterStore:

@@ -42,10 +42,10 @@ class ListingService:
         self._clock = clock
 
     async def available_capacity(self, account: str, filters: ListingFilters) -> list[AvailableCapacity]:
-        """Return each instance type on each cluster that the account may use, if the entry matches `filters`.
+        """Return the free capacity of each instance type on each cluster that the account may use.
 
-        A cluster is left out unless it is healthy and accepts instances now. A type that has no free capacity is
-        included, unless the filters exclude it.
+        Only results that match `filters` are returned. A cluster is left out unless it is healthy and accepts instances
+        now. A type that has no free capacity is included, unless the filters exclude it.
         """
         clusters = await self._clusters.all()
         ledgers = await self._clusters.ledgers(clusters)

@@ -23,7 +23,7 @@ TOO_MUCH_NOTICE = "Earlier lines were dropped, as the response has reached its s
 
 
 class Log(Protocol):
-    """The attributes of an instance's log that rendering and pruning need."""
+    """The fields of an instance's log that are needed to format its lines as JSON and to delete old logs."""
 
     @property
     def instance_id(self) -> str: ...
@@ -51,7 +51,7 @@ def render(log: Log, microseconds: int, text: str | None) -> bytes:
 
 
 def notice_before(line: bytes, log: Log, text: str) -> bytes:
-    """Return a notice about dropped lines, with the same timestamp as `line`."""
+    """Return a log line that reports that lines were dropped. It has the same timestamp as `line`."""
     return _notice(log, time_of(line).decode(), text)
 
 

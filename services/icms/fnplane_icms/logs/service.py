@@ -37,9 +37,9 @@ class LogService:
         self._clock = clock
 
     async def add(self, cluster: Cluster, instance_id: str, batch: LogBatch) -> str:
-        """Append a batch of lines to an instance's stored log.
+        """Append a batch of lines, which an agent has sent, to an instance's stored log.
 
-        Return the position in the original log on the cluster from which the agent should continue reading.
+        Return the position from which the agent should continue reading the instance's output.
         """
         while True:
             log = await self._store.logs.get(batch.version_id, instance_id, batch.source)

@@ -65,16 +65,17 @@ class LogPage(Record):
 
 
 class LogStore:
-    """The tables of instance logs and their pages."""
+    """The database tables that hold instances' logs. A log's older lines are in compressed blocks, called pages."""
 
     def __init__(self, keyspace: Keyspace) -> None:
         self.logs = keyspace.table(InstanceLog)
         self._pages = keyspace.table(LogPage)
 
     async def append(self, log: InstanceLog, lines: list[bytes]) -> bool:
-        """Append lines and save `log`, including the caller's other changes to it.
+        """Append lines to an instance's log, and save the log's record, `log`.
 
-        Return False if the row has changed since it was read.
+        Any other changes that the caller made to `log` are saved too. Return False if another writer has changed the
+        stored record since `log` was read.
         """
         text, count = b"".join([*_unpack(log.latest), *lines]), log.line_count + len(lines)
         log = log.changed(line_count=count, latest=zlib.compress(text, 1))
@@ -96,10 +97,10 @@ class LogStore:
             yield log.starts[index], lines
 
     async def page(self, log: InstanceLog, index: int) -> list[bytes] | None:
-        """Return the block of a log's lines that starts at line `log.starts[index]`.
+        """Return one block of a log's lines. `index` counts the blocks from the oldest.
 
-        The last block is the log's latest lines, and each earlier one is a stored page. Return None if the page has
-        expired, or if newer lines have overwritten it since `log` was read.
+        The last block holds the latest lines, and is part of `log` itself. Each earlier block is read from a separate
+        row. Return None if that row has expired, or if newer lines have overwritten it since `log` was read.
         """
         if (back := len(log.starts) - 1 - index) == 0:
             return _unpack(log.latest)

@@ -25,9 +25,9 @@ class NewReservation(ApiModel):
     end_time: AwareDatetime | None = None
     """When the reservation ends. By default, never."""
     reservation_back_up_disabled: StrictBool = False
-    """If true, the reservation gets no backup GPUs on other clusters while this cluster is unhealthy.
+    """If true, the account gets no substitute GPUs elsewhere while the reservation's cluster is unhealthy.
 
-    The instances that fit in the reservation then wait for this cluster.
+    Instances that would use the reserved GPUs then wait for that cluster to recover.
     """
 
 
@@ -41,7 +41,7 @@ class ReservationView(ApiModel):
     name: str
     """The reservation's name."""
     gpu_type: str
-    """The name of the reserved GPU."""
+    """The type of the reserved GPUs, such as `H100`."""
     reserved_gpu_count: int
     """The number of GPUs that are reserved."""
     available_gpu_count: int
@@ -51,9 +51,9 @@ class ReservationView(ApiModel):
     end_time: datetime | None = None
     """When the reservation ends. It is absent if the reservation has no end."""
     reservation_back_up_disabled: bool
-    """If true, the reservation gets no backup GPUs on other clusters while this cluster is unhealthy.
+    """If true, the account gets no substitute GPUs elsewhere while the reservation's cluster is unhealthy.
 
-    The instances that fit in the reservation then wait for this cluster.
+    Instances that would use the reserved GPUs then wait for that cluster to recover.
     """
     active: bool
     """Whether the reservation has started."""

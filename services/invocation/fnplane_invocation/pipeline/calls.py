@@ -61,10 +61,10 @@ class CallPipeline:
         return caller
 
     async def read_body(self, context: RequestContext, limit: int) -> bytes:
-        """Read the whole request body, for frontends that need it before they authenticate the caller.
+        """Read the whole request body, for frontends that have not authenticated the caller yet.
 
-        To keep an anonymous client from filling memory, the caller is authenticated as soon as more than 1 MiB has
-        arrived. Raises `TooLarge` if the body exceeds `limit` bytes.
+        If more than 1 MiB arrives, this method authenticates the caller before it reads on, so that an anonymous client
+        cannot fill memory. Raises `TooLarge` if the body exceeds `limit` bytes.
         """
         parts, size, authenticated = [], 0, False
         expected = int(context.headers.get(b"content-length", 0))

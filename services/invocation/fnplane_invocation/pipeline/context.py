@@ -70,8 +70,9 @@ class RequestContext:
         self.status = 0
         """The HTTP status that was sent to the caller, or 0 if none has been sent yet.
 
-        The metrics read it when the request ends, so it may then be set to a status that was never sent. That is
-        `CLIENT_CLOSED_REQUEST` after an early disconnect or, on the gRPC port, the HTTP status that matches an error.
+        In two cases it is set to a status that was never sent, only for the metrics to record. If the caller
+        disconnects early, it becomes `CLIENT_CLOSED_REQUEST`. If a gRPC call fails, it becomes the HTTP status that
+        matches the error.
         """
         self.is_pending = False
         """Whether this request started a slow call, and fnplane responded 202 because the call is still running.
@@ -132,9 +133,10 @@ class RequestContext:
         return message["body"], not message["more_body"]
 
     def attach(self, stream: Call | Poll) -> None:
-        """Link this request to the call or poll from which its response will be read.
+        """Record `stream` as the source of this HTTP request's response.
 
-        Raises an error if the caller has already disconnected or lost access.
+        `stream` is either a function call, or a poll for the result of an earlier call. Raises an error if the caller
+        has already disconnected or lost access.
         """
         if self.revoked:
             raise self.revoked
@@ -154,10 +156,10 @@ class RequestContext:
         self._watcher = None
 
     def watch_client(self, rest: bytes = b"") -> None:
-        """Start a background task that sends the rest of the request body, and notices if the client disconnects.
+        """Start a background task that forwards the rest of the client's request body to the function.
 
-        Does nothing if the task is already running. If the rest of the body has already been read from the client, pass
-        it as `rest`.
+        The task also notices if the client disconnects. This method does nothing if the task was already started. If
+        the rest of the body has already been read from the client, pass it as `rest`.
         """
         if self._watcher is None:
             self._watcher = asyncio.create_task(
@@ -215,9 +217,10 @@ class RequestContext:
         return await self._stream.read()
 
     async def _write_and_watch(self, rest: bytes) -> None:
-        """Write the rest of the body while watching for a disconnect.
+        """Forward the rest of the request body to the function, while watching for the caller to disconnect.
 
-        The two run concurrently, because writing blocks while the call is queued and the caller may leave in that time.
+        The two run concurrently, because forwarding blocks while the call is queued, and the caller may leave in that
+        time.
         """
 
         async def write() -> None:

@@ -63,9 +63,10 @@ class RevocationMonitor:
         self._open: dict[Revocable, float] = {}
         """The open calls and sessions, each with the wall-clock time of its arrival."""
         self._checks: dict[Hashable, asyncio.Task[None]] = {}
-        """The background checks that are in progress, keyed by what each one checks.
+        """The background tasks that are currently checking whether callers still have access.
 
-        A key is either a credential, or a pair of an account and a function version that is shared with it.
+        A task that checks a credential is keyed by that credential. A task that checks whether a function version is
+        still shared with an account is keyed by the account and the version.
         """
 
     def add(self, revocable: Revocable) -> None:

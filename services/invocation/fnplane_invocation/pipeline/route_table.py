@@ -52,10 +52,10 @@ class RouteTable:
             "Checking on queued calls", self._reconcile, self._refresh_watched, every=_RECHECK_SECONDS
         )
         self.movable: dict[Call, MovableCall] = {}
-        """The calls that may be moved to another version of their function while they are queued.
+        """The calls that are allowed to move to another version of their function.
 
-        Some of them may be running already. Code outside `RouteTable` adds each call to this collection. That code must
-        also remove the call, because `RouteTable` never does.
+        A call is moved only while it is queued, although it stays in this dict after it starts to run. Code outside
+        `RouteTable` adds each call. That code must also remove the call, because `RouteTable` never does.
         """
         self._api = api
         self._dispatcher = dispatcher
@@ -64,7 +64,7 @@ class RouteTable:
         self._has_reached_api = False
 
     async def check(self) -> None:
-        """The readiness check that fails until this replica has reached the `api` service once.
+        """A readiness check that fails until this replica's first successful request to the `api` service.
 
         A new replica has not cached any functions or credentials, so it cannot serve calls before then.
         """
@@ -278,9 +278,9 @@ class RouteTable:
     ) -> list[Route]:
         """Return the function versions to which a queued call could move, or an empty list if it should stay.
 
-        A call moves if its current version can no longer serve it. If its version has no instance, the call can also
-        move to a version that has one. If its version has no instance and may scale to zero, the call can move to a
-        version that is configured to always keep one, too.
+        A call must move if its current version can no longer serve it. Otherwise it moves only if its current version
+        has no instance. It can then go to any version that has an instance. If the current version may scale to zero,
+        the call can also go to a version that always keeps an instance running.
         """
         try:
             eligible = self._filter_eligible(caller, CallTarget(watched.function_id, None), routes, model)

@@ -15,7 +15,7 @@ _RETENTION_SECONDS = 3600
 
 
 class ArchiveStore:
-    """Stores result archives, builds their download links and serves the downloads."""
+    """Stores large call results as zip archives, builds their download links and serves the downloads."""
 
     def __init__(self, blobs: ExpiringBlobStore | None, public_url: str | None) -> None:
         self._blobs = blobs

@@ -77,13 +77,14 @@ class ResultCollector:
     async def read_and_store(
         self, pending_call: PendingCall, poll: Poll, response: ResponseStart
     ) -> ResponseStart | ArchivedResult:
-        """Read a finished call's result from its worker, store it, and tell the worker to discard its copy.
+        """Read a finished call's result from its worker, store it, and return it.
 
-        Return the result. If storing fails, the worker keeps its copy, so that the result can be stored later. An
-        ordinary response is still returned in that case. A large result, which the worker sends as a zip archive, can
-        only be downloaded from storage, so `Unavailable` is raised for it.
+        Once the result is stored, the worker is told to discard its copy. If storing fails, the worker keeps its copy
+        for a later attempt, and a small result is returned anyway.
 
-        If no blob store is configured, a zip archive is discarded, and a 502 error becomes the call's result.
+        A large result arrives as a zip archive, which callers can download only from the blob store. So if an archive
+        cannot be stored, `Unavailable` is raised. If no blob store is configured at all, the archive is discarded, and
+        a 502 error becomes the call's result.
         """
         if response.outcome is Outcome.ARCHIVE and self._has_blobs:
             try:

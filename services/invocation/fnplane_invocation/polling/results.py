@@ -66,7 +66,11 @@ class ResultStore:
         return await self._save_result(pending_call, response, result, b"")
 
     async def load(self, pending_call: PendingCall) -> ResponseStart | ArchivedResult:
-        """Return a stored result: a response that contains the whole body, or a reference to its archive."""
+        """Return the stored result of a call that returned 202.
+
+        If the result is stored as a zip archive in the blob store, return a reference to that archive. Otherwise return
+        a response that contains the whole body.
+        """
         result, body = pending_call.result, pending_call.body
         assert result
         if result.blob and result.is_archive:
@@ -113,9 +117,9 @@ class ResultStore:
     async def _save_result(
         self, pending_call: PendingCall, response: ResponseStart, result: StoredResult, body: bytes
     ) -> PendingCall:
-        """Save a result in the call's record, and return the updated record.
+        """Save a call's result in the call's database record, and return the updated record.
 
-        If two replicas store the result concurrently, only the one whose write succeeds counts it in the metrics.
+        If two replicas save the result concurrently, only the one whose write succeeds counts the call in the metrics.
         """
         try:
             while pending_call.result is None:

@@ -60,8 +60,7 @@ class RateCounter(Record):
 class WindowCounter:
     """The number of calls or LLM tokens that have been used in one time window of a rate limit.
 
-    The `since` field holds the time at which the window opened or, for a token bucket, at which the count last changed.
-    Once the window's length has passed since that time, the count is treated as 0.
+    The count is treated as 0 once a whole window has passed since the time in the `since` field.
     """
 
     amount: float
@@ -72,20 +71,20 @@ class WindowCounter:
     bucket last changed.
     """
     size: int = 0
-    """The number of tokens by which a token bucket refills during one window of its rate limit.
+    """For a limit on LLM tokens, the number of tokens that are allowed in each time window.
 
-    For a limit of 1000 tokens per minute, this is 1000. It is 0 if the counter counts calls in fixed windows, because
-    such a counter resets all at once instead of refilling gradually.
+    For a limit of 1000 tokens per minute, this is 1000. Such a limit is a token bucket, which gradually refills by this
+    amount over one window. For a limit on calls, this is 0, because that counter resets all at once when its window
+    ends.
     """
     unsaved: float = 0
     """How many of the calls or tokens that this counter has counted are not yet saved to the store."""
 
     def spent(self, seconds: int, now: float) -> float:
-        """Return how much of the rate limit is used up at the time `now`.
+        """Return how many of the calls or LLM tokens that a rate limit allows are used up at the time `now`.
 
-        `seconds` is the length of the limit's time window. For a token bucket, the tokens that have refilled since the
-        last change no longer count as used. The result is 0 if a whole window has passed since the counter's `since`
-        time.
+        `seconds` is the length of the limit's time window. A count of calls drops to 0 when its window ends. A count of
+        LLM tokens is a token bucket: it falls gradually, and is 0 at the latest one window after it last changed.
         """
         age = max(0, now - self.since)
         return max(0, self.amount - age * self.size / seconds) if age < seconds else 0

@@ -71,14 +71,17 @@ class DistributedLimiter(Generic[ChargeT, DecisionT]):
         raise NotImplementedError
 
     def _decide(self, charge: ChargeT) -> DecisionT:
-        """Count `charge` (some calls or tokens) against the in-memory counters, and return whether it is allowed.
+        """Decide whether `charge` (some calls or LLM tokens) is within the rate limit, and count it in memory.
 
-        The subclass defines the type of that decision.
+        Each subclass implements this method, and returns the decision as an object of its own type.
         """
         raise NotImplementedError
 
     def _adjust(self, charge: ChargeT) -> None:
-        """Update the counters for a charge that needs no decision, such as a refund of unused LLM tokens."""
+        """Apply `charge` to a rate limit's counters, when the caller needs no decision on whether it is allowed.
+
+        An example is a refund of LLM tokens that a request reserved but did not use.
+        """
         self._decide(charge)
 
     async def _charge_at_owner(self, shard_key: str, charge: ChargeT) -> tuple[str, DecisionT]:

@@ -29,11 +29,11 @@ and the number of calls that are allowed in that time.
 
 
 class FixedWindows(Counters):
-    """Counts calls in fixed time windows. A window opens with its first call.
+    """Counts calls in fixed time windows, for rate limiting. A window opens with its first call.
 
-    A call is checked against several budgets in order, such as the user's and then the account's. Each budget can have
-    several windows. If a budget rejects the call, the call still counts in all the windows of that budget and of the
-    earlier ones, but not in those of the later ones.
+    A call is checked against several budgets in order, such as the user's and then the account's. A budget is a set of
+    limits, such as 10 calls a second and 300 a minute. Checking stops at the first budget that rejects the call. The
+    call counts against every budget that was checked, including the one that rejected it.
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:

@@ -66,7 +66,7 @@ class HostCommandSettings(HostAgentSettings, AgentCommandSettings):
     data_dir: Path | None = None
     """The directory for the agent's state. The default is under `~/.local/share/fnplane-agent`."""
     allow_process: bool = False
-    """Allow `process` instances from a remote control plane, whose admins can then run anything as this user."""
+    """Allow a remote control plane's `process` instances. Its admins can then run anything as the agent's user."""
 
     @model_validator(mode="after")
     def _check_process_runtime_allowed(self) -> Self:

@@ -61,8 +61,8 @@ class ConnectionSettings(ClientSettings, TelemetrySettings):
     async def connect_bus(self, url: str, role: str, credential: Credential) -> AsyncIterator[Bus]:
         """Connect to the message bus, and yield the connection.
 
-        The login token is `role` followed by the credential. `role` is a prefix that tells the control plane whether an
-        agent or a worker is connecting.
+        The login token consists of the prefix `role`, followed by the token that `credential()` returns. The prefix
+        tells the control plane whether an agent or a worker is connecting.
         """
 
         async def token() -> str:

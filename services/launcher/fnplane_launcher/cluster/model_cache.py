@@ -28,14 +28,14 @@ _FLUSH_SECONDS = 2
 
 
 class FetchSettings(WorkerSettings, ConnectionSettings):
-    """The settings of `fnplane fetch-models`, which the agent sets on the init container."""
+    """The settings of `fnplane fetch-models`, a command that runs in a pod's init container. The agent sets them."""
 
     cluster_id: UUID
     """The id of the cluster that the pod runs in."""
 
 
 class EvictSettings(Settings):
-    """The settings of `fnplane evict-models`, which the agent sets on the pod."""
+    """The settings of `fnplane evict-models`. The agent runs that command in a pod, and sets them."""
 
     in_use: frozenset[str]
     """The cache entries that instances are using, which must be kept."""

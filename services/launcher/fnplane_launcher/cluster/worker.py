@@ -25,7 +25,7 @@ from fnplane_launcher.cluster.connection_settings import ConnectionSettings, pro
 
 
 class SidecarSettings(WorkerSettings, ConnectionSettings):
-    """The settings of `fnplane worker`, which the agent sets on the sidecar."""
+    """The settings of `fnplane worker`, the sidecar in an instance's pod. The agent sets them."""
 
     cluster_id: UUID
     """The id of the cluster that the pod runs in."""

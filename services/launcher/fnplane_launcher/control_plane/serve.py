@@ -116,9 +116,8 @@ class _FailingTransport(httpx.AsyncBaseTransport):
 def _optional_peers(service: str, settings: ServeSettings) -> dict[str, str | httpx.AsyncBaseTransport]:
     """Return the URL of each other service that `service` may call but can run without, by service name.
 
-    If such a URL is plaintext where TLS is required, it is not an error at start-up. The result holds an HTTP transport
-    that fails every request, in place of that URL. So `service` still starts, and only its requests to that other
-    service fail.
+    A URL that is plaintext where TLS is required is replaced with an HTTP transport that fails every request. So
+    `service` still starts, and only its requests to that other service fail.
     """
     targets: dict[str, str | httpx.AsyncBaseTransport] = {}
     for name in ALL_SERVICES[service].optional_peers:

@@ -61,7 +61,7 @@ class ServiceSecrets:
         self.files["nats"]["login.conf"] = "".join(lines)
 
     def add_for_cassandra(self, host: str) -> None:
-        """Add the credentials for the Cassandra that is installed with fnplane.
+        """Generate any missing credentials for the Cassandra that is installed with fnplane.
 
         They are the superuser's password, and a login for each service that has tables.
         """

@@ -65,12 +65,12 @@ class UpSettings(HostAgentSettings, ListenSettings, BackendSettings, TelemetrySe
     allow_process: bool = False
     """Run `process://` functions, which are not isolated, even when listening on an address other than loopback."""
     open_to: registration.OpenTo = None
-    """Other accounts that may run instances here, comma-separated, or `*` for all.
+    """Other accounts whose instances this host may run, comma-separated (`*` means all).
 
-    If unset, the previous list stays.
+    Defaults to the last list given.
     """
     open_admin: bool = True
-    """Give this Unix user and root an admin token without a credential. It applies only when listening on loopback."""
+    """Give you and root an admin token without a credential. It applies only when listening on loopback."""
     bootstrap_secret: SecretStr | None = None
     """The admin password, which is exchanged for an admin token.
 
@@ -282,7 +282,10 @@ def _service_settings(settings: UpSettings, bootstrap_secret: str) -> dict[str, 
 
 
 def _print_banner(settings: UpSettings, url: str, grpc_url: str) -> str:
-    """Print the URLs and how to authenticate. Return the shell command that fetches an admin token."""
+    """Print the control plane's URLs and how to authenticate.
+
+    Return the shell command that fetches an admin token.
+    """
     secret_file = shlex.quote(str(settings.data_dir / local_paths.BOOTSTRAP_SECRET_FILE))
     secret = "$FNPLANE_BOOTSTRAP_SECRET" if settings.bootstrap_secret else f"$(cat {secret_file})"
     command = f"curl -s -X POST {url}/v1/admin/keys"

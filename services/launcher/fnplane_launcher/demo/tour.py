@@ -80,8 +80,8 @@ def _fnplane_command() -> str:
 async def _register(http: httpx.AsyncClient) -> dict[str, Any]:
     """Return the demo function's version, registering it if needed.
 
-    A version that an earlier start registered is reused, unless fnplane has since moved to a different path. The
-    version's definition contains that path, so in that case a new version replaces the old one.
+    A version from an earlier run of the demo is normally reused. But its definition contains the path at which fnplane
+    is installed. If that path has changed, a new version replaces the old one.
     """
     listed = (await _request_json(http, "GET", "/v2/nvcf/functions"))["functions"]
     earlier: list[dict[str, Any]] = [function for function in listed if _TAG in function.get("tags", ())]

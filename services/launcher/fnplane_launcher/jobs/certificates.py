@@ -32,10 +32,10 @@ class CertificateSet:
     It is set only in the TLS mode `selfSigned`, in which fnplane's own Helm jobs issue the certificate.
     """
     members_ca: str = ""
-    """The CA certificates, in PEM, that verify the Cassandra, NATS and OpenBao servers that the chart installs.
+    """The CA certificates, in PEM, that verify the Helm chart's Cassandra, NATS and OpenBao servers.
 
-    Each of those servers lets any machine join its cluster if that machine has a certificate signed by one of these
-    CAs. An external CA is therefore never included, because it also signs certificates for others.
+    Those servers accept any machine as a peer if it has a certificate signed by one of these CAs. An external CA also
+    signs certificates for unrelated machines, so it is never included.
     """
 
     @property
@@ -101,14 +101,14 @@ async def public_certificate(kubernetes: KubernetesClient, tls: TlsPlan, ca: pki
 
 
 def member_files(files: Mapping[str, str], names: list[str], ca: pki.KeyPair, now: datetime) -> dict[str, str]:
-    """Return the certificate files for the Secret of a server that the chart installs, such as OpenBao.
+    """Return the certificate files for the Secret of a server, like OpenBao, that fnplane's chart installs.
 
     `files` is the Secret's current content. The certificate in it is kept unless it is invalid or due for renewal, or
     its CA or host names have changed.
 
     The control plane's own CA always signs these certificates, even if the installation otherwise uses cert-manager.
-    cert-manager may get its certificates signed by OpenBao, and can then issue none until OpenBao is running with a
-    certificate.
+    This avoids a circular dependency: cert-manager may need OpenBao to sign certificates, and OpenBao needs a
+    certificate in order to start.
     """
     current = None
     with suppress(KeyError, Misconfigured):

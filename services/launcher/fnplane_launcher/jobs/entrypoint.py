@@ -1,4 +1,4 @@
-"""The entry point that all the jobs share."""
+"""The shared entry point of the jobs that the control plane's Helm chart and Compose file run."""
 
 import asyncio
 import logging

@@ -21,7 +21,7 @@ def _volume_version(directory: Path) -> Path:
 
 
 def _signal_readers(directory: Path) -> None:
-    """Send SIGHUP to each process whose arguments name a file in the directory."""
+    """Send SIGHUP to each process whose command line names a file in `directory`, to make it reload."""
     for process in psutil.process_iter(["cmdline"]):
         if process.pid != os.getpid() and f"{directory}/" in " ".join(process.info["cmdline"] or ()):
             with suppress(psutil.NoSuchProcess):

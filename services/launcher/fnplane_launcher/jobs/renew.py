@@ -11,10 +11,10 @@ from fnplane_launcher.jobs.settings import CA_SECRET, MAIN_NAMESPACE, InstallPla
 
 
 async def renew(kubernetes: KubernetesClient, plan: InstallPlan) -> None:
-    """Renew each certificate from the control plane's own CA that is due for renewal.
+    """Renew each certificate that the control plane's own CA issued, if it is due for renewal.
 
-    These are the certificates of the servers that the chart installs, such as Cassandra. In the TLS mode `selfSigned`,
-    they also include the certificate that the control plane presents to callers.
+    These are the certificates of the servers that fnplane's Helm chart installs, such as Cassandra. In the TLS mode
+    `selfSigned`, they also include the certificate that the control plane presents to callers.
     """
     now, tls = utc_now(), plan.tls
     if not (ca := await certificates.read_ca(kubernetes, now)):

@@ -14,7 +14,7 @@ class StatefulSetSpec(ApiModel):
 
 
 class StatefulSet(Object):
-    """The part of a Kubernetes StatefulSet that the check reads."""
+    """A Kubernetes StatefulSet, with only the fields needed to check whether a rollback would scale it down."""
 
     api_version = "apps/v1"
 
@@ -27,7 +27,7 @@ class BundledServer(ApiModel):
     name: str
     namespace: str
     members: int
-    """The number of pods that this server's StatefulSet would have after the Helm rollback."""
+    """The number of pods that a bundled server, such as Cassandra, would have after a Helm rollback."""
 
 
 class RollbackSettings(Settings):

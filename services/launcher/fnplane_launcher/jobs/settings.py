@@ -17,10 +17,10 @@ class TlsPlan(ApiModel):
     secret: str
     """The name of the Kubernetes Secret that holds the certificate which the control plane presents to callers."""
     namespaces: dict[str, str]
-    """The namespaces that hold a server which presents the control plane's TLS certificate.
+    """The host names of the servers that present the control plane's TLS certificate, by Kubernetes namespace.
 
-    The value for each namespace is the host name by which the control plane's own pods reach that server over TLS, or
-    is empty if none does. If the admin supplies the certificate, it must be valid for all these host names.
+    Each is the name that the control plane's own pods use to reach that server over TLS. It is empty if no pod does so.
+    If the admin supplies the certificate, it must be valid for all these host names.
     """
     names: list[str]
     """The host names that the control plane's certificate must cover when fnplane issues it, in mode `selfSigned`."""
@@ -37,10 +37,10 @@ class TlsPlan(ApiModel):
     Each server listed here gets a certificate for those names from the control plane's own CA.
     """
     issuer_namespace: str
-    """The namespace of cert-manager, if cert-manager requests certificates from the chart's OpenBao.
+    """The Kubernetes namespace of cert-manager, or "" if cert-manager does not use the bundled OpenBao.
 
-    cert-manager needs a CA certificate to verify OpenBao, and that certificate is written to this namespace. The value
-    is empty if cert-manager does not use the chart's OpenBao.
+    The bundled OpenBao is the one that fnplane's Helm chart installs. To request certificates from it, cert-manager
+    needs a CA certificate that verifies it. That CA certificate is written to this namespace.
     """
 
 
@@ -60,7 +60,7 @@ class InstallPlan(ApiModel):
     The pods in these namespaces need the certificates to verify the servers that they connect to.
     """
     pull_secrets: list[str]
-    """The image pull Secrets to copy into each namespace."""
+    """The names of the image pull Secrets to copy from the Helm release's namespace to fnplane's others."""
     cassandra_hosts: str
     """Cassandra's hosts, comma-separated."""
     cassandra_secret: str
@@ -79,7 +79,7 @@ class InstallPlan(ApiModel):
 
 
 class PrepareSettings(Settings):
-    """The settings of the `prepare` and `renew` jobs."""
+    """The settings of the Helm chart's jobs that prepare an installation and renew its certificates."""
 
     plan: InstallPlan
     """What the installation needs, as JSON that the Helm chart generates."""

@@ -18,9 +18,10 @@ class _PagingQuery:
     cursor: Annotated[str, Query(pattern="^[0-9a-f]{0,64}$", description="The `cursor` of the previous page.")] = ""
 
     def page(self, items: Iterable[T], position: Callable[[T], int]) -> tuple[list[T], dict[str, Any]]:
-        """Return one page of items, and the response's `limit` and `cursor` fields if more items follow.
+        """Return one page of `items`, and a dictionary of paging fields to add to the response.
 
-        `position` gives each item's sort key, which must not be negative.
+        The dictionary holds `limit` and `cursor` if more items follow, and is otherwise empty. `position` gives each
+        item's sort key, which must not be negative.
         """
         after = int(self.cursor, 16) if self.cursor else -1
         remaining = sorted((item for item in items if position(item) > after), key=position)

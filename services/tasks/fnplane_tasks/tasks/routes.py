@@ -125,7 +125,7 @@ async def read_task_log(
 ) -> Response:
     """Read a task's output as JSON lines of `{time, instanceId, line}`.
 
-    A followed log ends once the task has ended and its instance is gone.
+    With `follow`, the response streams new lines until the task has ended and its instance is gone.
     """
 
     async def is_over(caller: Principal) -> bool:
@@ -154,7 +154,10 @@ async def download_result(
     id: Annotated[UUID, Path(alias="resultId")],
     tasks: TaskServiceDep,
 ) -> StreamingResponse:
-    """Download the files of one result as a zip archive."""
+    """Download one task result's files as a zip archive.
+
+    A result is one output that the task reported, such as a checkpoint.
+    """
     if not any(result.id == id and result.has_archive for result in await tasks.store.results_of(task)):
         raise NotFound(f"The task has no uploaded result {id}.")
     size, content = await tasks.archives.read(task.id, id)

@@ -61,9 +61,11 @@ class NewTask(TaskDefinition):
         return self
 
     def to_definition(self, gpu: str, instance_type: str) -> TaskDefinition:
-        """Return the task definition to store, with `gpu` and `instance_type` in place of the requested names.
+        """Convert this request to the task definition that is stored.
 
-        The termination grace period is capped at the task's maximum runtime, and empty lists are dropped.
+        `gpu` and `instance_type` are the requested names as the cluster spells them, because a request may use a
+        different letter case. The termination grace period is capped at the task's maximum runtime, and empty lists are
+        dropped.
         """
         gpu_spec = TaskGpuSpecification.from_request(self.gpu_specification, gpu=gpu, instance_type=instance_type)
         grace = min(self.termination_grace_period_duration, self.max_runtime_duration or timedelta.max)
@@ -104,7 +106,7 @@ class TaskInstance(ApiModel):
     instance_state: InstanceState
     """The state of the instance."""
     icms_request_id: UUID
-    """The id of the request for the instance, which equals the task's id."""
+    """The task's id. In NVCF, this field identifies the request that asked `icms` for the instance."""
     instance_created_at: datetime
     """When the instance was created."""
     instance_updated_at: datetime
@@ -228,9 +230,10 @@ class TaskResultView(ApiModel):
     Download it with the same credential that listed the results.
     """
     part: int | None = None
-    """The number of this part, if a set of output files was too large for one result and was split over several.
+    """This result's position in a sequence, if a task's output files were too large for one result.
 
-    The parts have the same name, apart from the appended id. The first part has no number, so the numbers start at 2.
+    Such files are split over several results. Their names are the same, except that each ends with its own result's id.
+    The first result has no number, so the numbers start at 2.
     """
 
     @classmethod

@@ -50,7 +50,10 @@ class TaskService:
     clock: Clock
 
     async def launch(self, caller: Principal, request: NewTask) -> Task:
-        """Validate and store a new task, count it against the account's quota, and wake the reconciler."""
+        """Validate and store a new task, and count it against the account's quota.
+
+        Then wake the background loop that has the `icms` service run the task.
+        """
         if not _may_access(caller, None):
             raise Forbidden("The resources of this API key do not cover new tasks.")
         if request.is_process:
@@ -107,7 +110,10 @@ class TaskService:
         return canceled
 
     async def delete(self, task: Task) -> None:
-        """Hide a task and free its quota at once. The reconciler then stops its instance and removes its data."""
+        """Hide a task from the API, and stop counting it against the account's quota.
+
+        A background loop then stops the task's instance and removes the rest of its data.
+        """
         entry = TaskIndexEntry(bucket=bucket_of(task.id), task_id=task.id, account=task.account, since=task.created_at)
         await self.store.index.update((entry.bucket, task.id), lambda _: entry.changed(erasing=True))
         await self.store.tasks.discard(task.account, task.id)

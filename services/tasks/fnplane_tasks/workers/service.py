@@ -19,7 +19,7 @@ from fnplane_tasks.store import Task, TaskResult, TaskStore
 
 @dataclass(frozen=True)
 class TaskReportService:
-    """Applies workers' reports to their tasks, and stores the results and archives that they send."""
+    """Updates tasks from their workers' progress reports, and stores the output files that the workers upload."""
 
     store: TaskStore
     archives: ResultArchives
@@ -61,7 +61,10 @@ class TaskReportService:
         return TaskReportAck(is_final=True, is_deleted=True)
 
     async def store_archive(self, assertion: TaskAssertion, archive: UUID, content: AsyncIterable[bytes]) -> None:
-        """Store an uploaded archive, and remove it again if the task was deleted during the upload."""
+        """Store a zip archive of output files that a task's worker uploads.
+
+        If the task was deleted during the upload, remove the archive again.
+        """
         task = await self.store.tasks.get(assertion.account, assertion.task_id)
         if task is None or not task.definition.uploads:
             raise Conflict("The task has been deleted, or does not keep its files.")

@@ -64,7 +64,7 @@ class ContainerDir:
         self.secrets = SecretDirectory(self._secrets, path, mode=0o644)
 
     def create(self, *, is_task: bool) -> list[BindMount]:
-        """Create the directory and its subdirectories, and return the mounts for the container."""
+        """Create the host directory for one container's output, assets and secrets, and return its bind mounts."""
         self.path.mkdir(mode=0o700)
         for mounted in (self.output, self.assets, self._secrets):
             mounted.mkdir()
@@ -203,7 +203,7 @@ class DockerContainer:
         return _exit_cause(inspected)
 
     async def _send_signal_on_request(self, signal: str) -> None:
-        """Wait until `terminate` or `kill` requests this signal, then send it to the container.
+        """Wait until the method `terminate` or `kill` asks for `signal` to be sent, then send it to the container.
 
         Sending is retried until Docker or Podman accepts the request.
         """

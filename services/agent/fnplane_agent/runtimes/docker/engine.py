@@ -146,10 +146,10 @@ class ContainerEngine:
                 raise EngineError(f"timeout: no progress in {_PULL_STALL_SECONDS} s") from None
 
     async def _pull_anonymously(self, image: str) -> AsyncGenerator[None, None]:
-        """Pull an image on Podman without credentials, and yield once for each progress message.
+        """Pull an image on Podman anonymously, and yield once for each progress message.
 
-        If the request had no credentials at all, Podman would use those stored on the host, which the tenant must not
-        use. To prevent that, the request has dummy credentials for a registry that does not exist.
+        When a pull has no credentials, Podman uses those stored on the host, which a tenant must not use. To prevent
+        that, this method sends dummy credentials for a registry that does not exist.
         """
         placeholder = {"none.invalid": {"username": "none", "password": "none"}}
         headers = {"X-Registry-Auth": base64.urlsafe_b64encode(json.dumps(placeholder).encode()).decode()}

@@ -36,7 +36,7 @@ class Firewall:
         self, engine: ContainerEngine, cluster_id: UUID, allowed: AllowedHosts, denied: Collection[Network]
     ) -> None:
         self.error: str | None = None
-        """The reason that the rules are not in force, or None if they are."""
+        """Why the firewall rules for the containers' networks are not in force, or None if they are."""
         self._engine = engine
         self._table = f"fnplane_{cluster_id.hex}"
         self._allowed = [AllowedHost.parse(entry) for entry in allowed]

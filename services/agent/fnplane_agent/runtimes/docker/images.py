@@ -55,7 +55,7 @@ class ImagePuller:
         self._secrets = secrets
         self._egress_guard = egress_guard
         self._last_pulls = last_pulls
-        """A directory with one file for each account and image name, which holds the id of the image last pulled.
+        """A directory that records the id of the image last pulled, in one file for each account and image name.
 
         The files are needed only while a registry is down, to find the copy of an image that is already on the host.
         """

@@ -26,7 +26,7 @@ _METADATA_NETWORKS = [
 
 
 def removal_script(table: str) -> str:
-    """Return an nftables script that deletes the table.
+    """Return a script that deletes the nftables table named `table`.
 
     The script first declares the table, so that the deletion succeeds even if the table did not exist.
     """
@@ -42,8 +42,8 @@ def ruleset_script(
 ) -> str:
     """Return an nftables script that replaces the cluster's firewall rules in one transaction.
 
-    The addresses of cloud metadata services stay blocked even if they fall inside a wide network in `allowed`, such as
-    0.0.0.0/0. Except on the DNS port, they are reachable only if `allowed` names them specifically.
+    Containers may reach the networks in `allowed`. But a wide network, such as 0.0.0.0/0, does not open the addresses
+    of cloud metadata services. Those must be listed specifically. The DNS port is open on every address.
     """
     cluster_bridges = _nft_set(f'"{bridge}"' for bridge in bridges)
     same_bridge = _nft_set(f'"{bridge}" . "{bridge}"' for bridge in bridges)

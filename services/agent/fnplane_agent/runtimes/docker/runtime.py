@@ -1,4 +1,7 @@
-"""The Docker and Podman runtime: starts and adopts containers, and monitors the container engine."""
+"""Runs instances as Docker or Podman containers, and monitors the container engine.
+
+After the agent restarts, this module also takes over the containers that were left running.
+"""
 
 import asyncio
 import shlex
@@ -159,7 +162,10 @@ class DockerRuntime:
         return DockerContainer(self._engine, container_dir, record, self._garbage_collector.discard)
 
     async def _ping(self, seconds: float) -> None:
-        """Check that the engine responds, and set or clear `error`."""
+        """Check that Docker or Podman responds.
+
+        Set `self.error` to the reason if it does not, or to None if it does.
+        """
         try:
             await self._engine.ping(seconds)
             self.error = None

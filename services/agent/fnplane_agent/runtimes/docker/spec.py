@@ -29,8 +29,8 @@ class ResourceLimits:
     oom_score: int
     """The container's `oom_score_adj`, which tells the kernel what to kill when the host runs out of memory.
 
-    Instances without GPUs get a higher score, and so are killed first. They are the ones that can overcommit the host:
-    each may use a fixed fraction of its memory, however many of them are running.
+    Instances without GPUs get a higher score, and so are killed first. The reason is that only they can overcommit the
+    host's memory: each may use a fixed fraction of that memory, however many of them are running.
     """
 
     @classmethod

@@ -34,7 +34,7 @@ _MIN_EXIT_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class HostContext:
-    """The clients, settings and artifact cache that all instances on one host share."""
+    """The clients, settings and cache of downloads (such as models) that all instances on one host share."""
 
     worker_bus: Callable[[Assignment], AbstractAsyncContextManager[Bus]]
     secrets: SecretSource
@@ -148,7 +148,10 @@ class HostInstance(Instance):
             raise StartFailed(f"The function's secrets cannot be fetched. {error}") from error
 
     async def _download_artifacts(self) -> dict[PurePosixPath, Path]:
-        """Download the models and resources, and map each one's mount path to its directory in the cache."""
+        """Download the models and other sets of files that the instance needs into the host's download cache.
+
+        Return a map from each path that the instance mounts to the cache directory that holds those files.
+        """
         launch, cache, settings = self.assignment.launch, self._context.artifact_cache, self._context.settings
         get_credentials = partial(artifact_credentials, self._context.secrets, self.assignment)
         await cache.fill(launch, get_credentials, settings.egress_guard, settings.max_model_bytes, self.record_event)
@@ -213,11 +216,11 @@ def marker_path(workload: RunningProgram, name: str) -> Path:
 
 
 def seconds_since_first_call(marker: Path) -> float:
-    """Return the seconds since this helper was first called with the path `marker`, even across agent restarts.
+    """Return the seconds on a stopwatch that is kept in the file `marker`, and so survives agent restarts.
 
-    The first call writes the current time to that file, and returns 0. The time comes from the monotonic clock, so the
-    result is valid only until the host reboots. If the file cannot be written, as on a full disk, the next call counts
-    from 0 again.
+    If the file does not exist yet, write the current time to it and return 0. The time comes from the monotonic clock,
+    so the result is valid only until the host reboots. If the file cannot be written, as on a full disk, the stopwatch
+    stays at 0.
     """
     now = time.monotonic()
     with suppress(OSError, ValueError):

@@ -53,7 +53,7 @@ async def kubernetes_driver(
     membership: ClusterMembership,
     control_plane: ControlPlaneEndpoints,
 ) -> AsyncIterator[ClusterDriver]:
-    """Connect to the Kubernetes API server, and yield a driver for the cluster."""
+    """Connect to the Kubernetes API server, and yield the `ClusterDriver` that runs instances on this cluster."""
     async with client.connect("fnplane-agent") as kubernetes:
         prerequisites = Prerequisites(kubernetes, IcmsClient(http, membership.token), control_plane, settings)
         secrets = SecretSource(membership.cluster_id, IcmsAgentClient(http, membership.token), EssClient(http))

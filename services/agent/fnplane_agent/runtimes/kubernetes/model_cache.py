@@ -121,7 +121,10 @@ class ModelCache:
         return await self._kubernetes.get(ModelCacheBinding, CACHE_CLAIM, WORKLOAD_NAMESPACE)
 
     async def _create_binding(self) -> ModelCacheBinding:
-        """Choose the first configured storage class that exists and supports ReadWriteMany, and record the choice."""
+        """Choose the storage class of the model cache's volume, and record it in a new `ModelCacheBinding` object.
+
+        The choice is the first configured class that exists and supports ReadWriteMany.
+        """
         problems = []
         for name in self._options.storage_classes:
             if (storage_class := await self._kubernetes.get(StorageClass, name)) is None:

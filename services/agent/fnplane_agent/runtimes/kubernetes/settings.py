@@ -21,6 +21,6 @@ class KubernetesSettings(AgentSettings):
     worker_pull_secrets: list[str] = Field(default_factory=list)
     """The names of the image pull Secrets for the worker image, in the namespace where instances run."""
     attributes: Attributes = Field(default_factory=list)
-    """Flags for the cluster, such as isolation modes. They add to the flags set when it was registered."""
+    """Cluster attributes, such as `AccountIsolation`. They are added to those set when the cluster was registered."""
     pods: PodOptions = PodOptions()
     """The options for instances' pods, as JSON: scheduling, resources, network policies and the model cache."""

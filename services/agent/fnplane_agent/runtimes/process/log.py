@@ -29,10 +29,11 @@ class _PrefixParser:
         self.file_time = 0
 
     def fragment(self, text: bytes, cursor: str, *, continues: bool) -> LogFragment:
-        """Return a log line as a `LogFragment`, without the prefix that holds its file number and time.
+        """Return a log line as a `LogFragment`, after removing the prefix that the supervisor process added.
 
-        An instance that was started by the previous release of fnplane writes lines without a prefix. For such a line,
-        the log file's modification time is used as the line's time.
+        The prefix holds the line's time, and a number that counts the log's rotations. An instance that was started by
+        the previous release of fnplane writes lines without a prefix. For such a line, the log file's modification time
+        is used as the line's time.
         """
         is_after_gap, self.has_skipped = self.has_skipped, False
         if not continues and (prefix := LINE_PREFIX.match(text)):

@@ -78,8 +78,8 @@ class LogFile:
     def _drop_lines(self) -> None:
         """Drop the buffered log lines that cannot be written to disk, and mark the gap for readers of the log.
 
-        Each line starts with a number that normally goes up by one when the log is rotated. To mark the gap, this
-        raises the number by two.
+        Each line is prefixed with a file number, which goes up by one when the log is rotated. This method adds two to
+        that number, so that a reader sees a skipped number and knows that lines are missing.
 
         Only whole lines are dropped. Two partial lines therefore stay in the buffer: the end of a line whose start is
         already on disk, and the start of the line that the function is still writing.

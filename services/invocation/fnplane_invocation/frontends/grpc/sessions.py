@@ -203,9 +203,10 @@ class SessionManager:
     async def _acquire_under_lock(
         self, client: ClientConnection, context: RequestContext, grpc_request: GrpcRequest, *, may_move: bool
     ) -> StickySession:
-        """Return a sticky session for the request: an existing one, a rejoined one or a new one.
+        """Return a sticky session for a request, opening a new one if necessary.
 
-        This holds a lock for the connection and function. Concurrent calls therefore share one session, instead of each
+        The request can instead use a session that its connection already has, or rejoin one that it names by id. This
+        method holds a lock, so that concurrent calls to one function on one connection share a session instead of each
         opening its own.
         """
         async with self._locks.setdefault((client, grpc_request.owner), asyncio.Lock()):

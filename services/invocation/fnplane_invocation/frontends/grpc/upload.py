@@ -1,7 +1,7 @@
 """Reads a request's body into a buffer while the call is still waiting for an instance.
 
-ASGI reports a client's disconnect on the same channel as the body. Without this reading, the disconnect would go
-unnoticed during the wait.
+An ASGI app learns of a client's disconnect only by calling `receive`, which also returns the body. So the body must be
+read early, or a disconnect would go unnoticed during the wait.
 """
 
 import asyncio

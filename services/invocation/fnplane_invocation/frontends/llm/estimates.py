@@ -1,8 +1,8 @@
 """Estimates a request's input tokens without a tokenizer.
 
 Load balancing and token rate limits use the estimate before the request runs. Usage is normally charged from the token
-counts that the model server reports. The input is charged by the estimate only if the caller disconnects or loses
-access after the output has started, but before that report.
+counts that the model server reports. A caller can disconnect or lose access partway through the output, before those
+counts arrive. Only in that case is the estimate used to charge for the input.
 """
 
 import msgspec

@@ -21,7 +21,7 @@ class PrefillStats:
 
     used_at: float
     queued_tokens: int = 0
-    """The input tokens of the calls that have not produced their first token yet."""
+    """The total number of prompt tokens in the calls that have not produced any output yet."""
     measured_at: float = float("-inf")
     total_tokens: int = 0
     rate: float = _DEFAULT_RATE
@@ -44,7 +44,10 @@ _UNKNOWN = PrefillStats(0)
 
 
 class PrefillTracker:
-    """The `PrefillStats` of every instance that this replica has used recently."""
+    """Tracks how fast each LLM instance processes prompt tokens, and how many such tokens are waiting there.
+
+    It covers only the instances that this replica has used recently.
+    """
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock

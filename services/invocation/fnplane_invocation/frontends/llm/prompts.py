@@ -96,11 +96,11 @@ _decode_embedding = msgspec.json.Decoder(_Embedding).decode
 
 @dataclass(slots=True)
 class Prompt:
-    """A parsed OpenAI request, with the facts that routing and token limits need."""
+    """A parsed OpenAI API request, with the details needed to choose an instance and to enforce token limits."""
 
     endpoint: OpenAiEndpoint
     body: bytes
-    """The rewritten request body to send to the model server."""
+    """The request body to send to the model server: the caller's body, with fields such as `model` replaced."""
     input_tokens: int
     """The number of input tokens, estimated without a tokenizer."""
     output_tokens: int = 0

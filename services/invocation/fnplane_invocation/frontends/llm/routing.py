@@ -89,11 +89,11 @@ class LlmBalancingPolicy:
         self._last: WorkerAddress | None = None
         self._tried: list[WorkerAddress | None] = []
         self._queued: tuple[PrefillStats, int, float] | None = None
-        """What is needed to measure how fast the chosen instance processes this prompt.
+        """The data for measuring how fast an instance processes the prompt of the call that is being routed.
 
-        The tuple holds the instance's statistics, the number of prompt tokens waiting there (including this prompt's),
-        and the time at which the prompt was sent. It is None before the prompt is sent, and after the first token
-        arrives.
+        The tuple holds the chosen instance's statistics, the number of prompt tokens waiting there (including this
+        call's), and the time at which the call was sent. It is None before the call is sent, and after its first output
+        token arrives.
         """
 
     def choose(self, workers: Sequence[T], waited: float) -> T | None:
@@ -156,7 +156,7 @@ class LlmBalancingPolicy:
             self.release()
 
     def release(self) -> None:
-        """Subtract this prompt's tokens from the count of prompt tokens that are waiting at its instance."""
+        """Stop counting this request's prompt tokens as work that its chosen instance has yet to process."""
         if self._queued:
             self._queued[0].queued_tokens -= self._tokens
             self._queued = None
@@ -258,11 +258,11 @@ class LlmBalancingPolicy:
     def _hash_score(self, key: bytes, worker: RoutableWorker) -> float:
         """Return a worker's rendezvous hashing score for `key`. The worker with the lowest score is preferred.
 
-        Every replica of this service computes the same score. The scores are exponentially distributed, so that a
-        caller can weight the workers: if each score is divided by its worker's weight, each worker has the lowest score
-        for a share of the keys that is proportional to its weight.
+        Every replica of this service computes the same score. To weight the workers, divide each score by its worker's
+        weight. Because the scores are exponentially distributed, each worker then gets a share of the keys that is
+        proportional to its weight.
 
-        Scores are cached by instance alone, so every call on one policy object must pass the same `key`.
+        This object caches the scores without regard to `key`, so it must always be given the same `key`.
         """
         instance = worker.address.instance
         if instance not in self._scores:

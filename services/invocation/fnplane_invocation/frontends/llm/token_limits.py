@@ -25,7 +25,7 @@ _MAX_SDK_RETRY_SECONDS = 60
 
 
 class TokenCharge(msgspec.Struct, array_like=True):
-    """A number of LLM tokens to count against a named rate limit bucket. A negative number is a refund."""
+    """A number of LLM tokens to count against one rate limit. A negative number is a refund."""
 
     bucket: str
     windows: RateWindows
@@ -34,14 +34,23 @@ class TokenCharge(msgspec.Struct, array_like=True):
 
 
 class TokenDecision(msgspec.Struct, array_like=True):
-    """Whether a request's LLM tokens fit within a rate limit, as decided by the replica that keeps the bucket."""
+    """Whether a request's LLM tokens fit within a rate limit.
+
+    One replica keeps the limit's token bucket, and that replica makes the decision.
+    """
 
     wait: float
-    """The seconds until enough tokens will be available, or 0 if the tokens were taken."""
+    """The seconds until the request's LLM tokens will fit within the rate limit.
+
+    It is 0 if they fit now, in which case they have been counted against the limit.
+    """
     remaining: int
     """The number of LLM tokens that are still available in the rate limit's shortest time window."""
     until_full: float
-    """The seconds until the bucket for the rate limit's shortest time window has refilled completely."""
+    """The seconds until the full allowance of LLM tokens is available again.
+
+    If the rate limit has several time windows, this is for the shortest one.
+    """
 
 
 class TokenBuckets(Counters):
@@ -101,7 +110,11 @@ class TokenReservation:
 
 
 class TokenLimiter(DistributedLimiter[TokenCharge, TokenDecision]):
-    """Reserves tokens before an LLM request, and corrects the amount when the actual usage is known."""
+    """Enforces rate limits on LLM tokens.
+
+    Before a request runs, an estimate of its tokens is counted against the limit. The count is corrected when the
+    actual usage is known.
+    """
 
     _kind = "token buckets"
     _subject = staticmethod("llm.v1.tokens.{}".format)
@@ -113,7 +126,7 @@ class TokenLimiter(DistributedLimiter[TokenCharge, TokenDecision]):
         super().__init__(bus, load_aggregator, name, self._buckets, table)
 
     async def reserve(self, charge: TokenCharge) -> TokenReservation:
-        """Reserve tokens for a request, or raise a 429 error if the limit would be exceeded."""
+        """Reserve a request's LLM tokens against a rate limit, or raise a 429 error if they would exceed it."""
         owner_replica, decision = await self._charge_at_owner(charge.bucket, charge)
         headers = [
             (b"x-ratelimit-limit-tokens", b"%d" % charge.windows[0][1]),

@@ -33,7 +33,10 @@ class VirtualHost:
 
 
 class VanityFileError(Exception):
-    """An invalid value in the vanity file. `location` is the sequence of keys that leads to it."""
+    """Raised for an invalid value in the file that configures vanity hosts.
+
+    `location` is the sequence of keys that leads to the value.
+    """
 
     def __init__(self, location: Sequence[str | int], message: str) -> None:
         super().__init__(f"{'.'.join(map(str, location)) or 'the file'}: {message}")
@@ -47,7 +50,7 @@ class VanityFile:
     """
 
     def __init__(self, path: Path) -> None:
-        """Load the file. Raises `Misconfigured` if it is unusable, as there is no earlier version to fall back on."""
+        """Load the YAML file of vanity hosts at `path`. Raises `Misconfigured` if it is unreadable or invalid."""
         self._path = path
         self._content: bytes | None = self._read()
         self.hosts = self._parse(self._content)
@@ -87,7 +90,7 @@ class VanityFile:
 
 
 def _load_config(text: bytes, lines: dict[YamlPath, int]) -> VanityConfig:
-    """Parse and validate the file, and fill `lines` with the line number of each key.
+    """Parse and validate the YAML that configures vanity hosts, and fill `lines` with each key's line number.
 
     Scalars stay strings until pydantic converts them, so that a model named `1.10` or `no` keeps its name.
     """

@@ -84,10 +84,10 @@ class VanityFrontend:
         return app
 
     async def vanity(self, context: RequestContext, host: VirtualHost) -> None:
-        """Handle one request to a custom (vanity) host name, by calling the function that is configured for it.
+        """Handle one request to a custom (vanity) host name.
 
-        Only a POST can call a function. This also serves `GET /v1/status/{id}`, which polls for a slow call's result,
-        and `GET /v1/models` on a host that has models.
+        A POST calls the function that is configured for the request. `GET /v1/status/{id}` polls for a slow call's
+        result. `GET /v1/models` lists the host's LLM models, if any are configured.
         """
         method, path = context.scope["method"], context.scope["path"]
         if (
@@ -175,7 +175,10 @@ class VanityFrontend:
         ]
 
     async def shadow(self, context: RequestContext, entry_and_body: tuple[ModelEntry, bytes]) -> None:
-        """Send a copy of a client's request to another model (a shadow model), and discard the response."""
+        """Send a copy of a client's OpenAI API request to a shadow model, and discard the response.
+
+        A shadow model is a second model that is configured to get copies of the requested model's traffic.
+        """
         entry, body = entry_and_body
         await self._forward(context, entry, bodies.replace_model(body, entry.model_name), [shadows.SHADOW_HEADER])
 
@@ -224,7 +227,7 @@ class VanityFrontend:
 
 
 def _shadow_context(scope: Scope) -> RequestContext:
-    """Return a request context for a shadow call, which is a copy of a client's request for another model.
+    """Return a request context for a shadow call: a copy of a client's request, sent to a second model.
 
     No client is attached, so the context never reports a disconnect, and it discards the response.
     """

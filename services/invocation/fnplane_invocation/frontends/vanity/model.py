@@ -74,7 +74,7 @@ class VanitySection(ApiModel):
 
 
 class VanityEntry(VanitySection):
-    """An entry of the vanity file: which function to call, and how."""
+    """An entry in the YAML file that configures vanity hosts. It says which function to call, and how."""
 
     function_id: UUID = Field(alias="functionID")
     """The id of the function to call."""
@@ -117,35 +117,38 @@ class VanityEntry(VanitySection):
 
 
 class PathEntry(VanityEntry):
-    """An entry of the vanity file that maps one URL path to a function."""
+    """An entry in the configuration file of vanity hosts that maps one URL path to a function."""
 
     path: Annotated[str, Field(pattern=_PATH), AfterValidator(_validate_path)]
-    """The path where POST requests call the function."""
+    """The URL path on the vanity host. A POST request to this path calls the function."""
 
 
 class ModelEntry(VanityEntry):
-    """An entry of the vanity file that maps a `model` name in OpenAI API requests to a function."""
+    """An entry in a vanity host's configuration that maps an OpenAI request's `model` name to a function."""
 
     model_name: str
     """The model name that callers send."""
     session_timeout: Annotated[int, Field(ge=0, le=MAX_POLL_SECONDS)] = 0
-    """The seconds to wait for a response if `NVCF-POLL-SECONDS` is absent. 0 means 300."""
+    """The response timeout in seconds for requests without `NVCF-POLL-SECONDS` headers. 0 means 300."""
     too_many_requests_message: str | None = None
     """Text to append to the message of uncompressed 429 responses."""
 
 
 class JsonEntry(ModelEntry):
-    """A model's entry in the vanity file, for an OpenAI endpoint whose request bodies are JSON.
+    """A model's entry in the vanity hosts' configuration file, for an OpenAI endpoint that takes JSON.
 
-    Such an entry can also have its requests copied to other models, which are called shadow models.
+    The entry can name other models, called shadow models, that get copies of this model's requests.
     """
 
     shadow_model_names: list[str] = Field(default_factory=list)
-    """Other models of the same endpoint that get copies of accepted requests."""
+    """Other models, on the same OpenAI endpoint, that get copies of this model's accepted requests."""
     shadow_percentage: Annotated[int, Field(ge=1, le=100)] = 100
     """The percentage of requests to copy to the shadow models."""
     shadow_sampling_method: Literal["random", "perBearerKey"] = "random"
-    """How requests are chosen for copying: `random`, or `perBearerKey` (all or none of each API key's requests)."""
+    """How to choose the requests that are also sent to other (shadow) models.
+
+    It is `random`, or `perBearerKey` (all or none of each API key's requests).
+    """
 
 
 class PathHost(VanitySection):
@@ -156,7 +159,10 @@ class PathHost(VanitySection):
 
 
 class OpenAiHost(VanitySection):
-    """A host that serves the OpenAI API, with one section of model entries for each endpoint."""
+    """The configuration of a vanity host that serves the OpenAI API.
+
+    For each OpenAI endpoint, such as chat completions, it maps model names to functions.
+    """
 
     host: HostName
     chat_completions: dict[str, JsonEntry] = Field(default_factory=dict)
@@ -168,7 +174,7 @@ class OpenAiHost(VanitySection):
     image_variations: dict[str, ModelEntry] = Field(default_factory=dict)
 
     def sections(self) -> Iterator[tuple[str, str, dict[str, ModelEntry]]]:
-        """Yield each endpoint's section name in the file, its URL path and its entries."""
+        """Yield a tuple for each OpenAI endpoint: its key in the configuration file, its URL path and its models."""
         for name, field in type(self).model_fields.items():
             if name != "host":
                 path = "/v1/" + name.replace("image_", "images_").replace("_", "/")

@@ -52,11 +52,11 @@ class PrimaryContext(RequestContext):
     on_admitted: Callable[[], None] | None = None
 
     async def read_response_start(self) -> ResponseStart:
-        """Start the copies of this request that go to shadow models, then wait for the original's response.
+        """Start any configured copies of this request to other (shadow) models, then wait for its own response.
 
-        The copies are started by calling the `on_admitted` callback. A request reaches this method only once it has
-        been queued or sent to an instance, so a request that is rejected before then is never copied. If the original
-        is retried, the copies are not started again.
+        The `on_admitted` callback starts the copies. A request reaches this method only once it has been queued or sent
+        to an instance, so a request that is rejected before then is never copied. If the request is retried, the copies
+        are not started again.
         """
         on_admitted, self.on_admitted = self.on_admitted, None
         if on_admitted:

@@ -229,10 +229,10 @@ def _volumes(plan: InstancePlan) -> tuple[list[Manifest], list[Manifest]]:
 
 
 def _add_worker_containers(plan: InstancePlan, pod: ChartPodTemplate) -> None:
-    """Add fnplane's own containers to one of the chart's pods.
+    """Add fnplane's own containers to one of a Helm chart's pods.
 
-    A task's pod gets a sidecar that reports progress and uploads results. If the instance has models or resources, the
-    pod gets an init container that downloads them.
+    A task's pod gets a sidecar that reports progress and uploads results. If the instance needs models or other sets of
+    files, the pod gets an init container that downloads them.
     """
     sidecar_config = SidecarConfig.for_instance(plan.assignment, plan.location)
     chart_containers = [container["name"] for container in pod.containers]

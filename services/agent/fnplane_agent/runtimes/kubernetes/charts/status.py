@@ -78,9 +78,9 @@ def has_succeeded(manifest: Manifest) -> bool:
 def is_finished(objects: Sequence[Manifest]) -> bool:
     """Return whether a task's Helm chart has finished successfully.
 
-    Every Job must have succeeded, and so must every Pod in `objects` whose `restartPolicy` is not `Always`. Other
-    objects, such as Deployments and custom resources, are not waited for. At least one object must have succeeded, and
-    that can be a custom resource.
+    Every Job in `objects` must have succeeded, and so must every Pod whose `restartPolicy` is not `Always`. Other
+    objects, such as Deployments, are then ignored. If the chart has no such Job or Pod, it has finished once any other
+    object, such as a custom resource, reports success.
     """
     finite = [
         manifest
@@ -93,7 +93,7 @@ def is_finished(objects: Sequence[Manifest]) -> bool:
 
 
 def find_object_failure(objects: Iterable[Manifest], pods: Sequence[Pod]) -> ChartFailure | None:
-    """Return the failure of the first object that has a `Failed` condition, or None."""
+    """Describe the failure of the first of a chart's objects that has a `Failed` condition, or return None."""
     for manifest in objects:
         if (condition := _conditions(manifest).condition("Failed")).status == "True":
             cause = f"{display_name(manifest)} has failed: {condition.message or condition.reason}."

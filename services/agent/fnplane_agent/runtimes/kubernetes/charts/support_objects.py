@@ -52,7 +52,10 @@ def namespace_manifest(plan: InstancePlan) -> Manifest:
 
 
 def namespaced_metadata(owner: Namespace, name: str) -> Manifest:
-    """Build the name, namespace and labels for a new Kubernetes object in `owner`, the chart's namespace."""
+    """Build the metadata (name, namespace and labels) of a new Kubernetes object in a chart's namespace.
+
+    `owner` is that Namespace.
+    """
     return object_metadata(name, namespace=owner.metadata.name)
 
 
@@ -119,7 +122,10 @@ def ca_config_map(owner: Namespace, authorities: Mapping[str, str]) -> Manifest:
 
 
 def worker_network_policy(owner: Namespace) -> Manifest:
-    """Return the network policy that lets the chart's worker pod connect to the chart's namespace."""
+    """Return the NetworkPolicy that lets a Helm chart instance's worker pod connect to the chart's pods.
+
+    The worker pod runs outside the chart's namespace.
+    """
     return network.policy_manifest(
         worker_namespace_metadata(owner), network.worker_policy(owner.metadata.labels[CHART_LABEL])
     )

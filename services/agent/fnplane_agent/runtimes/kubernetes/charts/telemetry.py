@@ -23,9 +23,10 @@ _TASK_KEY = ("", "")
 
 
 class ChartTelemetry:
-    """Exports a chart instance's telemetry, with one exporter for each container's log.
+    """Exports the logs of an instance that runs a Helm chart, with one exporter for each container.
 
-    If the instance is a task, one more exporter sends the metric and the trace span of the task as a whole.
+    If the instance is a task, one more exporter sends a gauge of the task's running time, and a trace span that covers
+    its whole run.
     """
 
     def __init__(

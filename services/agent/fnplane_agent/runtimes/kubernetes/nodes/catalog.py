@@ -33,7 +33,7 @@ class InstanceShape:
     type: InstanceType
     node_devices: list[NodeDevices]
     selectors: list[NodeSelector]
-    """Alternative label selectors. A pod's node must match at least one."""
+    """Label selectors for the nodes that can run this instance type. A node must match at least one."""
     resources: dict[str, str]
     """The CPU, memory and ephemeral storage to set as the requests and limits of the user's container.
 
@@ -101,12 +101,12 @@ class InstanceTypeCatalog:
     def gpus(self, on_unusable_nodes: Mapping[str, list[int]]) -> list[Gpu]:
         """Return the capacity and instance types of each GPU model, for the cluster's heartbeat.
 
-        The capacity counts the GPUs of the nodes that can take new pods. It also counts the GPUs of instances that
-        still run on other nodes, such as cordoned ones. `on_unusable_nodes` describes those instances: it maps each GPU
-        model's name to the number of GPUs that each instance holds.
+        The capacity is the GPUs of the nodes that can take new pods, plus the GPUs still in use on other nodes, such as
+        cordoned ones. The second part is needed because the control plane computes the free GPUs by subtracting every
+        instance's GPUs from the capacity.
 
-        The control plane computes the free GPUs by subtracting those of all instances from the capacity. If those
-        instances were not counted here, it would find too few free GPUs.
+        `on_unusable_nodes` gives that second part. For each GPU model, it lists the GPU count of each instance on those
+        other nodes.
         """
         return [
             Gpu(
@@ -146,9 +146,9 @@ class InstanceTypeCatalog:
     def _tolerates(self, taint: Taint) -> bool:
         """Return whether a node with this taint is still considered when listing the cluster's instance types.
 
-        A taint qualifies if instances' pods tolerate it, or if its effect is only `PreferNoSchedule`. So does a taint
-        that reserves the node for a single account, and one that Kubernetes adds temporarily because of the node's
-        condition, such as being unready.
+        The result is true if instances' pods tolerate the taint, or if its effect is only `PreferNoSchedule`. It is
+        also true if the taint reserves the node for a single account, or if Kubernetes added the taint for a temporary
+        condition, such as an unready node.
         """
         return (
             taint.effect == "PreferNoSchedule"
@@ -165,9 +165,11 @@ class InstanceTypeCatalog:
     def _build_shapes(self, name: str, capacities: list[_NodeCapacity]) -> Iterable[InstanceShape]:
         """Yield the instance types for one GPU model, each with the requirements of its pods.
 
-        There are types for 1, 2, 4 and so on GPUs, for all the GPUs of one node, and for several whole nodes. Shared
-        GPUs, as with time-slicing, get only the type for 1. CPU cores, and GPUs offered through DRA (Dynamic Resource
-        Allocation), get no type for several nodes.
+        There are types for 1, 2, 4 and so on GPUs, for all the GPUs of one node, and for several whole nodes. GPUs that
+        are shared, as with time-slicing, get only the one-GPU type. GPUs offered through DRA (Dynamic Resource
+        Allocation) get no multi-node types.
+
+        If `name` is `CPU`, the types count CPU cores instead of GPUs, and none of them is multi-node.
         """
         sizes = {1 if capacity.devices.is_shared else capacity.devices.count for capacity in capacities}
         value = f"NCP.{CPU}" if name == CPU else f"NCP.GPU.{name}"
@@ -209,13 +211,13 @@ class InstanceTypeCatalog:
     def _fair_share(self, eligible: list[_NodeCapacity], count: int) -> dict[str, str]:
         """Return the CPU, memory and storage to give an instance that has `count` of a node's GPUs or cores.
 
-        The option `node_reserve` first withholds a part of each resource. An instance with a quarter of a node's GPUs,
-        for example, gets a quarter of the rest, minus what its pod's sidecar requests. If the `eligible` nodes differ,
-        the smallest amount is used, so that the pod fits on any of them.
+        The amounts are proportional. For example, an instance with a quarter of a node's GPUs gets a quarter of its
+        memory, not counting the part that the `node_reserve` option withholds. The requests of the pod's sidecar are
+        then subtracted. If the `eligible` nodes differ in size, the smallest amount is used, so that the pod fits on
+        any of them.
 
-        If the sidecar would take half or more of the instance's amount of a resource, that resource is left out of the
-        result. The instance then has no limit on that resource. The result is empty if the option `enforce_shares` is
-        off.
+        If the sidecar would take half or more of the instance's share of a resource, the result omits that resource,
+        which leaves it unlimited. The result is empty if the option `enforce_shares` is off.
         """
         resources = {}
         for resource, (scale, unit) in _DIVIDED_RESOURCES.items() if self._options.enforce_shares else ():

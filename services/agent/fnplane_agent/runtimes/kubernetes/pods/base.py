@@ -68,7 +68,8 @@ class InstanceTelemetry(Protocol):
 class KubernetesInstance(Instance):
     """The base class of an instance on Kubernetes.
 
-    The instance runs a reconcile pass whenever its Kubernetes objects change, or the control plane's record of it does.
+    It reconciles the instance's Kubernetes objects with the control plane's record of the instance, whenever either of
+    them changes.
     """
 
     _telemetry: InstanceTelemetry
@@ -92,7 +93,7 @@ class KubernetesInstance(Instance):
         cluster.instances[self._id] = self
 
     def wake(self) -> None:
-        """Trigger a reconcile pass."""
+        """Wake the loop that reconciles this instance with its Kubernetes objects, so that it runs again soon."""
         self._woken.set()
 
     def update(self, assignment: Assignment) -> None:
@@ -162,7 +163,7 @@ class KubernetesInstance(Instance):
 
     @property
     def _resync_seconds(self) -> float | None:
-        """The longest time between reconcile passes of a running instance, or None to wait for a change."""
+        """How often, in seconds, to reconcile a running instance even if nothing changes. None means never."""
         return None
 
     async def _retry(self, work: Callable[[], Awaitable[None]]) -> None:

@@ -101,7 +101,10 @@ class PodInstance(KubernetesInstance):
         return self._cluster.scheduling_timeout
 
     async def _monitor(self, pod: Pod) -> None:
-        """Update the instance's state from the pod's status, and keep the sidecar's config current."""
+        """Update the instance's state from its pod's status.
+
+        Unless the pod has failed, also update the pod annotation that holds the worker sidecar's configuration.
+        """
         if pod_failure := pod_status.find_failure(pod, self._blocker, utc_now(), self._scheduling_timeout):
             await self._fail_with_log(pod_failure, await self._last_log_lines())
         else:

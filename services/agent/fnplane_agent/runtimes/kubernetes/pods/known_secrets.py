@@ -1,6 +1,6 @@
 """Tracks the secret values to mask in the output of an instance on Kubernetes.
 
-The agent fetches this copy of the secrets only in order to mask them. Pods receive their secrets separately.
+The agent fetches the instance's secrets only in order to mask them. The instance's pods get their secrets separately.
 """
 
 import asyncio

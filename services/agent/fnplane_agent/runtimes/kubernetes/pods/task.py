@@ -26,10 +26,10 @@ class PodTask(PodInstance):
         await super().remove()
 
     def _may_start(self) -> bool:
-        """Report the state STARTING to the control plane, and return whether it has recorded that state.
+        """Report the task as STARTING, and return whether the control plane has recorded that state yet.
 
-        The task's pod must not run before then. Otherwise a restarted agent could find the task still PENDING, and run
-        it a second time.
+        The task's pod must not run until the state is recorded. Otherwise a restarted agent could find the task still
+        PENDING, and run it a second time.
         """
         self._ensure_state(InstanceState.STARTING)
         return self.assignment.state is not InstanceState.PENDING
@@ -55,10 +55,10 @@ class PodTask(PodInstance):
             await super()._stop_pod(pod)
 
     async def _monitor(self, pod: Pod) -> None:
-        """Check the state of the task's pod, and end the instance if the task and its sidecar have both exited.
+        """Check a task's pod, and end the instance once the task's container and the worker have both exited.
 
-        If only the task's container has exited, tell the sidecar so. The sidecar then sends the task's last results and
-        exits too.
+        The worker is a sidecar container in the pod. If only the task's container has exited, tell the worker so. The
+        worker then sends the task's last results and exits too.
         """
         states = _container_states(pod)
         task_exit, sidecar = states.get(TASK_CONTAINER, {}).get("terminated"), states.get(SIDECAR_CONTAINER, {})

@@ -60,8 +60,9 @@ class SidecarConfig(ApiModel):
     def for_instance(cls, assignment: Assignment, location: ClusterLocation) -> Self:
         """Return the config that the agent gives to an instance's sidecar.
 
-        It holds the description of the instance, with the user's environment variables and Helm values left out. The
-        state in that description is always STARTING, whatever the instance's real state.
+        The config holds the control plane's record of the instance, without the user's environment variables and Helm
+        values. The state in that copy is always STARTING, so the config stays the same when the instance's real state
+        changes.
         """
         chart = assignment.launch.chart and assignment.launch.chart.changed(configuration={})
         launch = assignment.launch.changed(environment={}, chart=chart)

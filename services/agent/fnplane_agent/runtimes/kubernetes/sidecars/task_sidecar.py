@@ -71,8 +71,9 @@ class ChartTaskSidecar:
 class TaskSidecar:
     """The sidecar that reports progress and uploads files, for a task that is a single pod.
 
-    The constructor takes an `asyncio.Event` named `stop`, which is set when the pod is deleted or evicted. In that case
-    the sidecar does not send the task SIGTERM, because the kubelet has already done so.
+    When a task that uploads files has to stop, the sidecar normally sends it SIGTERM. It skips that if the pod is being
+    deleted or evicted, because the kubelet has already sent SIGTERM. The caller signals this case by setting the event
+    `stop`.
     """
 
     app = Router(_PROBE_ROUTES)
@@ -102,11 +103,11 @@ class TaskSidecar:
         )
 
     async def run(self) -> None:
-        """Send the task's progress and result files to the control plane, until the task has exited and all are sent.
+        """Send the task's progress and result files to the control plane, until it has exited and all are sent.
 
-        The agent may ask for the task to stop, or the pod may be deleted or evicted. If the task is configured to
-        upload its result files, this method then ends the task and finishes the uploads. For any other task, it returns
-        at once.
+        This work is interrupted if the agent asks for the task to stop, or if the pod is deleted or evicted. If the
+        task is configured to upload its result files, this method then ends the task and finishes the uploads. For any
+        other task, an interruption makes the method return at once.
         """
         self._secrets_stale.set()
         refresh_secrets = self._secrets.keep_updated(self._config.assignment, self._secrets_stale, write_secrets)

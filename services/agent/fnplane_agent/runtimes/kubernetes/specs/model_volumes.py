@@ -27,14 +27,13 @@ SHARED_VOLUME = {"name": CACHE_MOUNT["name"], "persistentVolumeClaim": {"claimNa
 def with_models(
     spec: Manifest, launch: Launch, worker: Manifest, readers: Collection[str], options: ModelCacheOptions
 ) -> Manifest:
-    """Return the pod spec with the instance's models and resources (downloaded files) added.
+    """Return a copy of a pod spec that downloads and mounts the instance's models and other files.
 
-    The files are mounted in the containers that `readers` names. An init container is added to download them. Its spec
-    is copied from `worker`, which must be a container spec with the instance's credentials, such as the sidecar's.
+    An added init container downloads the files. It is based on the container spec `worker`, which must have the
+    instance's credentials. The files are mounted in the containers that `readers` names.
 
-    The files are normally stored in the cluster's shared model cache. A pod in another namespace cannot mount that
-    cache's PersistentVolumeClaim. For such a pod, pass `options` with the cache disabled, and the files go to a volume
-    of the pod's own.
+    The files are normally stored in the cluster's shared model cache, which only pods in the cache's namespace can
+    mount. For any other pod, pass `options` with the cache disabled. The files then go to an `emptyDir` volume.
     """
     if not launch.artifacts:
         return spec

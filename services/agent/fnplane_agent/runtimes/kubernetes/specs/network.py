@@ -73,7 +73,7 @@ def chart_policies(shared: Mapping[str, Manifest], instance_id: str, *, has_side
 
 
 def worker_policy(instance_id: str) -> Manifest:
-    """Return the policy spec that lets a chart's worker pod connect to that chart's namespace."""
+    """Return the NetworkPolicy spec that lets a chart's worker pod connect to that chart's namespace."""
     return {
         "podSelector": {"matchLabels": {CHART_LABEL: instance_id}},
         "policyTypes": ["Egress"],

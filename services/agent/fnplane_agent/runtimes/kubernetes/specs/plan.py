@@ -232,8 +232,8 @@ class InstancePlan(ABC):
 class FunctionPlan(InstancePlan):
     """The inputs for building the Kubernetes objects of a function instance.
 
-    Unlike a task, a function finishes its open calls before it stops, and its pod may be checkpointed for faster
-    starts.
+    A function differs from a task in two ways. It finishes its open calls before it stops. And a snapshot (checkpoint)
+    of its running pod may be saved, from which later pods start faster.
     """
 
     container_name = FUNCTION_CONTAINER
@@ -252,8 +252,9 @@ class FunctionPlan(InstancePlan):
     def tolerations(self) -> list[Manifest]:
         """The tolerations of a function's pods.
 
-        The list has the tolerations that all instances get, and also short ones for a node that is down. Kubernetes
-        therefore evicts the pod from such a node sooner than by default, and the instance can be replaced.
+        They are the tolerations that all instances get, plus tolerations with a short `tolerationSeconds` for a node
+        that is down. Kubernetes therefore evicts the pod from such a node sooner than by default, and the instance can
+        be replaced.
         """
         return [*super().tolerations, *lost_node_tolerations(_NODE_LOST_SECONDS)]
 
@@ -266,7 +267,10 @@ class FunctionPlan(InstancePlan):
         return super().annotations | {"nvsnap.io/checkpoint-on-warm": "true"}
 
     def lifecycle(self, worker_port: int) -> Manifest:
-        """Return the hook that delays the function's SIGTERM until its calls have finished, even in an eviction."""
+        """Return a `preStop` hook, so that Kubernetes sends the function SIGTERM only after its calls finish.
+
+        The hook also runs when the pod is evicted.
+        """
         return {"preStop": {"httpGet": {"path": "/drained", "port": worker_port}}}
 
     @property

@@ -84,8 +84,8 @@ def pod_spec(plan: InstancePlan) -> Manifest:
 def termination_fields(plan: InstancePlan) -> Manifest:
     """Return the pod spec fields that give the worker time to finish when the pod is deleted.
 
-    They set the termination grace period. For a task that uploads its result files, they also make the pod's containers
-    share one process namespace, so that the worker can stop the task.
+    They set the termination grace period. If the pod runs a task that uploads files, they also make its containers
+    share one process namespace. The worker can then stop the task's processes and finish the uploads.
     """
     shared = {"shareProcessNamespace": True} if plan.launch.uploads else {}
     return {"terminationGracePeriodSeconds": _termination_seconds(plan), **shared}
