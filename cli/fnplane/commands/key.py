@@ -23,7 +23,7 @@ _ROLES = {
 Owner = Annotated[
     str | None,
     option(
-        "The user name that the keys belong to (8 keys at most). Default: `svc@nvcf-api.local`, as in NVIDIA's CLI.",
+        "Any name to group keys under. Each holds 8 at most. Default: `svc@nvcf-api.local`, as in NVIDIA's CLI.",
         "NAME",
     ),
 ]
