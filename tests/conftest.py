@@ -19,8 +19,8 @@ gc.set_threshold(20_000)
 
 _SHARED_SERVER_NAMES = {"cassandra_server", "vault_server", "remote_backends", "cassandra", "openbao"}
 """The fixtures and parameter values through which a test uses the session's Cassandra or Vault."""
-_LONG_GROUPS = ("charts", "kubernetes", "distributed", "compose", "servers", "containers")
-"""The xdist groups that take minutes, in the order in which they start. The other groups start after them."""
+_LONG_GROUPS = ("charts", "kubernetes", "distributed", "compose", "servers", "containers", "reval")
+"""The xdist groups that take longest, in the order in which they start. The other groups start after them."""
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -72,7 +72,7 @@ def _group_of(item):
     fixtures, folder = _fixtures_of(item), item.path.parent.name
     if folder == "kubernetes" and "stack" in fixtures:
         return "charts"
-    if folder == "reval" or (folder in _LONG_GROUPS and item.path.parent.parent.name == "system"):
+    if folder in _LONG_GROUPS:
         return folder
     if item.get_closest_marker("real") and "distributed" in fixtures:
         return "distributed"
@@ -89,7 +89,7 @@ def _start_order(item, slow_groups):
     """
     group = _group_of(item)
     if group in _LONG_GROUPS:
-        return _LONG_GROUPS.index(group), False
+        return _LONG_GROUPS.index(group), not item.get_closest_marker("restarts_cassandra")
     return len(_LONG_GROUPS), group not in slow_groups
 
 

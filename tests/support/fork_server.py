@@ -26,7 +26,7 @@ from fnplane_contracts.services import CORE_SERVICES
 
 _CLONE_NEWNET = 0x40000000
 _MAX_REQUEST_BYTES = 1 << 20
-_READ_AFTER_IMPORT = ("FNPLANE_", "VAULT_", "PYTEST_", "XDG_", "PATH", "DOCKER_HOST", "KUBECONFIG", "SSL_CERT_FILE")
+_READ_AFTER_IMPORT = ("FNPLANE_", "VAULT_", "PYTEST_", "XDG_", "PATH", "DOCKER_HOST", "KUBE", "SSL_CERT_FILE")
 _PRELOADED = (
     "httpcore2",
     "uvloop",
@@ -135,6 +135,7 @@ class ForkServer:
                 stdin=theirs,
                 stdout=subprocess.DEVNULL,
                 cwd="/",
+                start_new_session=True,  # Linux shares the CPU equally among sessions.
             )
 
 
@@ -149,7 +150,7 @@ def _serve(requests):
     while True:
         request, descriptors, *_ = socket.recv_fds(requests, _MAX_REQUEST_BYTES, 4)
         if not request:
-            sys.exit()
+            os.killpg(0, signal.SIGKILL)  # The tests have ended, so end this server and any command that they left.
         if os.fork() == 0:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             if (pid := os.fork()) == 0:

@@ -63,6 +63,7 @@ def until_unready(distributed, *services):
     assert status_of(f"{distributed.url}/health") == 503
 
 
+@pytest.mark.restarts_cassandra
 def test_store_outage_fails_management_with_503_but_not_calls(distributed, plane, cassandra_server):
     function = plane.probe().deploy()
     pids = function.pids()

@@ -61,6 +61,7 @@ class KubernetesCluster(ManagedStack):
         self.directory = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="fnplane-kubernetes-")))
         self.variables = {
             "KUBECONFIG": self.directory / "config",
+            "KUBECACHEDIR": self.directory / "cache",  # The default cache is keyed by an address that clusters share.
             "PATH": f"{install_kubernetes()}:{os.environ['PATH']}",
         }
         self._configure()
@@ -75,6 +76,7 @@ class KubernetesCluster(ManagedStack):
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
+                start_new_session=True,  # Linux shares the CPU equally among sessions.
             )
         self.enter_context(process)
         with suppress(AssertionError):

@@ -33,7 +33,7 @@ TELEMETRY_PORT = 4318
 BACKEND = ("nvcfbackend", CLUSTER_NAME)
 
 # Poll slowly, because each check may run kubectl.
-until = partial(waiting.until, within=2 * waiting.DEADLINE, every=0.3)
+until = partial(waiting.until, within=2 * waiting.DEADLINE, every=0.15)
 
 
 class KubernetesRig(ManagedStack):

@@ -103,7 +103,7 @@ def _go_program(name: str, module: str, version: str) -> Path:
     """Build a Go program if it is missing, and return its path. It is static, so it also runs in an empty image."""
 
     def install(home: Path) -> None:
-        run_installer(home, "go", "install", f"{module}@v{version}", GOBIN=str(home), CGO_ENABLED="0")
+        run_installer(home, "go", "install", f"{module}@v{version}", GOBIN=str(home), CGO_ENABLED="0", GOGC="400")
 
     return install_once(f"{name}-{version}", install) / name
 

@@ -246,6 +246,7 @@ async def test_frozen_server_fails_waiting_calls_promptly_and_the_store_recovers
     await eventually(lambda: is_available(late))
 
 
+@pytest.mark.restarts_cassandra
 async def test_write_survives_a_crash_and_the_store_recovers(connect, cassandra_server):
     notes, late = connect(), connect()
     await notes.get("a", 1)  # The first use creates the table.
