@@ -229,7 +229,8 @@ def test_a_patched_policy_acts_and_each_factor_is_applied_once_a_step(plane):
 def test_many_short_calls_count_by_the_time_they_take(plane):
     steps = {"scaleUpDetails": {"factor": 2, "threshold": 40}}
     function = plane.probe().deploy(maxInstances=2, autoscalingConfiguration=steps)
-    until(lambda: ok(function.call("/work?seconds=0.2")) and desired_counts(function)[:1] == [2])
+    # The short pause between polls keeps the instance busy for most of the time.
+    until(lambda: ok(function.call("/work?seconds=0.2")) and desired_counts(function)[:1] == [2], every=0.01)
 
 
 def test_one_policy_serves_all_specifications_until_it_is_discarded(plane):
