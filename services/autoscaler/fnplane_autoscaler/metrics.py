@@ -39,7 +39,7 @@ class ScalingMetrics:
             return Counter(f"nvcf_autoscaler_{name}_total", description, labels, registry=registry)
 
         self.processed = counter("requests_processed", "Changes of an instance count that icms accepted")
-        self.rejected = counter("requests_rejected", "Changes of an instance count that icms rejected as stale")
+        self.rejected = counter("requests_rejected", "Scaling decisions rejected as based on outdated state")
         self.queries = counter("timeseries_db_requests", "Queries to the PromQL store: ok, empty or failed", "outcome")
         self._current = gauge("scaling_current_instances", "Instances that are ready")
         self._desired = gauge("scaling_desired_instances", "Instances that are wanted")

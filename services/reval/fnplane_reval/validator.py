@@ -45,7 +45,7 @@ class ChartValidator:
         self._render_slots = asyncio.Semaphore(settings.max_charts_at_once)
         self._in_flight = 0
         self._invalid_charts = Counter(
-            "nvcf_reval_invalid_chart", "Charts found invalid, by operation", ["method"], registry=metrics
+            "nvcf_reval_invalid_chart", "Charts found invalid, by validate or render", ["method"], registry=metrics
         )
 
     async def validate(self, request: ChartValidationRequest) -> ChartValidationResponse:
