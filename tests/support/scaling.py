@@ -2,7 +2,8 @@
 
 import re
 
-from tests.support.waiting import DEADLINE
+from tests.support.plane import ok
+from tests.support.waiting import DEADLINE, until
 
 
 def scaling_events(function):
@@ -38,3 +39,9 @@ def release_calls(function, calls, gate="go", limit=1):
     function.touch(gate)
     assert [call.result().status_code for call in calls] == [200] * len(calls)
     assert max(entry["at_once"] for entry in function.journal("began")) <= limit
+
+
+def call_until_scaled_to(function, count):
+    """Keep one instance busy with short calls until the autoscaler's first decision is `count` instances."""
+    # The pause between polls is short, as it would otherwise leave the instance idle for most of the time.
+    until(lambda: ok(function.call("/work?seconds=0.2")) and desired_counts(function)[:1] == [count], every=0.01)

@@ -80,7 +80,9 @@ class AgentStatus:
                 for instance_type in gpu.instance_types:
                     family.add_metric([instance_type.name], usage[gpu.name][measure] // instance_type.gpu_count)
             yield family
-        mode = GaugeMetricFamily("nvca_maintenance_mode_state", "1 for the cluster's mode: ready, cordoned or draining", labels=["mode"])
+        mode = GaugeMetricFamily(
+            "nvca_maintenance_mode_state", "1 for the cluster's mode: ready, cordoned or draining", labels=["mode"]
+        )
         for maintenance in Maintenance:
             mode.add_metric([maintenance], maintenance is self.settings.maintenance)
         results = CounterMetricFamily(

@@ -16,7 +16,7 @@ from fnplane_autoscaler.timeseries import TimeseriesClient
 from fnplane_contracts.errors import Misconfigured, Unavailable
 from tests.support.commands import Up
 from tests.support.plane import ok
-from tests.support.scaling import desired_counts, hold_calls, holding_pids, release_calls
+from tests.support.scaling import call_until_scaled_to, desired_counts, hold_calls, holding_pids, release_calls
 from tests.support.servers import PrometheusServer, free_port, make_certificates
 from tests.support.waiting import DEADLINE, throughout, until
 
@@ -50,7 +50,7 @@ def test_scraped_load_scales_a_function_and_without_scrapes_its_count_holds(tmp_
             steps = {"scaleUpDetails": {"factor": 2, "threshold": 40}}
             fast_scaling = up.plane.probe().deploy(maxInstances=2, autoscalingConfiguration=steps)
             calls = hold_calls(function, 3)
-            until(lambda: ok(fast_scaling.call("/work?seconds=0.2")) and desired_counts(fast_scaling)[:1] == [2])
+            call_until_scaled_to(fast_scaling, 2)
             until(lambda: len(holding_pids(function)) == 3)
             assert queries("ok")
 

@@ -15,7 +15,14 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from fnplane_core.cache import TRUST_FOR
 from tests.support.plane import CONTAINER, CPU, PROBE, bearer, ok, refused
-from tests.support.scaling import desired_counts, hold_calls, holding_pids, release_calls, scaling_events
+from tests.support.scaling import (
+    call_until_scaled_to,
+    desired_counts,
+    hold_calls,
+    holding_pids,
+    release_calls,
+    scaling_events,
+)
 from tests.support.waiting import throughout, until
 
 UP, DOWN = {"factor": 2, "threshold": 70}, {"factor": 0.5, "threshold": 30}
@@ -229,8 +236,7 @@ def test_a_patched_policy_acts_and_each_factor_is_applied_once_a_step(plane):
 def test_many_short_calls_count_by_the_time_they_take(plane):
     steps = {"scaleUpDetails": {"factor": 2, "threshold": 40}}
     function = plane.probe().deploy(maxInstances=2, autoscalingConfiguration=steps)
-    # The short pause between polls keeps the instance busy for most of the time.
-    until(lambda: ok(function.call("/work?seconds=0.2")) and desired_counts(function)[:1] == [2], every=0.01)
+    call_until_scaled_to(function, 2)
 
 
 def test_one_policy_serves_all_specifications_until_it_is_discarded(plane):
