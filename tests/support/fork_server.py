@@ -135,7 +135,6 @@ class ForkServer:
                 stdin=theirs,
                 stdout=subprocess.DEVNULL,
                 cwd="/",
-                start_new_session=True,  # Linux shares the CPU equally among sessions.
             )
 
 
@@ -150,7 +149,7 @@ def _serve(requests):
     while True:
         request, descriptors, *_ = socket.recv_fds(requests, _MAX_REQUEST_BYTES, 4)
         if not request:
-            os.killpg(0, signal.SIGKILL)  # The tests have ended, so end this server and any command that they left.
+            sys.exit()
         if os.fork() == 0:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             if (pid := os.fork()) == 0:

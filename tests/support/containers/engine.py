@@ -60,15 +60,7 @@ class DockerEngine(ManagedStack):
         with (self.directory / "log").open("wb") as log, self.host.entered():
             # The script's standard input closes however this process ends, and that ends everything in the namespaces.
             self._process = self.enter_context(
-                subprocess.Popen(
-                    command,
-                    cwd=self.directory,
-                    stdin=subprocess.PIPE,
-                    stdout=log,
-                    stderr=log,
-                    bufsize=0,
-                    start_new_session=True,
-                )
+                subprocess.Popen(command, cwd=self.directory, stdin=subprocess.PIPE, stdout=log, stderr=log, bufsize=0)
             )
         inherited = {name: it for name, it in environment().items() if not name.startswith(("DOCKER_", "COMPOSE_"))}
         engine_variables = {

@@ -76,7 +76,6 @@ class KubernetesCluster(ManagedStack):
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
-                start_new_session=True,  # Linux shares the CPU equally among sessions.
             )
         self.enter_context(process)
         with suppress(AssertionError):
