@@ -139,11 +139,13 @@ def _deployed_function_records(
 ) -> tuple[FunctionVersion, FunctionOwner, DeploymentIndex, Workload]:
     """Return the records of one new deployed function that wants `count` instances."""
     function_id, version_id, deployment_id, workload_id = (uuid4() for _ in range(4))
-    ids, bounds = {"function_id": function_id, "id": version_id}, {"min_instances": count, "max_instances": 100}
+    ids, bounds = {"function_id": function_id, "version_id": version_id}, {"min_instances": count, "max_instances": 100}
     deployment, spec = samples[FunctionVersion].deployment, samples[Workload].spec
     specs = [deployment.specs[0].changed(gpu_specification_id=workload_id, **bounds)]
     deployment = deployment.changed(id=deployment_id, specs=specs)
-    spec = spec.changed(deployment_id=deployment_id, launch=spec.launch.changed(**ids), **bounds)
+    spec = spec.changed(
+        deployment_id=deployment_id, launch=spec.launch.changed(function_id=function_id, id=version_id), **bounds
+    )
     return (
         samples[FunctionVersion].changed(function_id=function_id, id=version_id, deployment=deployment),
         samples[FunctionOwner].changed(function_id=function_id),
