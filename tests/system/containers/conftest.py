@@ -24,7 +24,7 @@ from tests.support.containers.rig import (
 from tests.support.containers.stand_in import stand_in_image
 from tests.support.network import NamespaceHost, ip
 from tests.support.plane import ok
-from tests.support.waiting import until
+from tests.support.waiting import DEADLINE, until
 
 
 def _register_shared_cluster(plane, name):
@@ -88,6 +88,7 @@ def rig(shared_rig):
     """
     yield shared_rig
     shared_rig.plane.clear()
-    until(lambda: not shared_rig.leftovers())
+    # The engine may finish creating a container after its instance was stopped. The agent sweeps those once a minute.
+    until(lambda: not shared_rig.leftovers(), within=2 * DEADLINE)
     assert "Traceback" not in shared_rig.agent_host.agent.output, shared_rig.agent_host.agent.output
     assert "s3cret-pull" not in shared_rig.agent_host.agent.output
