@@ -10,7 +10,7 @@ from tests.support.plane import ok, refused
 from tests.support.tasks import CHECKPOINTS, SAVES_ON_SIGTERM, TASKS, Task
 from tests.support.waiting import until
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.slow
 
 DAY = 24 * 3600
 
