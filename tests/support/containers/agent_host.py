@@ -2,16 +2,16 @@
 
 import base64
 import shlex
-from contextlib import ExitStack
 
 from tests.support.commands import Daemon, fnplane
 from tests.support.containers.engine import DockerEngine
+from tests.support.managed import ManagedStack
 from tests.support.network import ip
 from tests.support.plane import ok
 from tests.support.waiting import until
 
 
-class AgentHost(ExitStack):
+class AgentHost(ManagedStack):
     """A simulated machine: a network namespace that runs a container engine and, after `join`, an agent.
 
     The constructor only installs the engine's packages. A `with` block creates the machine and starts the engine.
@@ -30,13 +30,12 @@ class AgentHost(ExitStack):
         self.engine = engine(registries)
         self._plane_host, self._gateway = plane_host, f"{subnet}.1"
 
-    def __enter__(self):
+    def _start(self):
         self.directory.mkdir()
         self.enter_context(self.engine)
         self._plane_host.wire(self._gateway, self.engine.host, self.address, link=self.name)
         self.callback(self._link, "delete", self.name)
         self.reconnect()
-        return self
 
     def join(self, up, *options, **settings):
         """Register this host as a cluster, start its agent, and wait until the cluster is ready.

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.cgroups import remove_cgroup
 from tests.support.commands import environment
 from tests.support.managed import ManagedStack
 from tests.support.network import NamespaceHost
@@ -54,7 +55,7 @@ class DockerEngine(ManagedStack):
         self.host = self.enter_context(closing(NamespaceHost()))
         self.directory = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="fnplane-engine-")))
         self.url = f"unix://{self.directory}/engine.sock"
-        self.callback(_remove_cgroups, self.directory.name)
+        self.callback(remove_cgroup, self.directory.name)
         self._daemon = self._command()
         command = [*_UNSHARE, "sh", Path(__file__).with_name("engine.sh"), *self._daemon]
         with (self.directory / "log").open("wb") as log, self.host.entered():
@@ -185,7 +186,7 @@ class PodmanEngine(DockerEngine):
             path.unlink()
 
     def _start(self):
-        self.callback(_remove_cgroups, "libpod_parent")
+        self.callback(remove_cgroup, "libpod_parent")
         super()._start()
 
 
@@ -193,11 +194,3 @@ def checked_output(result):
     """Assert that a finished command succeeded, and return its standard output."""
     assert result.returncode == 0, f"{result.args} failed:\n{result.stdout[-4000:]}{result.stderr[-4000:]}"
     return result.stdout.strip()
-
-
-def _remove_cgroups(name):
-    """Remove the cgroups called `name` and their direct children. A cgroup that is still in use is left alone."""
-    for pattern in (f"{name}/*/", f"{name}/", f"*/{name}/*/", f"*/{name}/"):
-        for cgroup in Path("/sys/fs/cgroup").glob(pattern):
-            with suppress(OSError):
-                cgroup.rmdir()

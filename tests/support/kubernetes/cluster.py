@@ -7,11 +7,12 @@ import json
 import os
 import subprocess
 import tempfile
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from tests.support.cgroups import create_cgroup, remove_cgroup
 from tests.support.commands import environment
 from tests.support.managed import ManagedStack
 from tests.support.servers.programs import conda_environment, install_debian_packages
@@ -65,7 +66,8 @@ class KubernetesCluster(ManagedStack):
             "PATH": f"{install_kubernetes()}:{os.environ['PATH']}",
         }
         self._configure()
-        self.enter_context(_cgroup(self.directory.name))
+        create_cgroup(self.directory.name)
+        self.callback(remove_cgroup, self.directory.name)
         log = self.directory / "log"
         with log.open("wb") as output, self.host.entered():
             # The script's standard input closes however this process ends, and that ends everything in the namespaces.
@@ -140,22 +142,3 @@ class KubernetesCluster(ManagedStack):
 
     def patch(self, *resource, changes, namespace="nvcf-backend"):
         self.kubectl("patch", *resource, "--namespace", namespace, "--type", "merge", "--patch", json.dumps(changes))
-
-
-@contextmanager
-def _cgroup(name):
-    """Create a cgroup called `name`, and remove it when the `with` block ends.
-
-    Cgroups v1 has several hierarchies, so there the cgroup is created in each of them.
-    """
-    mount = Path("/sys/fs/cgroup")
-    hierarchies = [mount] if (mount / "cgroup.procs").exists() else [it.parent for it in mount.glob("*/cgroup.procs")]
-    for hierarchy in hierarchies:
-        (hierarchy / name).mkdir(exist_ok=True)
-    try:
-        yield
-    finally:
-        for hierarchy in hierarchies:
-            for directory, _, _ in os.walk(hierarchy / name, topdown=False):
-                with suppress(OSError):
-                    Path(directory).rmdir()

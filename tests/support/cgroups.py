@@ -1,0 +1,26 @@
+"""Creates and removes the cgroups under which a test's container engine or Kubernetes cluster runs containers."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+_MOUNT = Path("/sys/fs/cgroup")
+
+
+def create_cgroup(name):
+    """Create a top-level cgroup in each of the machine's cgroup hierarchies."""
+    for hierarchy in _hierarchies():
+        (hierarchy / name).mkdir(exist_ok=True)
+
+
+def remove_cgroup(name):
+    """Remove a top-level cgroup, and all cgroups under it, from each hierarchy. One that is still in use stays."""
+    for hierarchy in _hierarchies():
+        for directory, _, _ in os.walk(hierarchy / name, topdown=False):
+            with suppress(OSError):
+                Path(directory).rmdir()
+
+
+def _hierarchies():
+    """Return the root directory of each cgroup hierarchy. Cgroups v2 has one hierarchy, and v1 has several."""
+    return [_MOUNT] if (_MOUNT / "cgroup.procs").exists() else [it.parent for it in _MOUNT.glob("*/cgroup.procs")]
