@@ -9,6 +9,9 @@ import signal
 
 import pytest
 
+# Make a failed assertion in a shared check or harness show its values, as one in a test does.
+pytest.register_assert_rewrite("tests.support")
+
 # A shell starts background jobs with SIGINT ignored. Restore the handler, or the commands that tests interrupt would
 # ignore it too.
 signal.signal(signal.SIGINT, signal.default_int_handler)
