@@ -3,6 +3,8 @@
 from contextlib import aclosing
 from functools import partial
 
+import pytest
+
 from fnplane_agent.logs.lines import assemble_lines
 from fnplane_agent.logs.masking import SecretMasker
 from fnplane_agent.logs.reading import follow_timestamped
@@ -32,6 +34,21 @@ async def test_partial_records_are_joined_from_any_position_and_in_any_tail(tmp_
         assert [it.text async for it in follow(path, line.cursor)] == texts[index + 1 :]
     for last, kept in [(1, 1), (2, 1), (3, 2), (4, 3), (7, 5), (100, 5)]:
         assert [line.text async for line in follow(path, last=last)] == texts[-kept:]
+
+
+@pytest.mark.parametrize("already_read", range(9))
+async def test_a_tail_that_starts_among_records_with_one_timestamp_repeats_and_loses_nothing(tmp_path, already_read):
+    path, texts = tmp_path / "log", list("012345678")
+    path.write_text("".join(records(f"stdout F {text}", first_second=int(text) // 4) for text in texts))
+    cursor = ["", *[line.cursor async for line in follow(path)]][already_read]
+    for last in range(1, 9):
+        first = max(already_read, len(texts) - last)
+        lines = [line async for line in follow(path, cursor, last)]
+        assert [line.text for line in lines] == texts[first:]
+        if len(texts) - last != already_read:  # A tail that starts right at the cursor may look like a gap.
+            assert lines[0].is_after_gap == (first > already_read)
+        for index, line in enumerate(lines, first):
+            assert [it.text async for it in follow(path, line.cursor)] == texts[index + 1 :]
 
 
 async def test_streams_stay_apart_and_a_damaged_record_is_left_out(tmp_path):

@@ -57,6 +57,11 @@ class TimestampedRecord(NamedTuple):
     data: bytes
     stream: int = 0
     is_preview: bool = False
+    skipped: int | None = None
+    """On the first record of a log's tail, how many records with the same timestamp precede it, if that is known.
+
+    A cursor counts the records that share a timestamp, so it must count those that the tail left out too.
+    """
 
 
 class FollowLog(Protocol):
@@ -137,6 +142,11 @@ async def follow_timestamped(
                         # The tail reaches back past the cursor, so nothing was skipped.
                         last, repeats = (None, count) if last and time > 0 else (last, repeats)
                         continue
+                    if last and record.skipped is not None:
+                        if time == start and record.skipped <= count:  # The tail reaches back to the cursor.
+                            last, repeats = None, count - record.skipped
+                        else:
+                            latest, count = time, record.skipped
                     if time == start and repeats:
                         repeats -= 1
                         continue

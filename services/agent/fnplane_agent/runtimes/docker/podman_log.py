@@ -40,9 +40,11 @@ async def read_log(
                 # Check both before reading, so that the read includes everything that was written until then.
                 is_final, is_replaced = has_ended(), _is_replaced(file)
                 *records, rest = (rest + file.read()).split(b"\n")
-                for index, record in enumerate(records if iteration else _skip_old_records(records, since, last), 1):
-                    if stamped := _parse_record(record):
+                first, skipped = (0, None) if iteration else _find_start(records, since, last)
+                for index, record in enumerate(records[first:], 1):
+                    if stamped := _parse_record(record, skipped):
                         yield stamped
+                        skipped = None
                     if index % _RECORDS_PER_YIELD == 0:
                         await asyncio.sleep(0)
                 if is_replaced:
@@ -60,22 +62,29 @@ def _is_replaced(file: BinaryIO) -> bool:
     return os.fstat(file.fileno()).st_nlink == 0
 
 
-def _skip_old_records(records: list[bytes], since: int, last: int | None) -> list[bytes]:
-    """Return the log records from the Unix time `since` onwards.
+def _find_start(records: list[bytes], since: int, last: int | None) -> tuple[int, int]:
+    """Return the index of the first log record to read, and how many earlier records have the same timestamp.
 
-    If `last` is given, return only roughly that many of them, counted from the end.
+    Reading starts at the Unix time `since`. If `last` is given, it starts no more than roughly that many records before
+    the end. That can be among records with one timestamp, as Podman stamps all the output that it reads at once alike.
     """
-    first = bisect_left(records, since * 10**9, key=lambda record: parse_timestamp_ns(record.partition(b" ")[0]))
+    first = bisect_left(records, since * 10**9, key=_time_of)
     if last and len(records) - last > first:
         # Start the tail at the beginning of a line, but go back no more than `last` further records to find one.
         starts = range(len(records) - last, max(first, len(records) - 2 * last), -1)
         first = next((index for index in starts if records[index - 1].split(b" ", 3)[2:3] == [b"F"]), starts.stop)
-    return records[first:]
+        return first, first - bisect_left(records, _time_of(records[first]), hi=first, key=_time_of)
+    return first, 0
 
 
-def _parse_record(record: bytes) -> TimestampedRecord | None:
+def _time_of(record: bytes) -> int:
+    return parse_timestamp_ns(record.partition(b" ")[0])
+
+
+def _parse_record(record: bytes, skipped: int | None) -> TimestampedRecord | None:
     """Parse one record of the CRI format. Return None for a record that a full disk has truncated."""
     match record.split(b" ", 3):
         case [stamp, stream, flag, data] if stream in _STREAMS:
-            return TimestampedRecord(b"%s %s%s" % (stamp, data, b"\n" if flag == b"F" else b""), _STREAMS[stream])
+            newline = b"\n" if flag == b"F" else b""
+            return TimestampedRecord(b"%s %s%s" % (stamp, data, newline), _STREAMS[stream], skipped=skipped)
     return None
