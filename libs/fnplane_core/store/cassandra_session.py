@@ -22,7 +22,7 @@ from cassandra.cluster import EXEC_PROFILE_DEFAULT, Cluster, ExecutionProfile, N
 from cassandra.connection import ConnectionBusy, ConnectionException
 from cassandra.io.libevreactor import LibevConnection
 from cassandra.policies import ConstantReconnectionPolicy, ConstantSpeculativeExecutionPolicy, FallthroughRetryPolicy
-from cassandra.protocol import ErrorMessage
+from cassandra.protocol import ErrorMessage, ServerError
 from cassandra.query import PreparedStatement, SimpleStatement, dict_factory
 
 from fnplane_contracts.errors import Misconfigured, Unavailable
@@ -190,12 +190,12 @@ class CassandraSession:
             try:
                 yield connection
             except _DRIVER_ERRORS as error:
+                if _is_rejection(error):
+                    raise StatementRejected(_describe_error(error)) from error
                 if isinstance(error, _NO_RESPONSE_ERRORS):
                     self._mark_unresponsive(error)
                     if connection is self._connection and not connection.session.get_pool_state():
                         self._disconnect()
-                if isinstance(error, cassandra.InvalidRequest | cassandra.ReadFailure):
-                    raise StatementRejected(_describe_error(error)) from error
                 raise (Unavailable if isinstance(error, _NOT_RUN_ERRORS) else UnknownOutcome)(
                     _describe_error(error)
                 ) from error
@@ -318,6 +318,17 @@ def _certificate_name(address: CassandraAddress) -> dict[str, str] | None:
         ipaddress.ip_address(name)
         return None
     return {"server_hostname": name} if len(address.hosts) == 1 else None
+
+
+def _is_rejection(error: BaseException) -> bool:
+    """Return whether a Cassandra node responded to a statement, but could not run it.
+
+    A node that is still creating a table fails a query of it with an internal error. The driver then tries the other
+    nodes, and reports that no host is available.
+    """
+    if isinstance(error, NoHostAvailable) and isinstance(error.errors, dict):
+        return any(isinstance(cause, ServerError) for cause in error.errors.values())
+    return isinstance(error, cassandra.InvalidRequest | cassandra.ReadFailure)
 
 
 def _describe_error(error: BaseException) -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -11,6 +11,7 @@ from fnplane_contracts.errors import Invalid, Misconfigured, Unavailable
 from fnplane_core.clock import utc_now
 from fnplane_core.store import Keyspace, Migration, Record, Schema
 from fnplane_core.store.cassandra import CassandraStore
+from fnplane_core.store.cassandra_session import CassandraAddress, CassandraSession, StatementRejected
 from tests.support.servers import free_port, make_certificates
 from tests.support.servers.cassandra_proxy import CassandraProxy
 from tests.support.waiting import eventually
@@ -129,6 +130,25 @@ async def test_processes_migrate_and_write_at_the_same_time(connect):
     replicas = [connect(schema=NEW) for _ in range(4)]
     await asyncio.gather(*(notes.update(("a", 1), append) for notes in replicas for _ in range(3)))
     assert (await replicas[0].get("a", 1)).text == "x" * 12
+
+
+async def test_a_query_of_a_table_that_is_being_created_is_rejected_and_not_an_outage(cassandra_server, prefix):
+    session = CassandraSession(CassandraAddress.parse(cassandra_server.url), None, None)
+
+    async def query_until_it_works(table):
+        while True:
+            with suppress(StatementRejected):
+                return await session.run(f"SELECT id FROM {table} WHERE token(id) = 0")
+
+    try:
+        replication = "{'class': 'SimpleStrategy', 'replication_factor': 1}"
+        await session.run(f"CREATE KEYSPACE {prefix}race WITH replication = {replication}", changes_schema=True)
+        for table in (f"{prefix}race.t{number}" for number in range(20)):
+            creation = session.run(f"CREATE TABLE {table} (id int PRIMARY KEY)", changes_schema=True)
+            await asyncio.gather(creation, *(query_until_it_works(table) for _ in range(4)))
+        assert len((await session.read(f"DESCRIBE KEYSPACE {prefix}race", ())).rows) == 21
+    finally:
+        await session.close()
 
 
 async def test_the_keyspace_gets_the_replication_setting(connect, cassandra_server, prefix):
