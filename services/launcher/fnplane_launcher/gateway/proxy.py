@@ -103,7 +103,9 @@ class ServiceProxy:
     async def _connect(self) -> tuple[ConnectionPool, HttpConnection]:
         """Return a connection to the next replica in round-robin order, trying ready replicas first."""
         self._replicas.rotate()
-        for replica in sorted(self._replicas, key=lambda replica: not replica.ready):
+        replicas = sorted(self._replicas, key=lambda replica: not replica.ready)
+        # Retry the first URL at the end. It may stand for several replicas, as a Kubernetes Service's does.
+        for replica in (*replicas, replicas[0]):
             if connection := replica.pool.take_idle():
                 return replica.pool, connection
             try:
