@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from ipaddress import ip_address
 
 from fnplane_contracts.errors import Misconfigured
+from fnplane_core.server.listeners import bind
 
 Address = tuple[str, int]
 
@@ -44,12 +45,32 @@ def peer_uid(client: Address, server: Address) -> int | None:
 
 
 @contextmanager
-def reserving_ipv6_port(listener: socket.socket) -> Iterator[None]:
-    """Bind an IPv4 listener's port on `::1` too, without accepting connections there.
+def listening_as_localhost(host: str, port: int, option: str) -> Iterator[socket.socket]:
+    """Open a listening socket as `bind` does, and also hold its port on `::1`, without accepting connections there.
 
     This keeps other users of the machine from listening on that port. A client that connects to `localhost` tries `::1`
-    first, so it would send its credentials to whoever listened there.
+    first, so it would send its credentials to whoever listened there. Port 0 selects a port that is free on both
+    addresses.
     """
+    with ExitStack() as stack:
+        with ExitStack() as rejected:  # Keep the rejected ports open for now, so that none is selected again.
+            while True:
+                listener = bind(host, port, option)
+                try:
+                    stack.enter_context(_reserving_ipv6_port(listener))
+                    break
+                except OSError as error:
+                    rejected.enter_context(listener)
+                    if port or error.errno != errno.EADDRINUSE:
+                        raise Misconfigured(
+                            f"Cannot reserve port {port} on ::1, where clients of localhost look first: "
+                            f"{error.strerror}. Choose another {option}."
+                        ) from None
+        yield stack.enter_context(listener)
+
+
+@contextmanager
+def _reserving_ipv6_port(listener: socket.socket) -> Iterator[None]:
     host, port = listener.getsockname()[:2]
     with ExitStack() as stack:
         try:
@@ -60,8 +81,5 @@ def reserving_ipv6_port(listener: socket.socket) -> Iterator[None]:
                 reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # Keep others from sharing the port.
         except OSError as error:
             if error.errno not in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL):  # Without IPv6, nothing is needed.
-                raise Misconfigured(
-                    f"Cannot reserve port {port} on ::1, where clients of localhost look first: {error.strerror}. "
-                    "Choose another port."
-                ) from None
+                raise
         yield

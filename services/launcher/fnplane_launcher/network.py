@@ -2,8 +2,8 @@
 
 import logging
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -21,6 +21,9 @@ from fnplane_core.server.tls import ReloadingCertificate
 from fnplane_core.service.metrics_routes import only_metrics
 
 log = logging.getLogger(__name__)
+
+Listen = Callable[[str, int, str], AbstractContextManager[socket.socket]]
+"""A function that opens a listening socket, given a host, a port and the option that sets the port."""
 
 _DEFAULT_GRPC_PORT = 10081
 
@@ -85,20 +88,24 @@ class ListenSettings(ClientSettings):
         secure = self.tls_cert if grpc else self._main_port_uses_tls
         return f"{'https' if secure else 'http'}://{self.public_host}:{listener.getsockname()[1]}"
 
-    def bind_grpc(self) -> socket.socket:
-        """Bind the gRPC port, and return the socket.
+    @contextmanager
+    def listening_for_grpc(self, listen: Listen = bind) -> Iterator[socket.socket]:
+        """Open the gRPC port with `listen`, and yield the socket.
 
         If the user chose the port, it is an error for that port to be taken. If the default port is taken, or the main
         port is 0, any free port is used instead, so that a second control plane or replica can start on the same
         machine.
         """
-        if self.grpc_port is not None or self.port == 0:
-            return bind(self.host, self.grpc_port or 0, "--grpc-port")
-        try:
-            return bind(self.host, _DEFAULT_GRPC_PORT)
-        except Misconfigured:
-            log.warning("Port %d is taken, so gRPC gets a free one. --grpc-port chooses it.", _DEFAULT_GRPC_PORT)
-            return bind(self.host, 0, "--grpc-port")
+        with ExitStack() as stack:
+            listener = None
+            if self.grpc_port is None and self.port != 0:
+                try:
+                    listener = stack.enter_context(listen(self.host, _DEFAULT_GRPC_PORT, "--grpc-port"))
+                except Misconfigured:
+                    log.warning(
+                        "Port %d is taken, so gRPC gets a free one. --grpc-port chooses it.", _DEFAULT_GRPC_PORT
+                    )
+            yield listener or stack.enter_context(listen(self.host, self.grpc_port or 0, "--grpc-port"))
 
     @asynccontextmanager
     async def serving(

@@ -393,14 +393,15 @@ def test_tls_port_negotiates_the_protocol_after_a_certificate_reload(tmp_path):
 
 
 @pytest.mark.slow
-def test_grpc_port_in_use_stops_start_up_only_if_it_was_set_explicitly(tmp_path):
+@pytest.mark.parametrize(("host", "family"), [("127.0.0.1", socket.AF_INET), ("::1", socket.AF_INET6)], ids=["4", "6"])
+def test_grpc_port_in_use_stops_start_up_only_if_it_was_set_explicitly(tmp_path, host, family):
     with ExitStack() as stack:
-        taken = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+        taken = stack.enter_context(socket.create_server((host, 0), family=family)).getsockname()[1]
         assert "--grpc-port" in error_line(fnplane("up", "--data-dir", tmp_path / "data", port=0, grpc_port=taken))
 
         def take_the_default():
             with suppress(OSError):
-                return stack.enter_context(socket.create_server(("127.0.0.1", 10081)))
+                return stack.enter_context(socket.create_server((host, 10081), family=family))
 
         # Another test's control plane may hold the default port now, and release it while this one starts.
         default_port_socket, up = take_the_default(), Up(tmp_path, port=free_port()).launch()

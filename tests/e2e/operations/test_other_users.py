@@ -4,13 +4,17 @@ import json
 import os
 import socket
 import subprocess
+from contextlib import ExitStack, closing
 from functools import partial
+from pathlib import Path
 
 import pytest
 
+from fnplane_contracts.errors import Misconfigured
 from fnplane_core.identity.keys import FUNCTIONS_SERVICE
-from fnplane_core.server.loopback import peer_uid
+from fnplane_core.server.loopback import listening_as_localhost, peer_uid
 from tests.support.commands import FNPLANE, Up, error_line, fnplane
+from tests.support.network import NamespaceHost
 from tests.support.plane import ok
 from tests.support.servers.programs import install_debian_packages
 
@@ -104,3 +108,22 @@ def test_no_other_process_can_impersonate_up_on_localhost(tmp_path):
         squatter.setblocking(False)
         with pytest.raises(BlockingIOError):
             squatter.accept()
+
+
+@pytest.mark.real
+def test_port_0_selects_a_port_that_is_free_on_both_loopback_addresses():
+    with closing(NamespaceHost()) as host, host.entered(), ExitStack() as sockets:
+        Path("/proc/sys/net/ipv4/ip_local_port_range").write_text("40000 40015")
+
+        def take_on_ipv6(port):
+            sockets.enter_context(socket.create_server(("::1", port), family=socket.AF_INET6))
+
+        for port in range(40_000, 40_008):
+            take_on_ipv6(port)
+        for _ in range(20):
+            with listening_as_localhost("127.0.0.1", 0, "--port") as listener:
+                assert listener.getsockname()[1] >= 40_008
+        for port in range(40_008, 40_016):
+            take_on_ipv6(port)
+        with pytest.raises(Misconfigured, match="in use"), listening_as_localhost("127.0.0.1", 0, "--port"):
+            pass

@@ -81,7 +81,7 @@ async def serve(service: str, options: Mapping[str, Any]) -> None:
         for name, urls in peers.items():
             settings.require_tls(f"FNPLANE_{name.upper()}_URL", urls)
         listener = stack.enter_context(closing(bind(settings.host, settings.port)))
-        grpc_listener = stack.enter_context(closing(settings.bind_grpc())) if service == "invocation" else None
+        grpc_listener = stack.enter_context(settings.listening_for_grpc()) if service == "invocation" else None
         http = await stack.enter_async_context(settings.http_client({**peers, **_optional_peers(service, settings)}))
         if service == "gateway":
             app = await stack.enter_async_context(_run_gateway(settings, peers, http, drain))

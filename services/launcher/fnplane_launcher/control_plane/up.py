@@ -5,7 +5,7 @@ import os
 import secrets
 import shlex
 from collections.abc import Mapping
-from contextlib import AsyncExitStack, closing, nullcontext
+from contextlib import AsyncExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -34,8 +34,8 @@ from fnplane_core.clients.transports import InProcessTransport
 from fnplane_core.clock import utc_now
 from fnplane_core.loops import background, retry_while_unavailable
 from fnplane_core.server.draining import DrainState
-from fnplane_core.server.listeners import bind, stop_requested
-from fnplane_core.server.loopback import reserving_ipv6_port
+from fnplane_core.server.listeners import stop_requested
+from fnplane_core.server.loopback import listening_as_localhost
 from fnplane_core.service import Wiring
 from fnplane_core.service.problems import as_problem
 from fnplane_core.settings import load
@@ -111,10 +111,8 @@ async def run(options: Mapping[str, Any]) -> None:
     async with AsyncExitStack() as stack:
         stack.enter_context(telemetry("fnplane", settings))
         stack.enter_context(datadir.lock_data_dir(settings.data_dir))
-        listener = stack.enter_context(closing(bind(settings.host, settings.port)))
-        grpc_listener = stack.enter_context(closing(settings.bind_grpc()))
-        for bound in (listener, grpc_listener):
-            stack.enter_context(reserving_ipv6_port(bound))
+        listener = stack.enter_context(listening_as_localhost(settings.host, settings.port, "--port"))
+        grpc_listener = stack.enter_context(settings.listening_for_grpc(listening_as_localhost))
         backends = await stack.enter_async_context(Backends(settings, "up", settings.data_dir))
         await require_intact(settings.data_dir, backends.store, backends.vault)
         bootstrap_secret = _bootstrap_secret(settings)
