@@ -1,4 +1,4 @@
-"""Creates and removes the cgroups under which a test's container engine or Kubernetes cluster runs containers."""
+"""Manages the cgroups under which a test's container engine or Kubernetes cluster runs containers."""
 
 import os
 from contextlib import suppress
@@ -11,6 +11,14 @@ def create_cgroup(name):
     """Create a top-level cgroup in each of the machine's cgroup hierarchies."""
     for hierarchy in _hierarchies():
         (hierarchy / name).mkdir(exist_ok=True)
+
+
+def raise_cpu_weight(name, factor):
+    """Give a top-level cgroup `factor` times the default share of a busy machine's CPU."""
+    for hierarchy in _hierarchies():
+        for file, default in [("cpu.weight", 100), ("cpu.shares", 1024)]:  # The names in cgroups v2 and v1.
+            if (path := hierarchy / name / file).exists():
+                path.write_text(str(default * factor))
 
 
 def remove_cgroup(name):

@@ -15,6 +15,7 @@ import tempfile
 from contextlib import closing, suppress
 from pathlib import Path
 
+from tests.support.cgroups import raise_cpu_weight
 from tests.support.commands import environment
 from tests.support.helm.cli import HELM_VERSIONS, install_helm
 from tests.support.kubernetes import dns, images
@@ -74,6 +75,9 @@ class HelmStack(ManagedStack):
         host = self.enter_context(closing(NamespaceHost()))
         kubelet = dns.KUBELET | {"syncFrequency": "10s"}  # Sync often, so that a changed Secret soon reaches its pods.
         self.cluster = self.enter_context(KubernetesCluster(host, preloaded, pod_memory=12 * 2**30, kubelet=kubelet))
+        # A whole control plane shares this cgroup. With the default weight, other tests starve it until requests
+        # between its services time out.
+        raise_cpu_weight(self.cluster.directory.name, 4)
         self.enter_context(dns.cluster_dns(self.cluster))
         self.enter_context(host.entered())
         self.add_volumes(3)
