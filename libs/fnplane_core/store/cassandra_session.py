@@ -21,7 +21,12 @@ from cassandra.auth import PlainTextAuthProvider
 from cassandra.cluster import EXEC_PROFILE_DEFAULT, Cluster, ExecutionProfile, NoHostAvailable, Session
 from cassandra.connection import ConnectionBusy, ConnectionException
 from cassandra.io.libevreactor import LibevConnection
-from cassandra.policies import ConstantReconnectionPolicy, ConstantSpeculativeExecutionPolicy, FallthroughRetryPolicy
+from cassandra.policies import (
+    ConstantReconnectionPolicy,
+    ConstantSpeculativeExecutionPolicy,
+    FallthroughRetryPolicy,
+    RetryPolicy,
+)
 from cassandra.protocol import ErrorMessage, ServerError
 from cassandra.query import PreparedStatement, SimpleStatement, dict_factory
 
@@ -86,6 +91,16 @@ class _Connection:
     prepared: dict[str, PreparedStatement] = field(default_factory=dict)
 
 
+class _RaiseServerErrors(RetryPolicy):  # type: ignore[misc]  # The driver has no types.
+    """A retry policy that raises a node's internal error.
+
+    The default policy would try the other nodes, and then report that none is available, which looks like an outage.
+    """
+
+    def on_request_error(self, query: object, consistency: int, error: Exception, retry_num: int) -> tuple[int, None]:
+        return self.RETHROW if isinstance(error, ServerError) else self.RETRY_NEXT_HOST, None
+
+
 class CassandraSession:
     """An asynchronous Cassandra session that connects on first use.
 
@@ -126,9 +141,13 @@ class CassandraSession:
             return (await _send(connection.session, statement, timeout)).rows[0]
 
     async def run(self, cql: str, *, changes_schema: bool = False) -> None:
-        """Run a statement without preparing it."""
+        """Run a statement without preparing it. The statement must be safe to repeat."""
+        statement = SimpleStatement(cql, retry_policy=_RaiseServerErrors())
         async with self._request() as connection:
-            await _send(connection.session, cql, _SCHEMA_SECONDS if changes_schema else REQUEST_SECONDS)
+            try:
+                await _send(connection.session, statement, _SCHEMA_SECONDS if changes_schema else REQUEST_SECONDS)
+            except ServerError as error:  # A node that is still creating a table fails a query of it this way.
+                raise StatementRejected(_describe_error(error)) from error
 
     async def read_all_replicas(self, cql: str) -> None:
         """Read all of a query's rows at consistency ALL, to trigger read repair on every replica."""
@@ -190,12 +209,12 @@ class CassandraSession:
             try:
                 yield connection
             except _DRIVER_ERRORS as error:
-                if _is_rejection(error):
-                    raise StatementRejected(_describe_error(error)) from error
                 if isinstance(error, _NO_RESPONSE_ERRORS):
                     self._mark_unresponsive(error)
                     if connection is self._connection and not connection.session.get_pool_state():
                         self._disconnect()
+                if isinstance(error, cassandra.InvalidRequest | cassandra.ReadFailure):
+                    raise StatementRejected(_describe_error(error)) from error
                 raise (Unavailable if isinstance(error, _NOT_RUN_ERRORS) else UnknownOutcome)(
                     _describe_error(error)
                 ) from error
@@ -318,17 +337,6 @@ def _certificate_name(address: CassandraAddress) -> dict[str, str] | None:
         ipaddress.ip_address(name)
         return None
     return {"server_hostname": name} if len(address.hosts) == 1 else None
-
-
-def _is_rejection(error: BaseException) -> bool:
-    """Return whether a Cassandra node responded to a statement, but could not run it.
-
-    A node that is still creating a table fails a query of it with an internal error. The driver then tries the other
-    nodes, and reports that no host is available.
-    """
-    if isinstance(error, NoHostAvailable) and isinstance(error.errors, dict):
-        return any(isinstance(cause, ServerError) for cause in error.errors.values())
-    return isinstance(error, cassandra.InvalidRequest | cassandra.ReadFailure)
 
 
 def _describe_error(error: BaseException) -> str:
