@@ -67,6 +67,8 @@ def until_unready(distributed, *services):
 def test_store_outage_fails_management_with_503_but_not_calls(distributed, plane, cassandra_server):
     function = plane.probe().deploy()
     pids = function.pids()
+    # The invocation service creates its tables on first use, which could fall between the flush and the crash.
+    assert fnplane("migrate", "invocation", **distributed.settings).returncode == 0
     cassandra_server.save_schema()
     with steady_calls(function) as statuses:
         cassandra_server.stop()
