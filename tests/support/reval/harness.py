@@ -1,7 +1,6 @@
 """An HTTPS server for charts, and a client of the `reval` service."""
 
 import hashlib
-import ssl
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -18,9 +17,7 @@ class HttpsSite(ThreadingHTTPServer):
 
     def __init__(self, certificates):
         super().__init__(("127.0.0.1", 0), _PageHandler)
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(certificates.cert_file, certificates.key_file)
-        self.socket = context.wrap_socket(self.socket, server_side=True)
+        self.socket = certificates.server_context().wrap_socket(self.socket, server_side=True)
         self.host, self.pages, self.requests = f"127.0.0.1:{self.server_port}", {}, []
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 

@@ -23,6 +23,11 @@ class Certificates:
     def client_context(self) -> ssl.SSLContext:
         return ssl.create_default_context(cafile=self.ca_file)
 
+    def server_context(self) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(self.cert_file, self.key_file)
+        return context
+
 
 def make_certificates(directory: Path, *names: str) -> Certificates:
     """Write the PEM files of a new authority and of a certificate for `names`, which default to loopback."""

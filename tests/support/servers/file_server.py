@@ -44,8 +44,7 @@ class FileServer(ThreadingHTTPServer):
         self.host = "{}:{}".format(*self.server_address)
         self.url = f"{'https' if certificates else 'http'}://{self.host}"
         if certificates:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(certificates.cert_file, certificates.key_file)
+            context = certificates.server_context()
             self.socket = context.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
 
     def __enter__(self):

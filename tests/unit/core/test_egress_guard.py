@@ -5,7 +5,6 @@ The table-driven tests open no connection. The other tests connect only to liste
 
 import asyncio
 import socket
-import ssl
 
 import httpx2 as httpx
 import pytest
@@ -99,8 +98,8 @@ async def test_neither_a_redirect_nor_a_proxy_bypasses_the_guard(monkeypatch):
 
 
 async def test_tls_checks_the_name_though_the_address_is_dialled(tmp_path, monkeypatch, dns_records):
-    certificates, serving = make_certificates(tmp_path, "right.test"), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    serving.load_cert_chain(certificates.cert_file, certificates.key_file)
+    certificates = make_certificates(tmp_path, "right.test")
+    serving = certificates.server_context()
     monkeypatch.setenv("SSL_CERT_FILE", str(certificates.ca_file))
     monkeypatch.setattr(egress_http, "_ssl_context", egress_http._ssl_context.__wrapped__)
     dns_records |= {"right.test": [["127.0.0.1"]], "wrong.test": [["127.0.0.1"]]}

@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-import ssl
 
 import httpx2 as httpx
 
@@ -18,12 +17,11 @@ async def get(proxy):
 
 
 async def test_a_single_url_is_tried_again_as_it_may_stand_for_several_replicas(tmp_path):
-    files, tls = make_certificates(tmp_path), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    tls.load_cert_chain(files.cert_file, files.key_file)
+    files = make_certificates(tmp_path)
 
     def drop_a_connection_and_answer_the_next():
         listener.accept()[0].close()
-        with tls.wrap_socket(listener.accept()[0], server_side=True) as connection:
+        with files.server_context().wrap_socket(listener.accept()[0], server_side=True) as connection:
             connection.recv(4096)
             connection.sendall(b"HTTP/1.1 200 OK\r\ncontent-length: 3\r\nconnection: close\r\n\r\nyes")
 
