@@ -52,25 +52,25 @@ def listening_as_localhost(host: str, port: int, option: str) -> Iterator[socket
     first, so it would send its credentials to whoever listened there. Port 0 selects a port that is free on both
     addresses.
     """
-    with ExitStack() as stack:
-        with ExitStack() as rejected:  # Keep the rejected ports open for now, so that none is selected again.
-            while True:
-                listener = bind(host, port, option)
-                try:
-                    stack.enter_context(_reserving_ipv6_port(listener))
-                    break
-                except OSError as error:
-                    rejected.enter_context(listener)
-                    if port or error.errno != errno.EADDRINUSE:
-                        raise Misconfigured(
-                            f"Cannot reserve port {port} on ::1, where clients of localhost look first: "
-                            f"{error.strerror}. Choose another {option}."
-                        ) from None
-        yield stack.enter_context(listener)
+    with ExitStack() as rejected:  # Keep the rejected ports open for now, so that none is selected again.
+        while True:
+            listener = bind(host, port, option)
+            try:
+                reservation = _reserve_ipv6_port(listener)
+                break
+            except OSError as error:
+                rejected.enter_context(listener)
+                if port or error.errno != errno.EADDRINUSE:
+                    raise Misconfigured(
+                        f"Cannot reserve port {port} on ::1, where clients of localhost look first: {error.strerror}. "
+                        f"Choose another {option}."
+                    ) from None
+    with reservation, listener:
+        yield listener
 
 
-@contextmanager
-def _reserving_ipv6_port(listener: socket.socket) -> Iterator[None]:
+def _reserve_ipv6_port(listener: socket.socket) -> ExitStack:
+    """Bind an IPv4 listener's port on `::1`, and return a context manager that releases it."""
     host, port = listener.getsockname()[:2]
     with ExitStack() as stack:
         try:
@@ -82,4 +82,4 @@ def _reserving_ipv6_port(listener: socket.socket) -> Iterator[None]:
         except OSError as error:
             if error.errno not in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL):  # Without IPv6, nothing is needed.
                 raise
-        yield
+        return stack.pop_all()
