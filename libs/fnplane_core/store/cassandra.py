@@ -246,7 +246,12 @@ class CassandraStore:
             await self._change_schema(change)
 
     async def _change_schema(self, cql: str) -> None:
-        # If another process made the previous schema change, the coordinator may not know of it yet, so retry.
+        """Run a schema change, and retry it for a few seconds if it is rejected.
+
+        If another process made the previous change, the coordinator may not know of it yet. It may also deny access to
+        a table that the other process has just created: Cassandra grants the creator's permissions in a second step,
+        and caches a denial for 2 s.
+        """
         for _ in range(_SCHEMA_RETRIES):
             with suppress(StatementRejected):
                 return await self._session.run(cql, changes_schema=True)

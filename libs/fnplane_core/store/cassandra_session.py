@@ -43,12 +43,13 @@ _REPAIR_ROWS = 100
 _MAX_IN_FLIGHT = 256  # Far below the number of requests at which the driver blocks its caller.
 
 _DRIVER_ERRORS = (cassandra.DriverException, NoHostAvailable, ConnectionException, ErrorMessage, OSError)
+_REJECTIONS = (cassandra.InvalidRequest, cassandra.ReadFailure, cassandra.Unauthorized)
 _NOT_RUN_ERRORS = (NoHostAvailable, cassandra.RequestValidationException)
 _NO_RESPONSE_ERRORS = (NoHostAvailable, cassandra.OperationTimedOut, TimeoutError)
 
 
 class StatementRejected(Unavailable):
-    """A node rejected the statement, for example because it does not know a table or a column."""
+    """A node rejected the statement, for example for an unknown table or column, or a missing permission."""
 
 
 class UnknownOutcome(Unavailable):
@@ -213,7 +214,7 @@ class CassandraSession:
                     self._mark_unresponsive(error)
                     if connection is self._connection and not connection.session.get_pool_state():
                         self._disconnect()
-                if isinstance(error, cassandra.InvalidRequest | cassandra.ReadFailure):
+                if isinstance(error, _REJECTIONS):
                     raise StatementRejected(_describe_error(error)) from error
                 raise (Unavailable if isinstance(error, _NOT_RUN_ERRORS) else UnknownOutcome)(
                     _describe_error(error)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -61,6 +61,15 @@ async def proxy(cassandra_server):
     async with CassandraProxy(cassandra_server.port) as relay:
         relay.url = cassandra_server.url.replace(str(cassandra_server.port), str(relay.port))
         yield relay
+
+
+@asynccontextmanager
+async def open_session(url):
+    session = CassandraSession(CassandraAddress.parse(url), None, None)
+    try:
+        yield session
+    finally:
+        await session.close()
 
 
 async def is_available(notes):
@@ -133,22 +142,18 @@ async def test_processes_migrate_and_write_at_the_same_time(connect):
 
 
 async def test_a_query_of_a_table_that_is_being_created_is_rejected_and_not_an_outage(cassandra_server, prefix):
-    session = CassandraSession(CassandraAddress.parse(cassandra_server.url), None, None)
-
     async def query_until_it_works(table):
         while True:
             with suppress(StatementRejected):
                 return await session.run(f"SELECT id FROM {table} WHERE token(id) = 0")
 
-    try:
+    async with open_session(cassandra_server.url) as session:
         replication = "{'class': 'SimpleStrategy', 'replication_factor': 1}"
         await session.run(f"CREATE KEYSPACE {prefix}race WITH replication = {replication}", changes_schema=True)
         for table in (f"{prefix}race.t{number}" for number in range(20)):
             creation = session.run(f"CREATE TABLE {table} (id int PRIMARY KEY)", changes_schema=True)
             await asyncio.gather(creation, *(query_until_it_works(table) for _ in range(4)))
         assert len((await session.read(f"DESCRIBE KEYSPACE {prefix}race", ())).rows) == 21
-    finally:
-        await session.close()
 
 
 async def test_the_keyspace_gets_the_replication_setting(connect, cassandra_server, prefix):
@@ -234,6 +239,18 @@ async def test_a_role_with_only_its_own_keyspace_logs_in_by_password(connect, ca
     notes = connect(f"cassandra://{prefix}:p%40ss%3Aw%2Frd%2C%25@{hosts}")
     assert await notes.insert(Note(owner="a", keep_until=utc_now() + timedelta(days=1)))
     assert await notes.update(("a", 1), lambda note: note.changed(keep_until=None))
+
+
+async def test_a_migration_waits_until_a_new_permission_takes_effect(connect, cassandra_server, prefix):
+    """A process is denied in this way if it uses a table just as another process with the same role creates it."""
+    await connect().get("a", 1)
+    cassandra_server.execute(f"CREATE ROLE {prefix} WITH LOGIN = true AND PASSWORD = 'secret'")
+    url = f"cassandra://{prefix}:secret@127.0.0.1:{cassandra_server.port}"
+    async with open_session(url) as session:
+        with pytest.raises(Unavailable, match="no SELECT permission"):  # Cassandra caches this denial.
+            await session.run(f"SELECT * FROM {prefix}tests.schema_version")
+    cassandra_server.execute(f"GRANT ALL ON KEYSPACE {prefix}tests TO {prefix}")
+    assert await connect(url).insert(Note(owner="a"))
 
 
 async def test_a_wrong_password_is_named_but_not_shown(connect, cassandra_server, caplog):
