@@ -12,6 +12,7 @@ from fnplane_core.bus.memory import MemoryBus
 from fnplane_core.store.sqlite import SqliteStore
 from fnplane_core.vault.keyfile import FileVault
 from tests.support.icms_rig import IcmsRig
+from tests.support.waiting import DEADLINE
 
 
 def real_backend(backend):
@@ -31,7 +32,9 @@ async def store(request, tmp_path, prefix):
     else:
         from fnplane_core.store.cassandra import CassandraStore
 
-        store = CassandraStore(request.getfixturevalue("cassandra_server").url, keyspace_prefix=prefix)
+        store = CassandraStore(
+            request.getfixturevalue("cassandra_server").url, timeout=DEADLINE, keyspace_prefix=prefix
+        )
     yield store
     await store.close()
 
@@ -61,7 +64,7 @@ async def vault(request, tmp_path, prefix):
         from fnplane_core.vault.openbao import OpenBaoVault, TokenAuth
 
         server = request.getfixturevalue("vault_server")
-        vault = OpenBaoVault(server.url, TokenAuth(server.token), prefix=prefix)
+        vault = OpenBaoVault(server.url, TokenAuth(server.token), timeout=DEADLINE, prefix=prefix)
     yield vault
     await vault.close()
 

@@ -12,7 +12,7 @@ from fnplane_core.settings import load
 from fnplane_core.store import Keyspace
 from fnplane_core.telemetry import TelemetrySettings, telemetry
 from fnplane_launcher import catalog
-from fnplane_launcher.backends import Backends, BackendSettings
+from fnplane_launcher.backends import COMMAND_TIMEOUT, Backends, BackendSettings
 
 
 class MigrateSettings(BackendSettings):
@@ -31,7 +31,7 @@ async def migrate(service: str | None, options: Mapping[str, Any]) -> None:
     if not (settings.store or settings.data_dir):
         raise Misconfigured("migrate needs --store (FNPLANE_STORE), or --data-dir for the store of `fnplane up`.")
     with telemetry("fnplane-migrate", load(TelemetrySettings)):
-        async with Backends(settings, "migrate", settings.data_dir) as backends:
+        async with Backends(settings, "migrate", settings.data_dir, timeout=COMMAND_TIMEOUT) as backends:
             for name in [service] if service else catalog.STATEFUL_SERVICES:
                 schema = catalog.schema_of(name)
                 await Keyspace(backends.store, schema).migrate()

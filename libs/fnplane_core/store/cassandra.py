@@ -32,19 +32,13 @@ from fnplane_contracts.errors import Invalid, Misconfigured, Unavailable
 from fnplane_core.clock import utc_now
 from fnplane_core.store import cassandra_replication, revisions
 from fnplane_core.store.cassandra_replication import Replication, as_cql, quoted
-from fnplane_core.store.cassandra_session import (
-    REQUEST_SECONDS,
-    CassandraAddress,
-    CassandraSession,
-    StatementRejected,
-    UnknownOutcome,
-)
+from fnplane_core.store.cassandra_session import CassandraAddress, CassandraSession, StatementRejected, UnknownOutcome
 from fnplane_core.store.expiry import ExpiryClock
 from fnplane_core.store.interface import KEEP_UNTIL, REVISION, Cell, ColumnType, Key, Row, TableLayout
 
 log = logging.getLogger(__name__)
 
-_WRITE_SECONDS = 5.0
+_WRITE_RETRY_SECONDS = 2.0  # Added to the timeout, so that a write which used it all can still be retried.
 _SCHEMA_RETRIES = 10
 _MAX_KEY_BYTES = 65_000
 _BATCH_ROWS = 50
@@ -90,12 +84,16 @@ class _Outcome(NamedTuple):
 
 
 class CassandraStore:
-    """A `Store` on Cassandra, which uses lightweight transactions for every write."""
+    """A `Store` on Cassandra, which uses lightweight transactions for every write.
+
+    `timeout` is how many seconds a request waits for Cassandra.
+    """
 
     def __init__(
         self,
         url: str,
         *,
+        timeout: float,
         keyspace_prefix: str = "fnplane_",
         replication: Replication | None = None,
         datacenter: str | None = None,
@@ -105,7 +103,8 @@ class CassandraStore:
             raise Misconfigured("The keyspace prefix may hold at most 32 letters, digits and underscores.")
         if replication is not None and "class" not in replication:
             raise Misconfigured('The replication setting needs a "class", such as NetworkTopologyStrategy.')
-        self._session = CassandraSession(CassandraAddress.parse(url), datacenter, tls)
+        self._session = CassandraSession(CassandraAddress.parse(url), datacenter, tls, timeout=timeout)
+        self._timeout = timeout
         self._prefix = keyspace_prefix
         self._replication = replication
         self._replicating: dict[str, asyncio.Task[None]] = {}
@@ -289,7 +288,7 @@ class CassandraStore:
         with suppress(UnknownOutcome):
             async with self._partition_lock(layout, keys[0]):
                 result = await self._session.write(
-                    f"BEGIN BATCH {statements}APPLY BATCH", values, timeout=REQUEST_SECONDS
+                    f"BEGIN BATCH {statements}APPLY BATCH", values, timeout=self._timeout
                 )
                 return bool(result["[applied]"])
         return False
@@ -321,10 +320,10 @@ class CassandraStore:
         row's current revision, which usually shows whether the earlier attempt applied. Raise `Unavailable` if the
         revision leaves that unclear, or if the attempts keep timing out. In both cases, the write may have applied.
         """
-        deadline = time.monotonic() + _WRITE_SECONDS
+        deadline = time.monotonic() + self._timeout + _WRITE_RETRY_SECONDS
         unknown_outcome: UnknownOutcome | None = None
         while True:
-            timeout = min(REQUEST_SECONDS, deadline - time.monotonic())
+            timeout = min(self._timeout, deadline - time.monotonic())
             try:
                 result = await self._session.write(
                     f"{cql} {condition.cql}", [*values, *condition.values], timeout=timeout

@@ -34,8 +34,7 @@ from fnplane_contracts.errors import Misconfigured, Unavailable
 from fnplane_core.store.cassandra_nodes import ResponsiveNodesFirstPolicy
 from fnplane_core.store.interface import PAGE_ROWS
 
-REQUEST_SECONDS = 3.0  # Longer than the server's own write timeout, so that the server usually gives the reason.
-
+_CONNECT_SECONDS = 3.0
 _SCHEMA_SECONDS = 30.0
 _AGREEMENT_SECONDS = 5.0
 _RECONNECT_SECONDS = 0.5
@@ -92,8 +91,15 @@ class _Connection:
     prepared: dict[str, PreparedStatement] = field(default_factory=dict)
 
 
-class _RaiseServerErrors(RetryPolicy):  # type: ignore[misc]  # The driver has no types.
-    """A retry policy that raises a node's internal error.
+class _RetryTimedOutReads(RetryPolicy):  # type: ignore[misc]  # The driver has no types.
+    """A retry policy that repeats a read which Cassandra timed out, until the request's own timeout ends it."""
+
+    def on_read_timeout(self, query: object, **details: object) -> tuple[int, None]:
+        return self.RETRY, None
+
+
+class _RaiseServerErrors(_RetryTimedOutReads):
+    """A retry policy that also raises a node's internal error.
 
     The default policy would try the other nodes, and then report that none is available, which looks like an outage.
     """
@@ -105,13 +111,18 @@ class _RaiseServerErrors(RetryPolicy):  # type: ignore[misc]  # The driver has n
 class CassandraSession:
     """An asynchronous Cassandra session that connects on first use.
 
-    If every node is down it reconnects from scratch, as the host names may resolve to new addresses by then.
+    `timeout` is how many seconds a request waits for Cassandra.
+
+    If every node is down the session reconnects from scratch, as the host names may resolve to new addresses by then.
     """
 
-    def __init__(self, address: CassandraAddress, datacenter: str | None, tls: ssl.SSLContext | None) -> None:
+    def __init__(
+        self, address: CassandraAddress, datacenter: str | None, tls: ssl.SSLContext | None, *, timeout: float
+    ) -> None:
         self._address = address
         self._datacenter = datacenter
         self._tls = tls
+        self._timeout = timeout
         self._threads = ThreadPoolExecutor(4, "cassandra")
         self._in_flight = asyncio.Semaphore(_MAX_IN_FLIGHT)
         self._preparing = asyncio.Lock()
@@ -131,7 +142,7 @@ class CassandraSession:
         async with self._request() as connection:
             statement = (await self._prepare(connection, cql)).bind(values)
             statement.is_idempotent, statement.fetch_size = True, rows
-            return await _send(connection.session, statement, REQUEST_SECONDS, page)
+            return await _send(connection.session, statement, self._timeout, page)
 
     async def write(self, cql: str, values: Sequence[object], *, timeout: float) -> dict[str, Any]:
         """Run a conditional statement at most once, and return its single result row."""
@@ -146,7 +157,7 @@ class CassandraSession:
         statement = SimpleStatement(cql, retry_policy=_RaiseServerErrors())
         async with self._request() as connection:
             try:
-                await _send(connection.session, statement, _SCHEMA_SECONDS if changes_schema else REQUEST_SECONDS)
+                await _send(connection.session, statement, _SCHEMA_SECONDS if changes_schema else self._timeout)
             except ServerError as error:  # A node that is still creating a table fails a query of it this way.
                 raise StatementRejected(_describe_error(error)) from error
 
@@ -223,11 +234,12 @@ class CassandraSession:
 
     async def _prepare(self, connection: _Connection, cql: str) -> PreparedStatement:
         if cql not in connection.prepared:
-            async with self.acquire(self._preparing), asyncio.timeout(REQUEST_SECONDS):
-                if cql not in connection.prepared:
+            async with self.acquire(self._preparing), asyncio.timeout(self._timeout):
+                while cql not in connection.prepared:
                     self._require_open()
-                    statement = await asyncio.wrap_future(self._threads.submit(connection.session.prepare, cql))
-                    connection.prepared[cql] = statement
+                    with suppress(cassandra.OperationTimedOut):  # The driver's own limit is fixed at 10 s.
+                        statement = await asyncio.wrap_future(self._threads.submit(connection.session.prepare, cql))
+                        connection.prepared[cql] = statement
         return connection.prepared[cql]
 
     async def _connect(self) -> _Connection:
@@ -237,18 +249,28 @@ class CassandraSession:
                 raise Unavailable(self._down_reason)
             self._connecting = asyncio.create_task(self._try_to_connect())
         # All callers share one attempt, which continues after they time out.
-        if not (await asyncio.wait([self._connecting], timeout=REQUEST_SECONDS + 1))[0]:
+        if not (await asyncio.wait([self._connecting], timeout=self._timeout + 1))[0]:
             self._mark_unresponsive(TimeoutError())
         if self._connection is None:
             raise Unavailable(self._down_reason)
         return self._connection
 
     async def _try_to_connect(self) -> None:
-        try:
-            self._connection = _Connection(await asyncio.wrap_future(self._threads.submit(self._open_session)))
-            self._unresponsive_at = float("-inf")
-        except Exception as error:
-            self._mark_unresponsive(error)
+        """Connect to Cassandra, or record why that failed.
+
+        The driver tries the hosts in turn, so its limit for each is short. An attempt that was slow to fail is repeated
+        until the session's timeout. One that failed quickly, as with a wrong password or a closed port, is not.
+        """
+        deadline = time.monotonic() + self._timeout
+        while not (self._connection or self._closed):
+            started_at = time.monotonic()
+            try:
+                self._connection = _Connection(await asyncio.wrap_future(self._threads.submit(self._open_session)))
+                self._unresponsive_at = float("-inf")
+            except Exception as error:
+                self._mark_unresponsive(error)
+                if not started_at + _CONNECT_SECONDS <= time.monotonic() < deadline:
+                    return
 
     def _open_session(self) -> Session:
         address = self._address
@@ -257,6 +279,7 @@ class CassandraSession:
             consistency_level=ConsistencyLevel.LOCAL_QUORUM,
             serial_consistency_level=ConsistencyLevel.LOCAL_SERIAL,
             row_factory=dict_factory,
+            retry_policy=_RetryTimedOutReads(),
             # A frozen node appears up until a heartbeat fails, so also send a slow read to the next node.
             speculative_execution_policy=ConstantSpeculativeExecutionPolicy(0.5, max_attempts=2),
         )
@@ -270,10 +293,10 @@ class CassandraSession:
             execution_profiles={EXEC_PROFILE_DEFAULT: profile},
             protocol_version=4,  # Version 5 adds checksums, which this driver computes in Python.
             reconnection_policy=ConstantReconnectionPolicy(1, max_attempts=None),
-            connect_timeout=REQUEST_SECONDS,
-            control_connection_timeout=REQUEST_SECONDS,
+            connect_timeout=_CONNECT_SECONDS,
+            control_connection_timeout=_CONNECT_SECONDS,
             idle_heartbeat_interval=5,
-            idle_heartbeat_timeout=5,
+            idle_heartbeat_timeout=self._timeout + 2,  # A failed heartbeat ends the connection's requests.
             prepare_on_all_hosts=False,  # It would wait for a frozen node. Each node prepares on first use.
             schema_metadata_enabled=False,
             token_metadata_enabled=False,

@@ -20,8 +20,7 @@ from fnplane_contracts.errors import Misconfigured, Unavailable
 from fnplane_core.loops import repeat
 from fnplane_core.vault.interface import VaultEntry
 
-_REQUEST_SECONDS = 3
-_CALL_SECONDS = 5  # Includes any login, and the wait for a thread.
+_CALL_MARGIN_SECONDS = 2  # Added to a request's timeout, for any login and for the wait for a thread.
 _RELOGIN_SECONDS = 2
 
 
@@ -93,7 +92,9 @@ class _VaultResponse(NamedTuple):
 class OpenBaoVault:
     """A `Vault` in OpenBao. It must be created inside a running event loop.
 
-    It logs in at once, in the background, so that its token is renewed even while the vault is unused.
+    `timeout` is how many seconds a request waits for OpenBao.
+
+    The vault logs in at once, in the background, so that its token is renewed even while the vault is unused.
     """
 
     def __init__(
@@ -101,6 +102,7 @@ class OpenBaoVault:
         url: str,
         auth: VaultAuth,
         *,
+        timeout: int,
         mount: str = "secret",
         prefix: str = "fnplane",
         ca_file: Path | None = None,
@@ -108,13 +110,14 @@ class OpenBaoVault:
     ) -> None:
         _check_settings(url, auth, ca_file)
         self._auth = auth
+        self._timeout = timeout
         self._mount = mount.strip("/")
         self._prefix = prefix.strip("/")
         # Use the raw adapter, as hvac's Client reads a token, an address and certificates from the environment.
         self._http = RawAdapter(
             url,
             verify=str(ca_file) if ca_file else True,  # type: ignore[arg-type]  # The type stubs omit paths.
-            timeout=_REQUEST_SECONDS,
+            timeout=timeout,
             namespace=namespace,
             ignore_exceptions=True,
         )
@@ -195,7 +198,7 @@ class OpenBaoVault:
         happen at most once every `_RELOGIN_SECONDS`. If it is too soon for another, the 403 is returned.
         """
         try:
-            async with asyncio.timeout(_CALL_SECONDS):
+            async with asyncio.timeout(self._timeout + _CALL_MARGIN_SECONDS):
                 lease = self._lease or await self._replace_lease(None)
                 response = await self._send(method, path, body, lease.token)
                 if response.status != 403:

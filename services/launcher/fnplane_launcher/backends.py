@@ -21,6 +21,15 @@ from fnplane_core.store.sqlite import SqliteStore
 from fnplane_core.vault import Vault
 from fnplane_core.vault.keyfile import FileVault
 
+SERVICE_TIMEOUT = 3
+"""How many seconds a service waits for Cassandra or OpenBao.
+
+It is short, so that callers soon get a 503. It exceeds Cassandra's own write timeout, so that Cassandra usually gives
+the reason.
+"""
+COMMAND_TIMEOUT = 30
+"""How many seconds a command such as `backup` waits. It is long, because one failed request fails the whole command."""
+
 _SQLITE_PREFIX, _FILE_PREFIX = "sqlite:///", "file://"
 
 
@@ -83,13 +92,18 @@ class Backends(AsyncExitStack):
 
     If the settings do not configure one of them and a data directory is given, an embedded version is used. That runs
     inside this process, and keeps any files in the data directory.
+
+    `timeout` is how many seconds a request waits for Cassandra or OpenBao.
     """
 
-    def __init__(self, settings: BackendSettings, name: str, data_dir: Path | None = None) -> None:
+    def __init__(
+        self, settings: BackendSettings, name: str, data_dir: Path | None = None, *, timeout: int = SERVICE_TIMEOUT
+    ) -> None:
         super().__init__()
         self._settings = settings
         self._name = name
         self._data_dir = data_dir
+        self._timeout = timeout
 
     def wiring(self, http: httpx.AsyncClient) -> Wiring:
         """Return the `Wiring` through which a service gets its store, bus, vault and HTTP client.
@@ -131,6 +145,7 @@ class Backends(AsyncExitStack):
 
         return CassandraStore(
             url,
+            timeout=self._timeout,
             keyspace_prefix=settings.store_keyspace_prefix,
             replication=settings.store_replication,
             datacenter=settings.store_datacenter,
@@ -181,6 +196,7 @@ class Backends(AsyncExitStack):
         return openbao.OpenBaoVault(
             settings.vault,
             auth,
+            timeout=self._timeout,
             mount=settings.vault_mount,
             prefix=settings.vault_prefix,
             ca_file=settings.ca_file,

@@ -8,6 +8,7 @@ import secrets
 import shutil
 import subprocess
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,12 +23,13 @@ from fnplane_core.store import Keyspace, Migration, Schema
 from fnplane_core.store.record import RecordCodec
 from fnplane_core.store.sqlite import SqliteStore
 from fnplane_launcher import catalog
+from fnplane_launcher.backends import SERVICE_TIMEOUT
 from tests.support.backups import PASSPHRASE, backup, frames_of, query_store, restore, succeeded
 from tests.support.commands import FNPLANE, Up, environment, error_line, fnplane
 from tests.support.fake_agent import ACCOUNT, FakeCluster
 from tests.support.plane import CONTAINER, Function, bearer, ok
 from tests.support.registries import add_credential, encode_credentials
-from tests.support.waiting import DEADLINE, until
+from tests.support.waiting import DEADLINE, throughout, until
 
 pytestmark = pytest.mark.slow
 SECRET = "the-model-registry-password"
@@ -148,6 +150,23 @@ def test_data_moves_to_cassandra_and_vault_and_back(origin, remote_backends, cas
     succeeded(restore(tmp_path / "back.backup", "--data-dir", home / "data"))
     with Up(home) as up:
         assert_restored_data_works(up, origin)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("stalled", ["cassandra_server", "vault_server"])
+def test_commands_wait_longer_than_services_for_a_stalled_server(request, remote_backends, tmp_path, stalled):
+    server = request.getfixturevalue(stalled)
+    other_store = remote_backends | {"store_keyspace_prefix": remote_backends["store_keyspace_prefix"] + "other_"}
+    with ThreadPoolExecutor() as threads:
+        server.pause()
+        try:
+            migration = threads.submit(fnplane, "migrate", "ess", **other_store)
+            backing_up = threads.submit(backup, tmp_path / "none.backup", **remote_backends)
+            throughout(2 * SERVICE_TIMEOUT + 2, lambda: not backing_up.done())
+        finally:
+            server.resume()
+    assert "ess: the store has schema" in succeeded(migration.result())
+    assert "store is empty" in error_line(backing_up.result())
 
 
 def test_neither_the_store_nor_its_backup_holds_a_secret_or_a_key_in_clear(origin):

@@ -1,4 +1,4 @@
-"""A proxy for version 4 of Cassandra's protocol that can drop one request or its response."""
+"""A proxy for version 4 of Cassandra's protocol that can drop or time out one request, or drop its response."""
 
 import asyncio
 import struct
@@ -8,12 +8,15 @@ from typing import NamedTuple, Self
 
 # The stream id, which a response shares with its request, and the length of the body.
 _HEADER = struct.Struct("!2xhxi")
+# An error's body: the code for a read timeout, an empty message, LOCAL_QUORUM, 0 of 1 responses, and no data.
+_READ_TIMEOUT = struct.pack("!iHHii?", 0x1200, 0, 6, 0, 1, False)
 
 
 class _Fault(NamedTuple):
     containing: bytes
     reaches_server: bool
     then: Callable[[], Awaitable[object]] | None = None
+    error: bytes = b""
 
 
 class CassandraProxy:
@@ -50,6 +53,10 @@ class CassandraProxy:
         """Drop the next request that contains these bytes."""
         self._fault = _Fault(containing, reaches_server=False)
 
+    def time_out_read(self, containing: bytes) -> None:
+        """Answer the next request that contains these bytes with Cassandra's own error for a read that timed out."""
+        self._fault = _Fault(containing, reaches_server=False, error=_READ_TIMEOUT)
+
     def lose_response(
         self, to_request_containing: bytes, *, then: Callable[[], Awaitable[object]] | None = None
     ) -> None:
@@ -71,6 +78,8 @@ class CassandraProxy:
                 if (fault := self._fault) and fault.containing in frame:
                     self._fault = None
                     self.faults += 1
+                    if fault.error:
+                        to_client.write(_error_frame(stream, fault.error))
                     if not fault.reaches_server:
                         continue
                     responses_to_drop[stream] = fault
@@ -97,6 +106,11 @@ class CassandraProxy:
             finally:
                 to_client.close()
                 to_server.close()
+
+
+def _error_frame(stream: int, body: bytes) -> bytes:
+    version, flags, opcode = 0x84, 0, 0
+    return struct.pack("!BBhBi", version, flags, stream, opcode, len(body)) + body
 
 
 async def _read_frame(reader: asyncio.StreamReader) -> tuple[int, bytes]:

@@ -12,9 +12,10 @@ from fnplane_core.clock import utc_now
 from fnplane_core.store import Keyspace, Migration, Record, Schema
 from fnplane_core.store.cassandra import CassandraStore
 from fnplane_core.store.cassandra_session import CassandraAddress, CassandraSession, StatementRejected
+from fnplane_launcher.backends import SERVICE_TIMEOUT
 from tests.support.servers import free_port, make_certificates
 from tests.support.servers.cassandra_proxy import CassandraProxy
-from tests.support.waiting import eventually
+from tests.support.waiting import DEADLINE, eventually
 
 pytestmark = pytest.mark.real
 
@@ -48,8 +49,8 @@ async def connect(cassandra_server, prefix):
     """
     async with AsyncExitStack() as stores:
 
-        def connect(url=cassandra_server.url, *, schema=OLD, **options):
-            store = CassandraStore(url, keyspace_prefix=prefix, **options)
+        def connect(url=cassandra_server.url, *, schema=OLD, timeout=DEADLINE, **options):
+            store = CassandraStore(url, timeout=timeout, keyspace_prefix=prefix, **options)
             stores.push_async_callback(store.close)
             return Keyspace(store, schema).table(schema.records[-1])
 
@@ -65,7 +66,7 @@ async def proxy(cassandra_server):
 
 @asynccontextmanager
 async def open_session(url):
-    session = CassandraSession(CassandraAddress.parse(url), None, None)
+    session = CassandraSession(CassandraAddress.parse(url), None, None, timeout=DEADLINE)
     try:
         yield session
     finally:
@@ -104,7 +105,7 @@ async def assert_all_fail_promptly(*calls):
 )
 def test_a_bad_url_is_refused_without_its_password(url):
     with pytest.raises(Misconfigured, match="must look like") as refusal:
-        CassandraStore(url)
+        CassandraStore(url, timeout=DEADLINE)
     assert "hunter2" not in str(refusal.value)
     assert refusal.value.__context__ is None
 
@@ -195,10 +196,18 @@ async def test_a_distant_expiry_is_kept(connect, year):
     assert await notes.delete(note)
 
 
+async def test_a_read_that_cassandra_times_out_is_repeated(proxy, connect):
+    notes = connect(proxy.url)
+    note = await notes.insert(Note(owner="slow to read"))
+    proxy.time_out_read(b"slow to read")
+    assert await notes.get("slow to read", 1) == note
+    assert proxy.faults == 1
+
+
 @pytest.mark.parametrize("lose", [CassandraProxy.lose_request, CassandraProxy.lose_response])
 async def test_a_write_that_timed_out_is_resolved(proxy, connect, lose):
-    notes = connect(proxy.url)
-    note = await notes.insert(Note(owner="a"))
+    notes = connect(proxy.url, timeout=SERVICE_TIMEOUT)
+    note = await connect().insert(Note(owner="a"))
     lose(proxy, b"in doubt")
     stored = await notes.replace(note.changed(text="in doubt"))
     assert proxy.faults == 1
@@ -212,7 +221,7 @@ async def test_a_write_that_timed_out_is_resolved(proxy, connect, lose):
 async def test_timed_out_write_is_never_misreported_under_contention(
     proxy, connect, rivals_before, rivals_after, outcome
 ):
-    notes, other_writer = connect(proxy.url), connect()
+    notes, other_writer = connect(proxy.url, timeout=SERVICE_TIMEOUT), connect()
     note = await other_writer.insert(Note(owner="a", text=""))
 
     async def overwrite(times):
@@ -271,8 +280,9 @@ async def test_tls_verifies_the_authority_and_the_name(connect, cassandra_server
 
 
 async def test_frozen_server_fails_waiting_calls_promptly_and_the_store_recovers(connect, cassandra_server):
-    notes, late = connect(), connect()
-    await notes.insert(Note(owner="a"))
+    await connect().insert(Note(owner="a"))
+    notes, late = connect(timeout=SERVICE_TIMEOUT), connect(timeout=SERVICE_TIMEOUT)
+    await eventually(lambda: is_available(notes))
     cassandra_server.pause()
     try:
         writes = (notes.insert(Note(owner="a", number=n)) for n in range(20))
@@ -283,10 +293,26 @@ async def test_frozen_server_fails_waiting_calls_promptly_and_the_store_recovers
     await eventually(lambda: is_available(late))
 
 
+async def test_a_long_timeout_outlasts_a_frozen_server(connect, cassandra_server):
+    notes, late = connect(), connect()
+    note = await notes.insert(Note(owner="a"))
+    await notes.get("a", 1)
+    cassandra_server.pause()
+    try:
+        # The list needs a statement to be prepared, and `late` needs a connection.
+        calls = asyncio.gather(notes.get("a", 1), notes.insert(Note(owner="b")), notes.list("a"), late.get("a", 1))
+        finished, _ = await asyncio.wait([calls], timeout=16)  # Longer than each of the driver's own limits.
+    finally:
+        cassandra_server.resume()
+    read, inserted, listed, read_late = await calls
+    assert not finished
+    assert (read, inserted.owner, listed, read_late) == (note, "b", [note], note)
+
+
 @pytest.mark.restarts_cassandra
 async def test_write_survives_a_crash_and_the_store_recovers(connect, cassandra_server):
-    notes, late = connect(), connect()
-    await notes.get("a", 1)  # The first use creates the table.
+    notes, late = connect(timeout=SERVICE_TIMEOUT), connect(timeout=SERVICE_TIMEOUT)
+    await connect().get("a", 1)  # The first use creates the table.
     cassandra_server.save_schema()
     note = await notes.insert(Note(owner="a"))
     cassandra_server.stop()

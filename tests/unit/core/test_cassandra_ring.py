@@ -14,6 +14,7 @@ from fnplane_core.store import Keyspace, Migration, Record, Schema
 from fnplane_core.store.cassandra import CassandraStore
 from fnplane_core.store.cassandra_replication import default_for, next_step
 from fnplane_core.store.record import RecordCodec
+from fnplane_launcher.backends import SERVICE_TIMEOUT
 from tests.support.servers.cassandra import CassandraMember
 from tests.support.servers.process import run_in_parallel
 from tests.support.waiting import DEADLINE, eventually, until
@@ -84,8 +85,8 @@ async def test_new_and_old_keyspaces_survive_losing_one_of_three_nodes(ring):
 
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(asyncio.timeout(5 * DEADLINE))
-        earlier = CassandraStore(ring[0].url, replication=SIMPLE | {"replication_factor": 1})
-        store = CassandraStore(ring[0].url)  # The URL names only one of the nodes.
+        earlier = CassandraStore(ring[0].url, timeout=SERVICE_TIMEOUT, replication=SIMPLE | {"replication_factor": 1})
+        store = CassandraStore(ring[0].url, timeout=SERVICE_TIMEOUT)  # The URL names only one of the nodes.
         for each in (earlier, store):
             stack.push_async_callback(each.close)
         notes = Keyspace(earlier, schema("old")).table(Note)

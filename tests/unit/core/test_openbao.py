@@ -14,6 +14,7 @@ from joserfc.jwk import ECKey
 from fnplane_contracts.errors import Misconfigured, Unavailable
 from fnplane_core.vault import VaultEntry, read_or_create
 from fnplane_core.vault.openbao import AppRoleAuth, KubernetesAuth, OpenBaoVault, TokenAuth
+from fnplane_launcher.backends import SERVICE_TIMEOUT
 from tests.support.servers import VaultServer, make_certificates
 from tests.support.waiting import DEADLINE, eventually
 
@@ -22,19 +23,13 @@ pytestmark = pytest.mark.real
 MAX_FAILURE_SECONDS = 15
 
 
-@pytest.fixture(autouse=True)
-def _long_timeouts(monkeypatch):
-    """Lengthen the vault client's timeouts, because a healthy server on a busy machine may exceed them."""
-    for limit in ("_REQUEST_SECONDS", "_CALL_SECONDS"):
-        monkeypatch.setattr(f"fnplane_core.vault.openbao.{limit}", DEADLINE)
-
-
 @pytest.fixture
 async def connect(vault_server, prefix):
     async with AsyncExitStack() as vaults:
 
         def connect(login=None, *, server=vault_server, **options):
-            vault = OpenBaoVault(server.url, login or TokenAuth(server.token), **{"prefix": prefix} | options)
+            options = {"prefix": prefix, "timeout": DEADLINE} | options
+            vault = OpenBaoVault(server.url, login or TokenAuth(server.token), **options)
             vaults.push_async_callback(vault.close)
             return vault
 
@@ -129,7 +124,7 @@ def test_a_login_does_not_print_its_secret():
 )
 async def test_a_bad_setting_is_refused_without_its_secret(url, token):
     with pytest.raises(Misconfigured) as refusal:
-        OpenBaoVault(url, TokenAuth(token))
+        OpenBaoVault(url, TokenAuth(token), timeout=DEADLINE)
     assert "hunter2" not in str(refusal.value)
 
 
@@ -137,14 +132,13 @@ async def test_a_bad_setting_is_refused_without_its_secret(url, token):
     ("fault", "repair", "reason"),
     [("seal", "unseal", "is sealed"), ("stop", "start", "Connection refused"), ("pause", "resume", "timed out")],
 )
-async def test_outage_is_explained_and_the_client_recovers(connect, vault_server, monkeypatch, fault, repair, reason):
-    if fault == "pause":
-        monkeypatch.undo()  # Restore the client's real timeouts, because nothing else ends a call to a frozen server.
-    vault = connect()
+async def test_outage_is_explained_and_the_client_recovers(connect, vault_server, fault, repair, reason):
+    timeout = SERVICE_TIMEOUT if fault == "pause" else DEADLINE  # Nothing else ends a call to a frozen server.
+    vault = connect(timeout=timeout)
     await assert_works(vault)
     getattr(vault_server, fault)()
     try:
-        late = connect()
+        late = connect(timeout=timeout)
         await asyncio.gather(assert_unavailable(vault, reason), assert_unavailable(late, reason))
     finally:
         getattr(vault_server, repair)()

@@ -17,7 +17,7 @@ from fnplane_contracts import local_paths
 from fnplane_contracts.errors import Misconfigured
 from fnplane_core import datadir
 from fnplane_core.telemetry import TelemetrySettings, telemetry
-from fnplane_launcher.backends import Backends, BackendSettings
+from fnplane_launcher.backends import COMMAND_TIMEOUT, Backends, BackendSettings
 
 
 class BackupSettings(BackendSettings, TelemetrySettings):
@@ -71,5 +71,5 @@ class BackupSettings(BackendSettings, TelemetrySettings):
         is_used = self.is_embedded or is_explicit or (writes_blobs and not self.blobs)
         lock = datadir.lock_data_dir(self.data_dir) if exclusive and is_used else nullcontext()
         with telemetry(f"fnplane-{command}", self), lock:
-            async with Backends(self, command, self.data_dir) as backends:
+            async with Backends(self, command, self.data_dir, timeout=COMMAND_TIMEOUT) as backends:
                 yield backends

@@ -15,6 +15,7 @@ from fnplane_launcher.jobs import entrypoint
 
 _SUPERUSER = _DEFAULT_PASSWORD = "cassandra"
 _PORT = 9042
+_TIMEOUT = 30
 
 
 class RolesSettings(Settings):
@@ -43,37 +44,33 @@ async def make_roles(host: str, passwords: dict[str, str], tls: ssl.SSLContext |
         for role, password in passwords.items():
             if role != _SUPERUSER:
                 verb = "ALTER" if role in existing_roles else "CREATE"
-                await _execute(
-                    session, f"{verb} ROLE {_cql_string(role)} WITH LOGIN = true AND PASSWORD = {_cql_string(password)}"
+                await session.run(
+                    f"{verb} ROLE {_cql_string(role)} WITH LOGIN = true AND PASSWORD = {_cql_string(password)}"
                 )
                 # A role gets all permissions on a keyspace that it creates, and none on any other keyspace.
-                await _execute(session, f"GRANT CREATE ON ALL KEYSPACES TO {_cql_string(role)}")
+                await session.run(f"GRANT CREATE ON ALL KEYSPACES TO {_cql_string(role)}")
                 if (keyspace := f"fnplane_{role}") in keyspaces:  # After a restore, the superuser owns the keyspace.
-                    await _execute(session, f"GRANT ALL PERMISSIONS ON KEYSPACE {keyspace} TO {_cql_string(role)}")
+                    await session.run(f"GRANT ALL PERMISSIONS ON KEYSPACE {keyspace} TO {_cql_string(role)}")
 
 
 @asynccontextmanager
 async def _as_superuser(host: str, password: str, tls: ssl.SSLContext | None) -> AsyncIterator[CassandraSession]:
     """Yield a connection as the superuser, first replacing its default password if that is still in use."""
     configured, default = (
-        CassandraSession(CassandraAddress(((host, _PORT),), _SUPERUSER, candidate), None, tls)
+        CassandraSession(CassandraAddress(((host, _PORT),), _SUPERUSER, candidate), None, tls, timeout=_TIMEOUT)
         for candidate in (password, _DEFAULT_PASSWORD)
     )
     try:
         try:
-            await _execute(configured, "SELECT key FROM system.local")
+            await configured.run("SELECT key FROM system.local")
         except Unavailable:
-            await _execute(default, f"ALTER ROLE {_SUPERUSER} WITH PASSWORD = {_cql_string(password)}")
+            await default.run(f"ALTER ROLE {_SUPERUSER} WITH PASSWORD = {_cql_string(password)}")
             yield default
         else:
             yield configured
     finally:
         await configured.close()
         await default.close()
-
-
-async def _execute(session: CassandraSession, statement: str) -> None:
-    await session.run(statement, changes_schema=True)  # Marked as a schema change to get the longer timeout.
 
 
 def _cql_string(value: str) -> str:
