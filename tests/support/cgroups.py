@@ -4,6 +4,13 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+SERVING_WEIGHT = 4
+"""The CPU weight of a cgroup that holds a whole control plane, once that has started.
+
+With the default weight, other tests starve the control plane until its requests time out. Its start-up keeps the
+default, because it needs minutes of CPU time and would starve the other tests in turn.
+"""
+
 _MOUNT = Path("/sys/fs/cgroup")
 
 
@@ -13,7 +20,7 @@ def create_cgroup(name):
         (hierarchy / name).mkdir(exist_ok=True)
 
 
-def raise_cpu_weight(name, factor):
+def set_cpu_weight(name, factor):
     """Give a top-level cgroup `factor` times the default share of a busy machine's CPU."""
     for hierarchy in _hierarchies():
         for file, default in [("cpu.weight", 100), ("cpu.shares", 1024)]:  # The names in cgroups v2 and v1.

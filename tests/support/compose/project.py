@@ -3,6 +3,7 @@
 import os
 import shlex
 
+from tests.support.cgroups import SERVING_WEIGHT, set_cpu_weight
 from tests.support.compose import images
 from tests.support.containers.engine import DockerEngine, checked_output
 from tests.support.servers.programs import conda_environment
@@ -37,7 +38,9 @@ class ComposeProject:
         return self._engine.attempt(*self._command, *arguments, variables=variables, **options)
 
     def up(self, **variables):
+        set_cpu_weight(self._engine.directory.name, 1)
         result = self.attempt("up", "--wait", "--wait-timeout", "600", variables=variables)
+        set_cpu_weight(self._engine.directory.name, SERVING_WEIGHT)
         assert result.returncode == 0, f"{result.stderr[-4000:]}\n{self('logs', '--tail', '25')}"
 
     def shell(self, arguments, **variables):

@@ -15,7 +15,7 @@ import tempfile
 from contextlib import closing, suppress
 from pathlib import Path
 
-from tests.support.cgroups import raise_cpu_weight
+from tests.support.cgroups import SERVING_WEIGHT, set_cpu_weight
 from tests.support.commands import environment
 from tests.support.helm.cli import HELM_VERSIONS, install_helm
 from tests.support.kubernetes import dns, images
@@ -75,9 +75,6 @@ class HelmStack(ManagedStack):
         host = self.enter_context(closing(NamespaceHost()))
         kubelet = dns.KUBELET | {"syncFrequency": "10s"}  # Sync often, so that a changed Secret soon reaches its pods.
         self.cluster = self.enter_context(KubernetesCluster(host, preloaded, pod_memory=12 * 2**30, kubelet=kubelet))
-        # A whole control plane shares this cgroup. With the default weight, other tests starve it until requests
-        # between its services time out.
-        raise_cpu_weight(self.cluster.directory.name, 4)
         self.enter_context(dns.cluster_dns(self.cluster))
         self.enter_context(host.entered())
         self.add_volumes(3)
@@ -118,6 +115,7 @@ class HelmStack(ManagedStack):
         """Install the control plane and the compute plane with the steps of `make k3d-up`, and call a function."""
         self.assert_success(self.step("fake-gpus", **options))
         self.assert_success(self.install(**options))
+        set_cpu_weight(self.cluster.directory.name, SERVING_WEIGHT)
         self.assert_success(self.step("join", "test", CLUSTER_NAME, **options))
         self.echo = re.search(r"(\S+) answers", self.assert_success(self.step("call", CLUSTER_NAME, **options)))[1]
         self.plane = self.connect()
