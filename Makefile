@@ -17,7 +17,7 @@ test: lint
 # Installs the servers, engines and tools on first use, for which it needs root, JDK 17, mvn, go and micromamba.
 test-real: $(VENV)/.development
 	$(BIN)/python -m tests.support.servers
-	$(BIN)/pytest -n 4 --dist loadgroup --no-loadscope-reorder -m "real or slow" --durations=20
+	$(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder -m "real or slow" --durations=20
 
 # Needs root, what test-real needs, and a machine that is doing nothing else.
 SEEDS ?= 1

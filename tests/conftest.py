@@ -22,8 +22,13 @@ gc.set_threshold(20_000)
 
 _SHARED_SERVER_NAMES = {"cassandra_server", "vault_server", "remote_backends", "cassandra", "openbao"}
 """The fixtures and parameter values through which a test uses the session's Cassandra or Vault."""
-_LONG_GROUPS = ("charts", "kubernetes", "distributed", "compose", "servers", "containers", "reval")
-"""The xdist groups that take longest, in the order in which they start. The other groups start after them."""
+_CONTROL_PLANE_GROUPS = ("charts", "compose", "distributed")
+"""The groups that each run a control plane of many processes. One worker runs them in turn.
+
+Such a control plane uses CPU even while idle, so several at once starve each other until their requests time out.
+"""
+_LONG_GROUPS = (*_CONTROL_PLANE_GROUPS, "kubernetes", "servers", "containers", "reval")
+"""The groups that take longest, in the order in which they are scheduled. The other groups come after them."""
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -68,7 +73,7 @@ def _fixtures_of(item):
 
 
 def _group_of(item):
-    """Return the name of a test's xdist group.
+    """Return the name of a test's group.
 
     All tests of a group run in the same worker, so the fixtures that they share start only once.
     """
@@ -101,15 +106,15 @@ def pytest_collection_modifyitems(items):
     slow_groups = {_group_of(item) for item in items if item.get_closest_marker("timeout")}
     items.sort(key=lambda item: _start_order(item, slow_groups))
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(_group_of(item)))
+        group = _group_of(item)
+        item.add_marker(pytest.mark.xdist_group("control_planes" if group in _CONTROL_PLANE_GROUPS else group))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item, nextitem):
     """Stop shared servers and a shared control plane once their tests are done, so that they use no more CPU.
 
-    The tests that share them form one xdist group. This hook tears down the session's fixtures after the last test of
-    that group.
+    The tests that share them form one group. This hook tears down the session's fixtures after that group's last test.
     """
     group = _group_of(item)
     is_last = nextitem and _group_of(nextitem) != group
