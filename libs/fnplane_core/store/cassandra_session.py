@@ -262,14 +262,15 @@ class CassandraSession:
         until the session's timeout. One that failed quickly, as with a wrong password or a closed port, is not.
         """
         deadline = time.monotonic() + self._timeout
-        while not (self._connection or self._closed):
+        while self._connection is None:
             started_at = time.monotonic()
             try:
                 self._connection = _Connection(await asyncio.wrap_future(self._threads.submit(self._open_session)))
                 self._unresponsive_at = float("-inf")
             except Exception as error:
                 self._mark_unresponsive(error)
-                if not started_at + _CONNECT_SECONDS <= time.monotonic() < deadline:
+                failed_quickly = time.monotonic() - started_at < _CONNECT_SECONDS
+                if failed_quickly or time.monotonic() >= deadline or self._closed:
                     return
 
     def _open_session(self) -> Session:
