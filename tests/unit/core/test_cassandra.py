@@ -280,9 +280,8 @@ async def test_tls_verifies_the_authority_and_the_name(connect, cassandra_server
 
 
 async def test_frozen_server_fails_waiting_calls_promptly_and_the_store_recovers(connect, cassandra_server):
-    await connect().insert(Note(owner="a"))
     notes, late = connect(timeout=SERVICE_TIMEOUT), connect(timeout=SERVICE_TIMEOUT)
-    await eventually(lambda: is_available(notes))
+    await notes.insert(Note(owner="a"))
     cassandra_server.pause()
     try:
         writes = (notes.insert(Note(owner="a", number=n)) for n in range(20))
@@ -312,7 +311,7 @@ async def test_a_long_timeout_outlasts_a_frozen_server(connect, cassandra_server
 @pytest.mark.restarts_cassandra
 async def test_write_survives_a_crash_and_the_store_recovers(connect, cassandra_server):
     notes, late = connect(timeout=SERVICE_TIMEOUT), connect(timeout=SERVICE_TIMEOUT)
-    await connect().get("a", 1)  # The first use creates the table.
+    await notes.get("a", 1)  # The first use creates the table.
     cassandra_server.save_schema()
     note = await notes.insert(Note(owner="a"))
     cassandra_server.stop()
