@@ -104,7 +104,6 @@ class CassandraStore:
         if replication is not None and "class" not in replication:
             raise Misconfigured('The replication setting needs a "class", such as NetworkTopologyStrategy.')
         self._session = CassandraSession(CassandraAddress.parse(url), datacenter, tls, timeout=timeout)
-        self._timeout = timeout
         self._prefix = keyspace_prefix
         self._replication = replication
         self._replicating: dict[str, asyncio.Task[None]] = {}
@@ -288,7 +287,7 @@ class CassandraStore:
         with suppress(UnknownOutcome):
             async with self._partition_lock(layout, keys[0]):
                 result = await self._session.write(
-                    f"BEGIN BATCH {statements}APPLY BATCH", values, timeout=self._timeout
+                    f"BEGIN BATCH {statements}APPLY BATCH", values, timeout=self._session.timeout
                 )
                 return bool(result["[applied]"])
         return False
@@ -320,10 +319,10 @@ class CassandraStore:
         row's current revision, which usually shows whether the earlier attempt applied. Raise `Unavailable` if the
         revision leaves that unclear, or if the attempts keep timing out. In both cases, the write may have applied.
         """
-        deadline = time.monotonic() + self._timeout + _WRITE_RETRY_SECONDS
+        deadline = time.monotonic() + self._session.timeout + _WRITE_RETRY_SECONDS
         unknown_outcome: UnknownOutcome | None = None
         while True:
-            timeout = min(self._timeout, deadline - time.monotonic())
+            timeout = min(self._session.timeout, deadline - time.monotonic())
             try:
                 result = await self._session.write(
                     f"{cql} {condition.cql}", [*values, *condition.values], timeout=timeout

@@ -122,7 +122,7 @@ class CassandraSession:
         self._address = address
         self._datacenter = datacenter
         self._tls = tls
-        self._timeout = timeout
+        self.timeout = timeout
         self._threads = ThreadPoolExecutor(4, "cassandra")
         self._in_flight = asyncio.Semaphore(_MAX_IN_FLIGHT)
         self._preparing = asyncio.Lock()
@@ -142,7 +142,7 @@ class CassandraSession:
         async with self._request() as connection:
             statement = (await self._prepare(connection, cql)).bind(values)
             statement.is_idempotent, statement.fetch_size = True, rows
-            return await _send(connection.session, statement, self._timeout, page)
+            return await _send(connection.session, statement, self.timeout, page)
 
     async def write(self, cql: str, values: Sequence[object], *, timeout: float) -> dict[str, Any]:
         """Run a conditional statement at most once, and return its single result row."""
@@ -157,7 +157,7 @@ class CassandraSession:
         statement = SimpleStatement(cql, retry_policy=_RaiseServerErrors())
         async with self._request() as connection:
             try:
-                await _send(connection.session, statement, _SCHEMA_SECONDS if changes_schema else self._timeout)
+                await _send(connection.session, statement, _SCHEMA_SECONDS if changes_schema else self.timeout)
             except ServerError as error:  # A node that is still creating a table fails a query of it this way.
                 raise StatementRejected(_describe_error(error)) from error
 
@@ -234,7 +234,7 @@ class CassandraSession:
 
     async def _prepare(self, connection: _Connection, cql: str) -> PreparedStatement:
         if cql not in connection.prepared:
-            async with self.acquire(self._preparing), asyncio.timeout(self._timeout):
+            async with self.acquire(self._preparing), asyncio.timeout(self.timeout):
                 while cql not in connection.prepared:
                     self._require_open()
                     with suppress(cassandra.OperationTimedOut):  # The driver's own limit is fixed at 10 s.
@@ -249,7 +249,7 @@ class CassandraSession:
                 raise Unavailable(self._down_reason)
             self._connecting = asyncio.create_task(self._try_to_connect())
         # All callers share one attempt, which continues after they time out.
-        if not (await asyncio.wait([self._connecting], timeout=self._timeout + 1))[0]:
+        if not (await asyncio.wait([self._connecting], timeout=self.timeout + 1))[0]:
             self._mark_unresponsive(TimeoutError())
         if self._connection is None:
             raise Unavailable(self._down_reason)
@@ -261,7 +261,7 @@ class CassandraSession:
         The driver tries the hosts in turn, so its limit for each is short. An attempt that was slow to fail is repeated
         until the session's timeout. One that failed quickly, as with a wrong password or a closed port, is not.
         """
-        deadline = time.monotonic() + self._timeout
+        deadline = time.monotonic() + self.timeout
         while self._connection is None:
             started_at = time.monotonic()
             try:
@@ -297,7 +297,7 @@ class CassandraSession:
             connect_timeout=_CONNECT_SECONDS,
             control_connection_timeout=_CONNECT_SECONDS,
             idle_heartbeat_interval=5,
-            idle_heartbeat_timeout=self._timeout + 2,  # A failed heartbeat ends the connection's requests.
+            idle_heartbeat_timeout=self.timeout + 2,  # A failed heartbeat ends the connection's requests.
             prepare_on_all_hosts=False,  # It would wait for a frozen node. Each node prepares on first use.
             schema_metadata_enabled=False,
             token_metadata_enabled=False,

@@ -15,7 +15,7 @@ from fnplane_launcher.jobs import entrypoint
 
 _SUPERUSER = _DEFAULT_PASSWORD = "cassandra"
 _PORT = 9042
-_TIMEOUT = 30
+_TIMEOUT = 30  # The same as `backends.COMMAND_TIMEOUT`. Importing that module would load FastAPI for this small job.
 
 
 class RolesSettings(Settings):
