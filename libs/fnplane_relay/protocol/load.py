@@ -94,6 +94,13 @@ class LoadAggregator:
         self._expire_reports()
         return list(self._reports)
 
+    @property
+    def oldest_report_age(self) -> float:
+        """The seconds since the oldest of the dispatchers' current reports arrived, or 0 if there is none."""
+        self._expire_reports()
+        now = self._clock()
+        return max((now - received_at for received_at, _ in self._reports.values()), default=0.0)
+
     def listen(self, on_load: Callable[[UUID], None] | None = None) -> Subscription:
         """Subscribe to load reports. `on_load` is called with the id of each version that a report mentions."""
 

@@ -26,13 +26,15 @@ class LoadReading:
     """
     mean: float = 0.0
     """The mean number of calls that were queued or running at once, over the period of the measurement."""
+    age: float = 0.0
+    """The seconds since the load was measured. Nothing is known about the calls in that time."""
 
     @classmethod
-    def of(cls, load: Load) -> Self:
+    def of(cls, load: Load, age: float = 0.0) -> Self:
         # Use the sum over dispatchers only if calls are queued. Without a queue every call has a slot, and the sum may
         # count one caller several times.
         backlog = load.queued + load.running if load.queued else 0
-        return cls(max(backlog, load.sure_peak, min(load.peak, 1)), load.average)
+        return cls(max(backlog, load.sure_peak, min(load.peak, 1)), load.average, age)
 
 
 class LoadHistory:
@@ -73,7 +75,7 @@ class LoadHistory:
         while self._peaks and self._peaks[-1][1] <= calls:
             self._peaks.pop()
         self._peaks.append((now, calls))
-        while self._peaks[0][0] < now - SCALE_DOWN_WINDOW_SECONDS:
+        while self._peaks[0][0] < self._known_until(now) - SCALE_DOWN_WINDOW_SECONDS:
             self._peaks.popleft()
 
     def reset_windows(self, now: float) -> None:
@@ -87,20 +89,21 @@ class LoadHistory:
         self._checkpoints = [(now, 0.0)]
 
     def observed_for(self, now: float) -> float:
-        return now - self._observed_since
+        return self._known_until(now) - self._observed_since
 
     def idle_for(self, now: float) -> float:
-        return now - self._last_busy_at
+        return self._known_until(now) - self._last_busy_at
 
     def peak_over(self, seconds: float, now: float) -> int | None:
-        """Return the highest number of concurrent calls in the last `seconds`.
+        """Return the highest number of concurrent calls in the last `seconds` for which the load is known.
 
         Return None if load has been observed for less than `seconds`. Peaks are kept only for
         `SCALE_DOWN_WINDOW_SECONDS`, so a larger `seconds` finds no older peak.
         """
         if self.observed_for(now) < seconds:
             return None
-        return next((calls for seen_at, calls in self._peaks if seen_at >= now - seconds), self.calls)
+        start = self._known_until(now) - seconds
+        return next((calls for seen_at, calls in self._peaks if seen_at >= start), self.calls)
 
     def sample(self, now: float, *, ago: int = 0) -> float:
         """Return the mean number of concurrent calls over one period of `sample_seconds`.
@@ -109,6 +112,14 @@ class LoadHistory:
         """
         end = now - ago * self.sample_seconds
         return (self._call_seconds(end) - self._call_seconds(end - self.sample_seconds)) / self.sample_seconds
+
+    def _known_until(self, now: float) -> float:
+        """Return the time at which the latest reading was measured.
+
+        The periods that justify scaling down end at this time. A source of load data that has failed keeps its last
+        value for some seconds, and those must not count as low load.
+        """
+        return now - self.reading.age
 
     def _call_seconds(self, until: float) -> float:
         """Return the total time that all calls have spent queued or running up to `until`, in seconds.

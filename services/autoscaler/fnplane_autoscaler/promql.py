@@ -8,7 +8,8 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from math import ceil
+from dataclasses import replace
+from math import ceil, inf
 from uuid import UUID
 
 from prometheus_client import Counter
@@ -78,7 +79,7 @@ class PromqlSource:
         self._client = client
         self._queries = queries
         self._readings: dict[UUID, LoadReading] = {}
-        self._fresh_until = 0.0
+        self._read_at = -inf
         self._failures = 0
 
     def read(self, version_id: UUID) -> LoadReading | None:
@@ -86,7 +87,8 @@ class PromqlSource:
 
         If there is recent data but the version is not in it, the version's load is zero.
         """
-        return self._readings.get(version_id, LoadReading()) if time.monotonic() < self._fresh_until else None
+        age = time.monotonic() - self._read_at
+        return replace(self._readings.get(version_id, LoadReading()), age=age) if age < self._fresh_seconds else None
 
     async def poll(self, on_load: Callable[[UUID], None]) -> None:
         """Read the current load with a PromQL query, and call `on_load` for each function version that has calls."""
@@ -97,16 +99,16 @@ class PromqlSource:
             self._failures += 1
             # Tolerate a brief outage, which would otherwise reset the idle time.
             if self._failures > _MAX_TOLERATED_FAILURES:
-                self._fresh_until = 0.0
+                self._read_at = -inf
             raise
         self._failures = 0
         self._queries.labels("empty" if readings is None else "ok").inc()
         if readings is None:
-            self._fresh_until = 0.0
+            self._read_at = -inf
             raise Unavailable(
                 "The PromQL store has no recent fnplane_dispatcher_up, so every count is held at its current value."
             )
-        self._readings, self._fresh_until = readings, time.monotonic() + self._fresh_seconds
+        self._readings, self._read_at = readings, time.monotonic()
         for version_id, reading in readings.items():
             if reading.calls:
                 on_load(version_id)

@@ -128,10 +128,10 @@ class Scaler:
             scraped, held = self._promql.read(version_id), self._load_aggregator.held(version_id, instances).running
             # Take the larger count and not the sum, because a call that its worker holds after a 202 response may
             # also have been scraped before that response.
-            return LoadReading(max(scraped.calls, held), scraped.mean + held) if scraped else None
+            return LoadReading(max(scraped.calls, held), scraped.mean + held, scraped.age) if scraped else None
         if load and _growth_may_be_double_counted(LoadReading.of(load).calls, load.sure_peak, fleet):
             load = await self._load_aggregator.fresh_load(version_id, instances)
-        return LoadReading.of(load) if load else None
+        return LoadReading.of(load, self._load_aggregator.oldest_report_age) if load else None
 
     @staticmethod
     def _observe(state: _VersionState, reading: LoadReading | None) -> float:

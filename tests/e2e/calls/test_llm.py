@@ -373,7 +373,6 @@ def test_instance_count_holds_while_no_replica_reports_load(distributed):
     try:
         for replica in replicas:
             replica.kill()
-        # One replica's last load report may outlive the other's by a second or two, and show no load.
         throughout(12, lambda: len(function.instances("RUNNING")) == 2)
     finally:
         distributed.until_ready(*[replica.start() for replica in replicas])

@@ -91,6 +91,14 @@ def test_fleet_is_warming_up_only_while_its_first_instance_can_be_expected(fleet
     assert is_warming_up(fleet) == warming
 
 
+@pytest.mark.parametrize(("age", "wanted"), [(0, 2), (5, 8)])
+def test_the_quiet_period_ends_when_the_load_was_last_measured(age, wanted):
+    demand, now = observed_demand((5, 8), (57, 2))
+    demand.observe(LoadReading(2, 2, age), now + 5)
+    fleet = [pool(8)]
+    assert counts_after(fleet, concurrency_policy.decide(fleet, demand, now + 5)) == [wanted]
+
+
 def test_unobserved_time_counts_as_neither_quiet_nor_idle():
     demand, now = observed_demand((5000, 0))
     demand.reset_windows(now)
