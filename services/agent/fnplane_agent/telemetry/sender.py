@@ -1,5 +1,6 @@
 """Sends OTLP batches to an instance's telemetry endpoints, using their current credentials."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -38,6 +39,7 @@ class OtlpSender:
         self._destinations: dict[UUID, TelemetryDestination] = {}
         self._revision = -1
         self._refresh_at = 0.0
+        self._refreshing = asyncio.Lock()
         self._reported_failures: set[UUID] = set()
 
     async def aclose(self) -> None:
@@ -49,12 +51,13 @@ class OtlpSender:
 
         If the fetch fails, the cached ones are kept.
         """
-        assignment = self._assignment()
-        revision = assignment.launch.secrets_revision
-        if not self._destinations or revision != self._revision or time.monotonic() > self._refresh_at:
-            self._revision, self._refresh_at = revision, time.monotonic() + TELEMETRY_REFRESH_SECONDS
-            with suppress(DomainError):
-                self._destinations = await self._secrets.destinations(assignment)
+        async with self._refreshing:  # Other senders wait, so that they do not use the old credentials.
+            assignment = self._assignment()
+            revision = assignment.launch.secrets_revision
+            if not self._destinations or revision != self._revision or time.monotonic() > self._refresh_at:
+                self._revision, self._refresh_at = revision, time.monotonic() + TELEMETRY_REFRESH_SECONDS
+                with suppress(DomainError):
+                    self._destinations = await self._secrets.destinations(assignment)
 
     async def send(self, signal: Signal, body: bytes) -> bool:
         """Send one batch of telemetry to its endpoint, and return whether the caller is done with the batch.
