@@ -7,13 +7,16 @@ from uuid import uuid4
 
 import pytest
 
+from fnplane_agent.instances.base import StartFailed
 from fnplane_agent.runtimes.base import StartRequest
+from fnplane_agent.runtimes.process import runtime
 from fnplane_agent.runtimes.process.runtime import ProcessRuntime
 from fnplane_contracts.agents import Assignment
 from fnplane_contracts.workloads import InstanceState
 from tests.support.builders import task_launch
 from tests.support.machine_faults import SmallDisk
 from tests.support.plane import processes_in
+from tests.support.servers import free_port
 from tests.support.tasks import python_arguments
 from tests.support.waiting import eventually
 
@@ -33,13 +36,28 @@ async def start(data, directory, program):
 async def test_daemons_end_with_their_function_while_no_agent_runs(tmp_path):
     (work := tmp_path / "work").mkdir()
     daemon = "env -i setsid sh -c 'sleep 600 & exec sleep 600' &"
-    started = await start(tmp_path / "data", work, f"os.system({daemon!r}); wait('go')")
+    started = await start(tmp_path / "data", work, f"os.system({daemon!r}); mark('spawned'); wait('go')")
+    await eventually((work / "spawned").exists)
     await eventually(lambda: [process.name() for process in processes_in(work)].count("sleep") == 2)
     (work / "go").touch()
     await eventually(lambda: not processes_in(work))
     (adopted,) = ProcessRuntime(tmp_path / "data").adopt()
     assert await adopted.wait() == await started.wait() == "The function exited with code 0."
     assert adopted.has_succeeded
+
+
+async def test_no_other_agent_gives_away_a_port_until_its_instance_ends(tmp_path, monkeypatch):
+    port = free_port()
+    monkeypatch.setattr(runtime, "_PORTS", range(port, port + 1))
+    loading = await start(tmp_path / "one", tmp_path, "wait('go')")
+    try:
+        with pytest.raises(StartFailed, match="no port is free"):
+            await start(tmp_path / "other", tmp_path, "pass")
+    finally:
+        (tmp_path / "go").touch()
+        await loading.wait()
+    successor = await start(tmp_path / "other", tmp_path, "pass")
+    assert await successor.wait() == "The function exited with code 0."
 
 
 @pytest.mark.real

@@ -59,7 +59,6 @@ class ProcessRuntime:
     def __init__(self, directory: Path) -> None:
         self._directory = directory.resolve()
         self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._ports: dict[Path, int] = {}
 
     async def watch(self, on_change: Callable[[], None]) -> None:
         pass
@@ -73,8 +72,8 @@ class ProcessRuntime:
             for mount_path, cache_path in request.artifacts.items():
                 (instance_dir / mount_path).parent.mkdir(parents=True, exist_ok=True)
                 (instance_dir / mount_path).symlink_to(cache_path)
-            port = self._ports[instance_dir] = self._free_port()
-            return self._start(request, instance_dir, port)
+            with socket.socket(socket.AF_UNIX) as port_lock:
+                return self._start(request, instance_dir, _reserve_port(port_lock), port_lock)
         except OSError as error:
             shutil.rmtree(instance_dir, ignore_errors=True)
             raise StartFailed(f"The agent could not start a process: {error.strerror}.") from error
@@ -85,7 +84,6 @@ class ProcessRuntime:
             try:
                 record = ProcessRecord.model_validate_json((instance_dir / _RECORD_FILE).read_bytes())
                 workloads.append(SupervisedProcess(instance_dir, record))
-                self._ports[instance_dir] = record.port
             except (FileNotFoundError, ValidationError):
                 # Nothing starts before its record is complete. A power cut can lose a function's record, but a task's
                 # is synced to disk.
@@ -94,12 +92,16 @@ class ProcessRuntime:
                 log.warning("%s is not an instance's directory", instance_dir)
         return workloads
 
-    def _start(self, request: StartRequest, instance_dir: Path, port: int) -> SupervisedProcess:
+    def _start(
+        self, request: StartRequest, instance_dir: Path, port: int, port_lock: socket.socket
+    ) -> SupervisedProcess:
         """Start the supervisor process that will run the instance's command.
 
         The supervisor at first only waits. The agent saves the supervisor's pid and other details on disk, and only
         then sends it the command to run. If the agent crashes at any point, a restarted agent can therefore find every
         function that is running.
+
+        The supervisor inherits `port_lock`, so the port stays reserved until the instance ends.
         """
         assignment, devices = request.assignment, request.devices
         launch = assignment.launch
@@ -127,15 +129,16 @@ class ProcessRuntime:
             os.posix_fallocate(exit_file.fileno(), 0, EXIT_BYTES)
         os.mkfifo(instance_dir / "alive", 0o600)
         alive = os.open(instance_dir / "alive", os.O_RDWR)
+        descriptors = [alive, port_lock.fileno()]
         try:
             child = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-X", "utf8", _SUPERVISOR, str(alive)],
+                [sys.executable, "-I", "-S", "-X", "utf8", _SUPERVISOR, *map(str, descriptors)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 cwd=instance_dir,
                 env={},
-                pass_fds=[alive],
+                pass_fds=descriptors,
                 start_new_session=True,
             )
         finally:
@@ -150,12 +153,16 @@ class ProcessRuntime:
             child.stdin.write(marshal.dumps(supervisor_input))
         return process
 
-    def _free_port(self) -> int:
-        """Return a port that is free, and is not reserved for an instance that has yet to listen on it."""
-        self._ports = {instance_dir: port for instance_dir, port in self._ports.items() if instance_dir.exists()}
-        for port in random.sample(_PORTS, 200):
-            if port not in self._ports.values():
-                with suppress(OSError), socket.socket() as probe:
-                    probe.bind((HOST, port))
-                    return port
-        raise OSError(0, f"no port is free from {_PORTS.start} to {_PORTS.stop - 1}")
+
+def _reserve_port(lock: socket.socket) -> int:
+    """Return a free port, and reserve it for as long as the Unix socket `lock` stays open.
+
+    A function may take minutes to listen on its port. Until then, the reservation keeps every agent on this host from
+    giving the port to another function. It consists of binding `lock` to an abstract address that names the port.
+    """
+    for port in random.choices(_PORTS, k=200):
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind((HOST, port))
+            lock.bind(f"\0fnplane-port-{port}")
+            return port
+    raise OSError(0, f"no port is free from {_PORTS.start} to {_PORTS.stop - 1}")

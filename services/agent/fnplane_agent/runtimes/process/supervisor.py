@@ -5,7 +5,7 @@ runs it as a standalone file, in the instance's directory. It imports few module
 it.
 
 The supervisor holds the write end of a named pipe. When that pipe closes, the agent knows that the supervisor has
-exited.
+exited. It also holds the socket that reserves the function's port.
 
 SIGTERM is forwarded to the function's process group, and SIGUSR1 kills that group. The supervisor is a Linux subreaper,
 so it becomes the parent of the function's orphaned descendants. It kills them all when the function ends.
@@ -198,7 +198,8 @@ def record_exit(file: int, outcome: str) -> None:
 
 def main() -> None:
     instance_dir = os.getcwd()
-    os.set_inheritable(int(sys.argv[1]), False)
+    for descriptor in sys.argv[1:]:
+        os.set_inheritable(int(descriptor), False)
     # The agent sends the command only after saving its record of this supervisor, so nothing runs unrecorded.
     if supervisor_input := sys.stdin.buffer.read():
         exit_file = os.open("exit", os.O_WRONLY)
