@@ -3,12 +3,14 @@
 Its parts are a frontend for each protocol, the call handling that all frontends share, and background tasks.
 """
 
+import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from pydantic import Field, PositiveInt
 from starlette.types import ASGIApp
 
+from fnplane_contracts.errors import Misconfigured, Unavailable
 from fnplane_core.blobs.storage import ExpiringBlobStore
 from fnplane_core.bus.notices import ROUTES_CHANGED
 from fnplane_core.clients.api import ApiClient
@@ -48,6 +50,7 @@ from fnplane_relay.dispatcher import Dispatcher, PollClient, QueueLimits
 from fnplane_relay.protocol import call_stats
 from fnplane_relay.protocol.load import LoadAggregator
 
+_STORE_WAIT_SECONDS = 5
 _CORS = {
     "allow_credentials": True,
     "max_age": 86400,
@@ -142,6 +145,10 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
         service.push_async_callback(revocations.close)
         for subscription in (load_aggregator.listen(), ROUTES_CHANGED.listen(bus, route_table.invalidate)):
             service.hold(subscription)
+        # Once it runs, this replica takes over rate limit counters, and has under a second to load each. That is too
+        # short to connect to the store as well.
+        with suppress(Unavailable, Misconfigured, TimeoutError):
+            await asyncio.wait_for(keyspace.check(), _STORE_WAIT_SECONDS)
         await service.run(
             workers.run(dispatcher.name),
             dispatcher.run(),

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 
+import psutil
 import pytest
 
 from tests.support.commands import Up
@@ -84,7 +85,7 @@ def test_long_limits_survive_a_kill_and_a_stop(tmp_path):
 
 
 @pytest.mark.real
-def test_long_limits_survive_the_loss_of_their_owner_replica(distributed):
+def test_long_limits_survive_the_loss_of_their_owner_replica(distributed, cassandra_server):
     are_exhausted = exhaust_limits(distributed.plane)
     wait_for_counters_to_persist(are_exhausted)
     for replica in distributed.replicas["invocation"]:
@@ -93,6 +94,9 @@ def test_long_limits_survive_the_loss_of_their_owner_replica(distributed):
             throughout(1, are_exhausted)
         finally:
             distributed.until_ready(replica.start())
+        # A replica that connected only for its first call could fail to load the counters in time.
+        connections = psutil.Process(replica.process.pid).net_connections()
+        assert cassandra_server.port in [connection.raddr.port for connection in connections if connection.raddr]
         throughout(1, are_exhausted)
     distributed.plane.clear()
 
