@@ -5,7 +5,7 @@ It reports the agent's health in that resource's status, and uninstalls the agen
 
 import logging
 from contextlib import suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 import httpx2 as httpx
 from lightkube.operators import exists
@@ -39,6 +39,7 @@ log = logging.getLogger(__name__)
 _FINALIZER = "fnplane/agent"
 _HEALTHY = "healthy"
 _DRAIN_TIMEOUT = timedelta(seconds=540)
+_UNHEALTHY_TIMEOUT = timedelta(seconds=30)
 _TERMINATION_TIMEOUT = timedelta(seconds=20)
 _RESYNC_SECONDS = 15
 _REQUEUE_SECONDS = 1.0
@@ -55,6 +56,7 @@ class BackendController:
         self._kubernetes = kubernetes
         self._http = http
         self._clock = clock
+        self._unhealthy_since: datetime | None = None
 
     async def run(self) -> None:
         async with background(self._loop.run()):
@@ -121,7 +123,7 @@ class BackendController:
         """Advance the uninstallation of the agent, and return the agent's health.
 
         This method is called repeatedly until the agent is gone. First the agent drains the cluster, so that the
-        control plane moves the instances elsewhere. The drain ends when no instances are left, when the agent is
+        control plane moves the instances elsewhere. The drain ends when no instances are left, when the agent stays
         unhealthy, or after a timeout. Then any remaining instances and the agent are deleted, and the `NVCFBackend`'s
         finalizer is removed.
         """
@@ -137,7 +139,7 @@ class BackendController:
         drain_timed_out = waited > _DRAIN_TIMEOUT
         # A pod that outlasts both timeouts is on a lost node.
         must_force_delete = waited > _DRAIN_TIMEOUT + _TERMINATION_TIMEOUT
-        if not drain_timed_out and (pods or health.instances) and health.status != "unhealthy":
+        if not (self._stays_unhealthy(health) or drain_timed_out) and (pods or health.instances):
             return await self._install(backend)
         if not workers:  # A chart must keep serving until its workers have drained.
             for chart in charts:
@@ -158,8 +160,21 @@ class BackendController:
             for item in (await kubernetes.find(managed_kind, labels=MANAGED, **workload_namespace))[0]:
                 await kubernetes.delete(managed_kind, item.metadata.name, WORKLOAD_NAMESPACE)
         await self._set_finalizers(backend, [item for item in backend.metadata.finalizers if item != _FINALIZER])
+        self._unhealthy_since = None
         log.info("The agent of %s has been removed", backend.metadata.name)
         return health
+
+    def _stays_unhealthy(self, health: AgentHealth) -> bool:
+        """Record the agent's latest health, and return whether it has been unhealthy for `_UNHEALTHY_TIMEOUT`.
+
+        One unhealthy report proves little. A drain restarts the agent, and a new agent is unhealthy until its first
+        heartbeat.
+        """
+        if health.status == _HEALTHY:
+            self._unhealthy_since = None
+        elif health.status == "unhealthy":
+            self._unhealthy_since = self._unhealthy_since or self._clock()
+        return self._unhealthy_since is not None and age(self._unhealthy_since, self._clock()) > _UNHEALTHY_TIMEOUT
 
     async def _get_agent_health(self) -> AgentHealth:
         """Return the health that the agent reports.
