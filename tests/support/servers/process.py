@@ -1,5 +1,7 @@
 """The base class of servers that run as child processes, with a directory and a port that survive restarts."""
 
+import itertools
+import os
 import random
 import shutil
 import signal
@@ -27,15 +29,17 @@ def run_in_parallel(work, targets):
 
 _START_SECONDS = 180
 
-# These ports are below the kernel's ephemeral range, so an outgoing connection cannot take the port of a stopped
-# server.
-_unused_ports = random.SystemRandom().sample(range(15_000, 32_000), 17_000)
+# A server's port is unbound while the server starts or is stopped. To keep anything else from taking it then, each
+# pytest worker has its own ports, below those that agents give to functions and the kernel gives to connections.
+_worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_own_ports = range(11_000 + _worker, 20_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
+_next_ports = itertools.cycle(random.SystemRandom().sample(_own_ports, len(_own_ports)))
 
 
 def free_port() -> int:
     while True:
         with suppress(OSError), socket.socket() as probe:
-            probe.bind(("127.0.0.1", _unused_ports.pop()))
+            probe.bind(("127.0.0.1", next(_next_ports)))
             return probe.getsockname()[1]
 
 
