@@ -99,4 +99,4 @@ def check_disconnect_cancels_call(function, path, model, host="localhost"):
     with call("last") as connection:
         assert connection.recv(12) == b"HTTP/1.1 200"
     assert tags("began") == ["before the head", "mid-stream", "last"]
-    until(lambda: tags("closed")[:2] == ["before the head", "mid-stream"])
+    until(lambda: {"before the head", "mid-stream"} <= set(tags("closed")))

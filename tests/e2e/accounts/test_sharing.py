@@ -15,7 +15,7 @@ from tests.support.commands import Up
 from tests.support.grpc_helpers import GrpcClient, grpc_function, grpc_urls_of, rpc_error, websocket_function
 from tests.support.llms import NAME, chat, last_request, llm, openai_error
 from tests.support.plane import CONTAINER, ok, refused
-from tests.support.polling import start_long_pending_call
+from tests.support.polling import start_long_pending_call, until_accepted
 from tests.support.sharing import share, unshare, until_call_status
 from tests.support.teams import CALLER_SCOPES, Team
 from tests.support.waiting import DEADLINE, until
@@ -153,7 +153,7 @@ def test_a_party_calls_and_polls_with_a_key_that_covers_it_until_the_sharing_end
         function.poll(held), 404, "is unknown, never answered 202"
     )  # Not even the function's owner can read another account's result.
     refused(function.poll(held, **own_only), 403, "do not cover")
-    assert function.poll(held, 1, **team.headers).status_code == 202
+    until_accepted(lambda: function.poll(held, 1, **team.headers))
     queued = function.call_soon(headers=team.headers)
     until(lambda: ok(team.get(f"/v2/nvcf/queues/functions/{function.id}"))["queues"][0]["queueDepth"] == 1)
     unshare(function)

@@ -31,13 +31,23 @@ def tags(function):
 @pytest.mark.also_distributed
 def test_a_backlog_does_not_starve_another_account(plane):
     function, greedy, modest = share_with_two_tenants(plane.probe().deploy())
-    calls = start_held_calls(function, greedy, "greedy", 41)
+
+    def start(tenant, names):
+        return [function.call_soon("/hold", params={"tag": it, "gate": it}, headers=tenant.headers) for it in names]
+
+    backlog, few = [f"greedy-{number}" for number in range(41)], ["modest-0", "modest-1"]
+    calls = start(greedy, backlog)
     function.until_queued(40)
-    calls += start_held_calls(function, modest, "modest", 2)
-    function.until_queued(42)
-    function.touch("go")
+    calls += start(modest, few)
+    # End the first calls one at a time. Otherwise one replica could run many while the other waits for the CPU.
+    for turn in range(12):
+        (running,) = until(lambda turn=turn: tags(function)[turn:])
+        function.until_queued(42 - turn)
+        function.touch(running)
+    for name in backlog + few:
+        function.touch(name)
     assert {call.result().status_code for call in calls} == {200}
-    assert "modest" not in tags(function)[12:]
+    assert set(few) <= set(tags(function)[:12])
 
 
 def test_full_queue_evicts_a_call_of_the_busiest_account_for_another_account(tmp_path):

@@ -156,6 +156,8 @@ def test_models_route_to_functions_and_their_shadows(hosts):
 
     response = ok(hosts.chat("limited"))
     assert (response["model"], response["choices"][0]["message"]["content"]) == ("limited", COMPLETION_TEXT)
+    # The replica that keeps the bucket learns of the completion's tokens later. A refused call is charged nothing.
+    until(lambda: hosts.chat("limited", max_tokens=999).headers["x-ratelimit-remaining-tokens"] == "5")
     assert ok(hosts.chat("limited"), 429)["message"] == "rate limit exceeded Ask for more."
 
     plain.touch("go")

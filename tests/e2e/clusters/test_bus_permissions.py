@@ -137,19 +137,24 @@ async def test_invalid_tokens_and_workers_of_ended_instances_are_refused(distrib
         for audience in ("nvcf-worker", "nvcf-icms")
     ]
 
-    def is_refused(bus):
-        try:
-            bus.check()
-        except Unavailable as error:
-            return "authorization" in str(error).lower()
-        pytest.fail("NATS accepted the connection.")
+    async def is_refused(token):
+        def outcome():
+            try:
+                bus.check()
+            except Unavailable as error:
+                return "refused" if "authorization" in str(error).lower() else None
+            return "accepted"
+
+        bus = connect(token)
+        return await eventually(outcome) == "refused"
 
     for token in [
         None,
         "nonsense",
         auth_callout.AGENT + forged,
         auth_callout.WORKER + distributed.plane.token,
-        ended,
         *sidecars,
     ]:
-        await eventually(lambda bus=connect(token): is_refused(bus))  # noqa: B008
+        assert await is_refused(token)
+    # A worker is admitted until its instance's GPUs are released, and while the store is too slow to tell.
+    await eventually(lambda: is_refused(ended))

@@ -171,12 +171,16 @@ def test_a_replica_that_missed_a_change_does_not_refuse_a_call_for_an_outdated_r
     def call(**credential):
         return plane.http.post(f"{replica_without_notices}/inspect", headers={"function-id": function.id} | credential)
 
+    def until_deploying(**credential):
+        # A lookup that takes over 1 s falls back to the cached routes, which refresh themselves only after 20 s.
+        refused(until(lambda: "DEPLOYING" in (it := call(**credential)).text and it, within=10), 404, "DEPLOYING")
+
     refused(call(), 404, "is not deployed")
     ok(function.try_deploy())
-    refused(call(), 404, "DEPLOYING")
+    until_deploying()
     refused(call(**tenant.headers), 404, "is not deployed")
     share(function, tenant.id)
-    refused(call(**tenant.headers), 404, "DEPLOYING")
+    until_deploying(**tenant.headers)
 
 
 def test_controllers_killed_mid_create_and_mid_delete_leave_no_orphan_or_duplicate(distributed, plane):

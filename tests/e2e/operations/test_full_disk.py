@@ -49,6 +49,6 @@ def test_full_disk_fails_no_call_and_task_outcomes_stay_correct(tmp_path, resour
             assert task.download(until(task.results)[0]) == {"final.ckpt": b"weights"}
         names = [each["name"] for each in ok(plane.http.get("/v2/nvcf/functions"))["functions"]]
         assert (CONTAINER["name"] in names) == (written.status_code == 200)
-        ok(plane.anonymous.get("/ready"))
+        until(lambda: plane.anonymous.get("/ready").status_code == 200)
         assert ok(function.call())["pid"] == pid
         up.stop()

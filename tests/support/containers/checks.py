@@ -65,7 +65,8 @@ def check_exports(rig, sink, restart_agent, gpu):
     until(lambda: sink.lines() == ["loading the model", "twice", "twice"])
     rotation = {"secrets": [{"name": "A", "value": "hush-new"}]}
     ok(rig.plane.http.put(f"/v2/nvcf/secrets/{function.ids}", json=rotation), 204)
-    until(lambda: ok(function.call())["secrets"] == {"A": "hush-new"})
+    # On Kubernetes, this may have to wait for the kubelet's periodic sync.
+    until(lambda: ok(function.call())["secrets"] == {"A": "hush-new"}, within=120)
     restart_agent()
     until(lambda: function.call().status_code == 200)
     print_in_function("später")

@@ -175,7 +175,12 @@ class Probe(BaseHTTPRequestHandler):
 
     def on_raw(self):
         """Send the request body back as the raw HTTP response, including its status line and headers."""
-        self.wfile.write(b"".join(self.pieces()))
+        response = b"".join(self.pieces())
+        # Send the end of the connection along with the response, so that the worker does not reuse the connection.
+        self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
+        self.wfile.write(response)
+        with suppress(OSError):
+            self.connection.shutdown(socket.SHUT_WR)
         self.close_connection = True
 
     def on_zeros(self):

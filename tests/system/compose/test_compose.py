@@ -17,6 +17,7 @@ from tests.support.compose.images import ROOT
 from tests.support.console import ConsoleClient
 from tests.support.distributed_stack import status_of
 from tests.support.plane import PROBE, Plane, bearer, ok, refused
+from tests.support.polling import start_pending_call
 from tests.support.servers.programs import install_debian_packages
 from tests.support.waiting import DEADLINE, until
 
@@ -127,9 +128,8 @@ def test_a_large_result_is_kept_behind_a_link(plane):
 def test_a_slow_call_is_polled_for(plane):
     streaming = {"name": "streaming", "inferenceUrl": "/stream", "containerImage": "process:///examples/streaming"}
     function = plane.register(ECHO | streaming).deploy()
-    accepted = function.pexec(0, json={"text": "word " * 20})
-    assert accepted.status_code == 202, accepted.text
-    assert ok(function.poll(accepted)).count(b"data:") == 20
+    accepted = start_pending_call(function, json={"text": "word " * 50})
+    assert ok(function.poll(accepted)).count(b"data:") == 50
     function.undeploy()
 
 

@@ -223,7 +223,8 @@ def test_each_failure_shows_with_its_cause(rig):
     assert sorted(log) == ["loading the model", "weights are missing"]
 
     refused(memory_hog.until_status("ACTIVE").call("/eat"), 500, "The function failed")
-    error = until(memory_hog.health_error)
+    # Read the event, because the replacement's start soon clears the deployment's error.
+    error = until(lambda: memory_hog.events("Failed"))[0]["message"]
     assert all(words in error for words in ("ran out of memory", "code 137", "eating memory")), error
 
 
@@ -407,7 +408,9 @@ def test_a_plain_print_shows_at_once_and_a_progress_bar_by_its_latest_state(rig)
         (results,) = rig.agent_host.data_dir.glob("containers/*/output")
         (results / "go").touch()
 
-    arguments = shlex.join(python_arguments(f"os.chdir(results); time.sleep(1){PROGRESS_BAR_PROGRAM}"))
+    # On Docker, the agent sees only what is drawn after it has attached to the container, so redraw the paused bar.
+    program = PROGRESS_BAR_PROGRAM.replace("time.sleep(0.02)", r'sys.stderr.write("\r50% done"); time.sleep(0.5)')
+    arguments = shlex.join(python_arguments(f"os.chdir(results){program}"))
     job = {"containerImage": rig.public.push(job_image(), "acme/job:1"), "containerArgs": arguments}
     check_prints_and_progress_bar(rig.plane, Task(rig.plane, job), release)
 

@@ -40,6 +40,8 @@ def test_both_clusters_serve_and_a_partition_moves_instances_to_the_other(rig, t
                 until(lambda: running() == ["box", "box"])
                 until(lambda: responding() == {"box"})
                 assert len(rig.pods(function)) == 1
+                # If the cluster reconnected before this, it would keep its instance.
+                until(lambda: function.instances("TERMINATING"))
             until(lambda: not rig.pods(function))
 
             agent_host.cut_off()

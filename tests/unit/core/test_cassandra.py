@@ -9,7 +9,7 @@ import pytest
 
 from fnplane_contracts.errors import Invalid, Misconfigured, Unavailable
 from fnplane_core.clock import utc_now
-from fnplane_core.store import Keyspace, Migration, Record, Schema
+from fnplane_core.store import Keyspace, Migration, Record, Schema, cassandra
 from fnplane_core.store.cassandra import CassandraStore
 from fnplane_core.store.cassandra_session import CassandraAddress, CassandraSession, StatementRejected
 from fnplane_launcher.backends import SERVICE_TIMEOUT
@@ -204,6 +204,13 @@ async def test_a_read_that_cassandra_times_out_is_repeated(proxy, connect):
     assert proxy.faults == 1
 
 
+@pytest.fixture
+def long_retries(monkeypatch):
+    """Give the retry of a timed-out write enough time on a busy machine."""
+    monkeypatch.setattr(cassandra, "_WRITE_RETRY_SECONDS", 10 * cassandra._WRITE_RETRY_SECONDS)
+
+
+@pytest.mark.usefixtures("long_retries")
 @pytest.mark.parametrize("lose", [CassandraProxy.lose_request, CassandraProxy.lose_response])
 async def test_a_write_that_timed_out_is_resolved(proxy, connect, lose):
     notes = connect(proxy.url, timeout=SERVICE_TIMEOUT)
@@ -215,6 +222,7 @@ async def test_a_write_that_timed_out_is_resolved(proxy, connect, lose):
     assert await notes.get("a", 1) == stored
 
 
+@pytest.mark.usefixtures("long_retries")
 @pytest.mark.parametrize(
     ("rivals_before", "rivals_after", "outcome"), [(0, 1, "made"), (1, 0, "lost"), (0, 2, "has changed since")]
 )

@@ -165,6 +165,7 @@ async def test_an_expired_row_is_absent_and_its_key_is_free(notes):
 
 
 async def test_expiry_can_be_set_and_cleared_by_a_later_write(notes):
+    await notes.list("kept")  # The first use creates the tables, which can take longer than the expiry.
     soon = utc_now() + timedelta(seconds=3)
     kept = await notes.insert(Note(owner="kept", text="still here", keep_until=soon))
     assert await notes.replace(kept.changed(keep_until=None))
