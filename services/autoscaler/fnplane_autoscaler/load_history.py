@@ -75,7 +75,7 @@ class LoadHistory:
         while self._peaks and self._peaks[-1][1] <= calls:
             self._peaks.pop()
         self._peaks.append((now, calls))
-        while self._peaks[0][0] < self._known_until(now) - SCALE_DOWN_WINDOW_SECONDS:
+        while self._peaks[0][0] < self.known_until(now) - SCALE_DOWN_WINDOW_SECONDS:
             self._peaks.popleft()
 
     def reset_windows(self, now: float) -> None:
@@ -89,10 +89,10 @@ class LoadHistory:
         self._checkpoints = [(now, 0.0)]
 
     def observed_for(self, now: float) -> float:
-        return self._known_until(now) - self._observed_since
+        return self.known_until(now) - self._observed_since
 
     def idle_for(self, now: float) -> float:
-        return self._known_until(now) - self._last_busy_at
+        return self.known_until(now) - self._last_busy_at
 
     def peak_over(self, seconds: float, now: float) -> int | None:
         """Return the highest number of concurrent calls in the last `seconds` for which the load is known.
@@ -102,7 +102,7 @@ class LoadHistory:
         """
         if self.observed_for(now) < seconds:
             return None
-        start = self._known_until(now) - seconds
+        start = self.known_until(now) - seconds
         return next((calls for seen_at, calls in self._peaks if seen_at >= start), self.calls)
 
     def sample(self, now: float, *, ago: int = 0) -> float:
@@ -113,7 +113,7 @@ class LoadHistory:
         end = now - ago * self.sample_seconds
         return (self._call_seconds(end) - self._call_seconds(end - self.sample_seconds)) / self.sample_seconds
 
-    def _known_until(self, now: float) -> float:
+    def known_until(self, now: float) -> float:
         """Return the time at which the latest reading was measured.
 
         The periods that justify scaling down end at this time. A source of load data that has failed keeps its last

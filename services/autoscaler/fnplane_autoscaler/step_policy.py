@@ -59,7 +59,8 @@ def decide(
 
     window = _stickiness_window(down, history.sample_seconds)
     observed_samples = min(window.size, int(history.observed_for(now) / history.sample_seconds))
-    samples = [utilisation(fleet, history.sample(now, ago=ago)) for ago in range(observed_samples)]
+    end = history.known_until(now)
+    samples = [utilisation(fleet, history.sample(end, ago=ago)) for ago in range(observed_samples)]
     if sum(sample < down.threshold for sample in samples) >= window.needed:
         total = max(1, floor(_multiply_exactly(count, down.factor)))
         return _shrink(fleet, total, f"{observation}, and has been below {down.threshold}%")

@@ -99,6 +99,14 @@ def test_the_quiet_period_ends_when_the_load_was_last_measured(age, wanted):
     assert counts_after(fleet, concurrency_policy.decide(fleet, demand, now + 5)) == [wanted]
 
 
+@pytest.mark.parametrize(("age", "wanted"), [(0, 4), (5, 5)])
+def test_a_step_down_is_judged_on_the_load_that_was_measured(age, wanted):
+    demand, now = observed_demand((60, 5), (40, 0))
+    demand.observe(LoadReading(0, 0, age), now + 5)
+    fleet = [pool(5)]
+    assert counts_after(fleet, step_policy.decide(DEFAULTS, fleet, demand, now + 5, may_step=True)) == [wanted]
+
+
 def test_unobserved_time_counts_as_neither_quiet_nor_idle():
     demand, now = observed_demand((5000, 0))
     demand.reset_windows(now)
