@@ -170,11 +170,9 @@ class BackendController:
         One unhealthy report proves little. A drain restarts the agent, and a new agent is unhealthy until its first
         heartbeat.
         """
-        if health.status == _HEALTHY:
-            self._unhealthy_since = None
-        elif health.status == "unhealthy":
-            self._unhealthy_since = self._unhealthy_since or self._clock()
-        return self._unhealthy_since is not None and age(self._unhealthy_since, self._clock()) > _UNHEALTHY_TIMEOUT
+        now = self._clock()
+        self._unhealthy_since = (self._unhealthy_since or now) if health.status == "unhealthy" else None
+        return age(self._unhealthy_since or now, now) > _UNHEALTHY_TIMEOUT
 
     async def _get_agent_health(self) -> AgentHealth:
         """Return the health that the agent reports.

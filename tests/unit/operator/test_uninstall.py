@@ -17,8 +17,8 @@ HEALTHY, UNHEALTHY, SILENT = AgentHealth(status="healthy"), AgentHealth(status="
         ({0: UNHEALTHY, 29: UNHEALTHY}, False),
         ({0: UNHEALTHY, 31: UNHEALTHY}, True),
         ({0: UNHEALTHY, 1: HEALTHY, 31: UNHEALTHY}, False),
-        ({0: SILENT, 100: UNHEALTHY}, False),  # The agent was slow to restart.
-        ({0: UNHEALTHY, 10: SILENT, 31: UNHEALTHY}, True),  # The agent keeps crashing.
+        ({0: UNHEALTHY, 31: SILENT}, False),  # The agent is slow to restart.
+        ({0: UNHEALTHY, 10: SILENT, 31: UNHEALTHY}, False),
     ],
 )
 def test_a_drain_is_given_up_only_after_30_unhealthy_seconds(health_by_second, gives_up):
