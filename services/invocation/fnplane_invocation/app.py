@@ -89,6 +89,10 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
         bus = workers.bus
         # Only polls need the store immediately, so a replica that cannot reach it stays ready for calls.
         keyspace = service.keyspace(SCHEMA, needed=False)
+        # Once its dispatcher exists, this replica takes over rate limit counters, and has under a second to load each.
+        # That is too short to connect to the store as well.
+        with suppress(Unavailable, Misconfigured, TimeoutError):
+            await asyncio.wait_for(keyspace.check(), _STORE_WAIT_SECONDS)
         pending_calls, meter = keyspace.table(PendingCall), UsageMeter(keyspace.table(UsageBatch), utc_now)
         service.push_async_callback(meter.close)
         blobs = ExpiringBlobStore(settings.blobs, "results") if settings.blobs else None
@@ -145,10 +149,6 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
         service.push_async_callback(revocations.close)
         for subscription in (load_aggregator.listen(), ROUTES_CHANGED.listen(bus, route_table.invalidate)):
             service.hold(subscription)
-        # Once it runs, this replica takes over rate limit counters, and has under a second to load each. That is too
-        # short to connect to the store as well.
-        with suppress(Unavailable, Misconfigured, TimeoutError):
-            await asyncio.wait_for(keyspace.check(), _STORE_WAIT_SECONDS)
         await service.run(
             workers.run(dispatcher.name),
             dispatcher.run(),
