@@ -67,7 +67,7 @@ def until_unready(distributed, *services):
 def test_store_outage_fails_management_with_503_but_not_calls(distributed, plane, cassandra_server):
     function = plane.probe().deploy()
     pids = function.pids()
-    # The invocation service creates its tables on first use, which could fall between the flush and the crash.
+    # After a slow start, `invocation` creates its tables on first use, which could fall between flush and crash.
     assert fnplane("migrate", "invocation", **distributed.settings).returncode == 0
     cassandra_server.save_schema()
     with steady_calls(function) as statuses:
@@ -173,6 +173,8 @@ def test_a_replica_that_missed_a_change_does_not_refuse_a_call_for_an_outdated_r
 
     def until_deploying(**credential):
         # A lookup that takes over 1 s falls back to the cached routes, which refresh themselves only after 20 s.
+        first = call(**credential)
+        assert "DEPLOYING" in first.text or first.elapsed.total_seconds() >= 1, first.text
         refused(until(lambda: "DEPLOYING" in (it := call(**credential)).text and it, within=10), 404, "DEPLOYING")
 
     refused(call(), 404, "is not deployed")

@@ -232,8 +232,8 @@ def test_live_backup_restores_after_every_volume_is_lost(compose, plane, tmp_pat
     result = ok(plane.anonymous.get(large.headers["location"]))
 
     file = shlex.quote(str(tmp_path / "plane.backup"))
-    # The first call makes `invocation` create its tables, and a backup that overlaps a migration is refused. So migrate
-    # first.
+    # After a slow start, `invocation` creates its tables on first use, and a backup that overlaps a migration is
+    # refused. So migrate first.
     compose("exec", "-T", "invocation", "fnplane", "migrate", "invocation")
     compose.shell(f"run --rm -T --no-deps backup backup - > {file}", FNPLANE_PASSPHRASE=PASSPHRASE)
     compose("down", "--volumes")

@@ -51,7 +51,7 @@ class OtlpSender:
 
         If the fetch fails, the cached ones are kept.
         """
-        async with self._refreshing:  # Other senders wait, so that they do not use the old credentials.
+        async with self._refreshing:  # Other signals wait, so that they are not sent with the old credentials.
             assignment = self._assignment()
             revision = assignment.launch.secrets_revision
             if not self._destinations or revision != self._revision or time.monotonic() > self._refresh_at:
