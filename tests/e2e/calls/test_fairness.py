@@ -19,9 +19,11 @@ def share_with_two_tenants(function):
     return function, *tenants
 
 
-def start_held_calls(function, tenant, tag, count=1):
-    """Start calls that keep running until the file `go` exists in the function's directory. Return their futures."""
-    return [function.call_soon("/hold", params={"tag": tag}, headers=tenant.headers) for _ in range(count)]
+def start_held_calls(function, tenant, tag, count=1, gate="go"):
+    """Start calls that keep running until the file `gate` exists in the function's directory. Return their futures."""
+    return [
+        function.call_soon("/hold", params={"tag": tag, "gate": gate}, headers=tenant.headers) for _ in range(count)
+    ]
 
 
 def tags(function):
@@ -31,14 +33,10 @@ def tags(function):
 @pytest.mark.also_distributed
 def test_a_backlog_does_not_starve_another_account(plane):
     function, greedy, modest = share_with_two_tenants(plane.probe().deploy())
-
-    def start(tenant, names):
-        return [function.call_soon("/hold", params={"tag": it, "gate": it}, headers=tenant.headers) for it in names]
-
     backlog, few = [f"greedy-{number}" for number in range(41)], ["modest-0", "modest-1"]
-    calls = start(greedy, backlog)
+    calls = [call for name in backlog for call in start_held_calls(function, greedy, name, gate=name)]
     function.until_queued(40)
-    calls += start(modest, few)
+    calls += [call for name in few for call in start_held_calls(function, modest, name, gate=name)]
     # End the first calls one at a time. Otherwise one replica could run many while the other waits for the CPU.
     for turn in range(12):
         (running,) = until(lambda turn=turn: tags(function)[turn:])
