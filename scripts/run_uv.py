@@ -169,7 +169,7 @@ def fetch_uv(overrides: Settings) -> None:
 
     The settings in `overrides` take precedence over pip's own configuration.
     """
-    (pin,) = re.findall(r"^uv==([^\s;]+)", (ROOT / "requirements-dev.txt").read_text(encoding="utf-8"), re.MULTILINE)
+    (pin,) = re.findall(r"^uv==([^\s;]+)", (ROOT / "requirements.txt").read_text(encoding="utf-8"), re.MULTILINE)
     if pin not in (installed.version for installed in metadata.distributions(name="uv")):
         variables = {f"PIP_{name.upper().replace('-', '_')}": value for name, value in overrides.items()}
         command = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", f"uv=={pin}"]

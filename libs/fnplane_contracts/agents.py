@@ -11,6 +11,7 @@ from uuid import UUID
 from pydantic import Field
 
 from fnplane_contracts.base import ApiModel, ExtensibleModel, Text
+from fnplane_contracts.bundles import PythonVersion
 from fnplane_contracts.enums import CaseInsensitiveEnum, RuntimeKind
 from fnplane_contracts.launches import Launch
 from fnplane_contracts.workloads import Failure, Gpu, InstanceState, VolumeName
@@ -59,6 +60,11 @@ class AgentOffer(ApiModel):
     """The named volumes that instances may mount."""
     k8s_version: Annotated[str, Field(max_length=64)] | None = Field(None, alias="k8sVersion")
     """The cluster's Kubernetes version, if it runs Kubernetes."""
+    bundle_python: PythonVersion | None = None
+    """The agent's own Python version, such as `3.12`, which is the default for bundles that run as processes.
+
+    An agent that cannot run bundles leaves it out.
+    """
     firewall_trouble: Annotated[str, Field(max_length=1000)] | None = None
     """The error that keeps the agent from setting up its firewall, if any.
 

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field
 
 from fnplane_contracts.artifacts import Artifact, ArtifactEntry, artifacts_of
 from fnplane_contracts.base import ApiModel, ExtensibleModel, Text
+from fnplane_contracts.bundles import BundleReference
 from fnplane_contracts.charts import Chart, ChartUrl
 from fnplane_contracts.secrets import MAX_SECRET_BYTES, SecretData
 from fnplane_contracts.telemetries import Telemetries
@@ -70,6 +71,7 @@ class ProgramLaunchFields(TypedDict):
     account: str
     name: str
     image: str
+    bundle: BundleReference | None
     chart: Chart | None
     args: str
     environment: dict[str, str]
@@ -93,10 +95,13 @@ class Program(ExtensibleModel):
     container_image: Image | None = None
     """The container image to run.
 
-    To run a plain process instead, give `process://` followed by the absolute path of its working directory.
+    To run a plain process instead, give `process://` followed by the absolute path of its working directory. With a
+    `bundle`, give the base image, or `process://` alone.
     """
+    bundle: BundleReference | None = None
+    """The uploaded folder that is the program's working directory, and the Python environment to install for it."""
     container_args: Args | None = None
-    """The container's arguments or, for a `process://` image, the whole command line.
+    """The container's arguments or, for a `process://` image or a `bundle`, the whole command line.
 
     The string is split into words by shell rules, but is not run by a shell.
     """
@@ -130,7 +135,9 @@ class Program(ExtensibleModel):
         A `process://` image needs an absolute directory, and a command in the arguments. The environment variables must
         fit a size limit, and their names must be unique and not reserved for the platform.
         """
-        if self.is_process and not (self.container_image or "").startswith(f"{PROCESS_SCHEME}/"):
+        if self.bundle:
+            self._check_bundle()
+        elif self.is_process and not (self.container_image or "").startswith(f"{PROCESS_SCHEME}/"):
             raise ValueError(f"containerImage must be {PROCESS_SCHEME} and an absolute directory")
         if self.is_process and not any(shlex.split(self.container_args or "")[:1]):
             raise ValueError(f"containerArgs must give the command for a {PROCESS_SCHEME} image")
@@ -140,8 +147,15 @@ class Program(ExtensibleModel):
         keys = [variable.key for variable in variables]
         require_unique("containerEnvironment", keys)
         for key in keys:
-            if key.startswith(self.reserved_prefixes) or (self.is_process and key in PROCESS_VARIABLES):
+            is_set_by_agent = (self.is_process and key in PROCESS_VARIABLES) or (self.bundle and key == "PORT")
+            if key.startswith(self.reserved_prefixes) or is_set_by_agent:
                 raise ValueError(f"containerEnvironment cannot set {key}, which is reserved for the platform")
+
+    def _check_bundle(self) -> None:
+        if not self.container_image or (self.is_process and self.container_image != PROCESS_SCHEME):
+            raise ValueError(f"containerImage must be a base image, or {PROCESS_SCHEME} alone, to run a bundle")
+        if not any(shlex.split(self.container_args or "")[:1]):
+            raise ValueError("containerArgs must give the command to run in the bundle")
 
     def launch_fields(self, account: str, chart: Chart | None) -> ProgramLaunchFields:
         """Return the fields that tell an agent what to run for this function or task, such as its image.
@@ -154,6 +168,7 @@ class Program(ExtensibleModel):
             account=account,
             name=self.name,
             image=image,
+            bundle=self.bundle,
             chart=chart,
             args=self.container_args or "",
             environment={variable.key: variable.value for variable in self.container_environment or ()},

@@ -18,3 +18,10 @@ class RuntimeKind(CaseInsensitiveEnum):
     PROCESS = "process"
     DOCKER = "docker"
     KUBERNETES = "kubernetes"
+
+
+class BundleRuntime(CaseInsensitiveEnum):
+    """How an uploaded folder runs: as a plain process on a host, or in a container on Docker or Kubernetes."""
+
+    PROCESS = "process"
+    CONTAINER = "container"

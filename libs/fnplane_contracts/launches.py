@@ -14,6 +14,7 @@ from pydantic_core import CoreSchema
 
 from fnplane_contracts.artifacts import Artifact
 from fnplane_contracts.base import Duration, ExtensibleModel
+from fnplane_contracts.bundles import BundleReference
 from fnplane_contracts.charts import Chart, host_of
 from fnplane_contracts.enums import RuntimeKind
 from fnplane_contracts.telemetries import Telemetries
@@ -82,6 +83,8 @@ class BaseLaunch(Timeouts):
     """The name of the function or task."""
     image: str
     """The container image or, for a plain process, `process://` and its working directory. Empty for a Helm chart."""
+    bundle: BundleReference | None = None
+    """The uploaded folder to run in. `image` is then the base image, or `process://` alone."""
     chart: Chart | None = None
     """The Helm chart to run instead of an image."""
     args: str = ""

@@ -21,11 +21,15 @@ CLIENT_LIBRARIES = {
     "joserfc",
     "msgspec",
     "opentelemetry-api",
+    "packaging",
+    "pathspec",
     "pydantic",
     "pydantic-settings",
     "pyyaml",
     "rich",
     "typer",
+    "uv",
+    "watchfiles",
 }
 
 
