@@ -10,6 +10,8 @@ from fnplane_contracts.base import ApiModel, Integer
 DEFAULT_ACCOUNT = "nvcf-default"
 ADMIN_CLIENT = "ncp"
 TASK_COUNT_PATH = "/internal/v1/accounts/{account}/task-count"
+TASK_BUNDLES_PATH = "/internal/v1/accounts/{account}/task-bundles"
+DEFAULT_STORAGE_BYTES = 500 * 2**30
 AccountId = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=128)]
 
 
@@ -24,6 +26,8 @@ class AccountLimits(ApiModel):
     """The maximum number of telemetries (saved destinations for logs, metrics and traces)."""
     max_registry_credentials_allowed: int = 50
     """The maximum number of registry credentials."""
+    max_storage_bytes_allowed: int = DEFAULT_STORAGE_BYTES
+    """The maximum number of bytes in the account's bundles. Content that bundles share counts once."""
     max_gpus_allowed: int | None = None
     """The maximum number of GPUs in use at once. Absent if there is no limit."""
 

@@ -136,6 +136,8 @@ class ClusterView(ApiModel):
     """The `capacity`, `allocated` and `available` numbers of GPUs, by GPU type."""
     runtimes: list[RuntimeKind]
     """The runtimes that the cluster can start instances with."""
+    bundle_python: str | None = None
+    """The default Python version of bundles that run as processes. Absent if the agent is too old to run bundles."""
     volumes: list[str] = Field(default_factory=list)
     """The named volumes that the requesting account may mount."""
 

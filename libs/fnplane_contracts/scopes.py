@@ -50,6 +50,8 @@ class Scope(StrEnum):
     COLLECT_USAGE = "usage:collect"
     COUNT_TASKS = "tasks:count"
     HOLD_TELEMETRIES = "telemetries:hold"
+    READ_BUNDLES = "bundles:read"
+    HOLD_BUNDLES = "bundles:hold"
     READ_WORKLOADS = "workloads:read"
     WRITE_WORKLOADS = "workloads:write"
     SCALE_WORKLOADS = "workloads:scale"

@@ -30,8 +30,8 @@ class Service(NamedTuple):
     optional_peers: tuple[str, ...] = ()
     """The other services that this service needs only for certain features.
 
-    Those features include external identity providers' tokens, the audit log, usage reports, Helm charts and the
-    deletion of accounts. If the URL of one of these services is unusable, only the requests that need that service
+    Those features include external identity providers' tokens, the audit log, usage reports, Helm charts, bundles and
+    the deletion of accounts. If the URL of one of these services is unusable, only the requests that need that service
     fail.
     """
     scopes: tuple[Scope, ...] = ()
@@ -76,7 +76,7 @@ CORE_SERVICES = {
         backends=("store", "bus"),
         peers=("apikeys",),
         optional_peers=("api",),
-        scopes=(Scope.NOTARY_SIGN, Scope.READ_ACCOUNTS),
+        scopes=(Scope.NOTARY_SIGN, Scope.READ_ACCOUNTS, Scope.READ_BUNDLES),
         subdomains=("sis",),
         paths=r"/v1/(accounts|si|nvca|agent)/",
     ),
@@ -117,6 +117,7 @@ CORE_SERVICES = {
             Scope.CHECK_KEYS,
             Scope.READ_ACCOUNTS,
             Scope.HOLD_TELEMETRIES,
+            Scope.HOLD_BUNDLES,
             Scope.READ_WORKLOADS,
             Scope.WRITE_WORKLOADS,
             Scope.ADMINISTER_SECRETS,

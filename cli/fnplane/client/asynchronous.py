@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
 from fnplane.client.accounts import AccountMethods
+from fnplane.client.bundles import BundleMethods
 from fnplane.client.calls import CallMethods
 from fnplane.client.config import resolve_context
 from fnplane.client.models import Json
@@ -36,7 +37,7 @@ class ClientOptions(TypedDict, total=False):
     """Allow credentials to be sent without TLS to another machine."""
 
 
-class ApiMethods(CallMethods, TaskMethods, AccountMethods):
+class ApiMethods(CallMethods, TaskMethods, AccountMethods, BundleMethods):
     """All of the client's API methods, as coroutines."""
 
     def __init__(self, session: ApiSession) -> None:

@@ -153,6 +153,13 @@ class Client:
     logs = _blocking_generator(ApiMethods.logs)
     set_secrets = _blocking(ApiMethods.set_secrets)
 
+    begin_upload = _blocking(ApiMethods.begin_upload)
+    upload_chunk = _blocking(ApiMethods.upload_chunk)
+    finish_upload = _blocking(ApiMethods.finish_upload)
+    download_chunk = _blocking(ApiMethods.download_chunk)
+    storage = _blocking(ApiMethods.storage)
+    prune = _blocking(ApiMethods.prune)
+
     caller = _blocking(ApiMethods.caller)
     usage = _blocking(ApiMethods.usage)
     instance_types = _blocking(ApiMethods.instance_types)

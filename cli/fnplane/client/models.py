@@ -281,6 +281,28 @@ class Account(ResponseModel, frozen=True, kw_only=True):
     max_functions: int | None = field(name="maxFunctionsAllowed", default=None)
     max_tasks: int | None = field(name="maxTasksAllowed", default=None)
     max_gpus: int | None = field(name="maxGpusAllowed", default=None)
+    max_storage_bytes: int | None = field(name="maxStorageBytesAllowed", default=None)
+
+
+class Bundle(ResponseModel, frozen=True, kw_only=True):
+    """An uploaded folder, with the versions and tasks that run in it."""
+
+    digest: str
+    files: int
+    size: int
+    is_complete: bool
+    created_at: datetime
+    version_ids: list[str]
+    task_ids: list[str]
+
+
+class Storage(ResponseModel, frozen=True, kw_only=True):
+    """An account's bundles, and the bytes that they use."""
+
+    bundles: list[Bundle]
+    used_bytes: int
+    unused_bytes: int
+    limit_bytes: int
 
 
 class Caller(ResponseModel, frozen=True, kw_only=True):

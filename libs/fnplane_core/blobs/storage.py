@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import os
 import secrets
+import shutil
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from contextlib import suppress
@@ -13,13 +14,14 @@ from typing import Any, TypeVar
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from fnplane_contracts.errors import Misconfigured, NotFound, Unavailable
+from fnplane_contracts.errors import Misconfigured, NotFound, TooLarge, Unavailable
 from fnplane_core.files import sync_directory
 from fnplane_core.store.expiry import ExpiryClock
 
 T = TypeVar("T")
 
 _READ_CHUNK_BYTES = 512 * 1024
+_RESERVED_BYTES = 2**30
 
 
 class BlobStore:
@@ -54,6 +56,14 @@ class BlobStore:
             with suppress(Unavailable):
                 await _run_in_thread(self._filesystem.rm_file, temp_path)
             raise
+
+    async def require_room(self, size: int) -> None:
+        """Raise `TooLarge` if storing `size` more bytes would all but fill a local disk, which the store may share."""
+        if size and isinstance(self._filesystem, LocalFileSystem):
+            await _run_in_thread(self._filesystem.makedirs, self._folder, exist_ok=True)
+            disk = await _run_in_thread(shutil.disk_usage, self._folder)
+            if size > (room := max(0, disk.free - min(_RESERVED_BYTES, disk.total // 20))):
+                raise TooLarge(f"The upload needs {size:,} bytes, and the control plane's disk has room for {room:,}.")
 
     async def size(self, name: str) -> int:
         """Return a blob's size in bytes, or raise `NotFound`."""

@@ -1,15 +1,16 @@
 """The HTTP clients with which other services call the `api` service.
 
-The clients look up accounts, assets and deployed function versions. One client also prevents the deletion of a
-telemetry (a saved destination for logs, metrics or traces) while a task uses it.
+The clients look up accounts, assets, bundles and deployed function versions. They also prevent the deletion of a bundle
+or a telemetry (a saved destination for logs, metrics or traces) that a task uses.
 """
 
 from uuid import UUID
 
 from fnplane_contracts.accounts import DEFAULT_ACCOUNT, AccountGenerationLookup, AccountLimits, AccountLookup
+from fnplane_contracts.api.bundles import BundleHold
 from fnplane_contracts.routing import AssetContent, Route, RouteList
 from fnplane_contracts.telemetries import Telemetries
-from fnplane_core.clients.base import ServiceClient
+from fnplane_core.clients.base import ServiceClient, unavailable_if_too_old
 
 
 class AccountsClient(ServiceClient):
@@ -82,3 +83,26 @@ class TelemetriesClient(ServiceClient):
         Safe to repeat.
         """
         await self._send("DELETE", f"/internal/v1/accounts/{account}/telemetry-holds/{task_id}")
+
+
+class BundlesClient(ServiceClient):
+    """The client with which `icms` reads bundles, and `tasks` reports that a task names one."""
+
+    service = "api"
+
+    async def read(self, account: str, digest: str, chunk: str | None) -> bytes:
+        """Return the chunk of a bundle that has the hash `chunk`, or the bundle's manifest if `chunk` is None."""
+        path = f"/internal/v1/accounts/{account}/bundles/{digest}" + (f"/chunks/{chunk}" if chunk else "")
+        return (await self._send("GET", path, deadline=60, timeout=60)).content
+
+    async def hold(self, account: str, task_id: UUID, hold: BundleHold) -> None:
+        """Keep a new task's bundle until `release` is called. Raises `Invalid` if the bundle cannot be used."""
+        with unavailable_if_too_old("The api service must be upgraded before a task can have a bundle."):
+            await self._send(
+                "PUT", f"/internal/v1/accounts/{account}/bundles/{hold.bundle.digest}/holds/{task_id}", hold
+            )
+
+    async def release(self, account: str, task_id: UUID, digest: str, *, is_gone: bool = False) -> None:
+        """Report that a task has been stored or, with `is_gone`, that it has been deleted. Safe to repeat."""
+        path = f"/internal/v1/accounts/{account}/bundles/{digest}/holds/{task_id}"
+        await self._send("DELETE", path, params={"isGone": is_gone})

@@ -88,6 +88,11 @@ class IcmsAgentClient(ServiceClient):
         path = f"/v1/agent/clusters/{cluster_id}/instances/{instance_id}/logs"
         return (await self._request_model(LogPosition, "POST", path, batch)).place
 
+    async def read_bundle(self, cluster_id: UUID, instance_id: str, chunk: str | None) -> bytes:
+        """Return the chunk of an instance's bundle that has the hash `chunk`, or the manifest if `chunk` is None."""
+        path = f"/v1/agent/clusters/{cluster_id}/instances/{instance_id}/bundle" + (f"/chunks/{chunk}" if chunk else "")
+        return (await self._send("GET", path, deadline=None, timeout=90)).content
+
     async def bus_url(self, cluster_id: UUID) -> str:
         return (await self._request_model(BusAddress, "GET", f"/v1/agent/clusters/{cluster_id}/bus")).url
 

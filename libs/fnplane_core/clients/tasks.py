@@ -3,18 +3,24 @@
 from collections.abc import AsyncIterable
 from uuid import UUID
 
-from fnplane_contracts.accounts import TASK_COUNT_PATH, TaskCount
+from fnplane_contracts.accounts import TASK_BUNDLES_PATH, TASK_COUNT_PATH, TaskCount
+from fnplane_contracts.api.bundles import TaskBundles
 from fnplane_contracts.task_reports import TASK_WORKER_PATH, TaskReport, TaskReportAck
-from fnplane_core.clients.base import ServiceClient
+from fnplane_core.clients.base import ServiceClient, unavailable_if_too_old
 
 
 class TaskCountClient(ServiceClient):
-    """The client with which `api` asks how many tasks an account has, before it deletes the account."""
+    """The client with which `api` asks about an account's tasks, before it deletes the account or a bundle."""
 
     service = "tasks"
 
     async def count(self, account: str) -> int:
         return (await self._request_model(TaskCount, "GET", TASK_COUNT_PATH.format(account=account))).tasks
+
+    async def bundles(self, account: str) -> dict[UUID, str]:
+        """Return the digest of the bundle of each task that has one, by the task's id."""
+        with unavailable_if_too_old("The tasks service must be upgraded before bundles can be listed or removed."):
+            return (await self._request_model(TaskBundles, "GET", TASK_BUNDLES_PATH.format(account=account))).bundles
 
 
 class TaskWorkerClient(ServiceClient):

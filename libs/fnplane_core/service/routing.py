@@ -21,6 +21,14 @@ from fnplane_core.service.guards import SENDER, Guard, ScopeGuard, allow_anyone
 
 T = TypeVar("T")
 
+_UNAUDITED_HANDLERS: set[object] = set()
+
+
+def unaudited(handler: T) -> T:
+    """Keep a route out of the audit log, because it changes nothing or is one small step of an audited operation."""
+    _UNAUDITED_HANDLERS.add(handler)
+    return handler
+
 
 class GuardedRoute(APIRoute):
     """A route that runs its guard (its authorization check) before anything else.
@@ -54,7 +62,9 @@ class GuardedRoute(APIRoute):
         handle = super().get_route_handler()
 
         has_scope_guard = isinstance(guard, ScopeGuard)
-        is_management = not (isinstance(guard, ScopeGuard) and UNAUDITED_SCOPES.issuperset(guard.any_of))
+        is_management = self.endpoint not in _UNAUDITED_HANDLERS and not (
+            isinstance(guard, ScopeGuard) and UNAUDITED_SCOPES.issuperset(guard.any_of)
+        )
 
         async def run_route(request: Request, refusal: DomainError | None) -> Response:
             if refusal:

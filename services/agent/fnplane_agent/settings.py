@@ -70,4 +70,4 @@ class HostAgentSettings(AgentSettings):
     Link-local addresses and the host's own are blocked unless explicitly allowed.
     """
     model_idle_timeout: Timeout = IDLE_TIMEOUT
-    """How long a model or resource may go unused before it is evicted from the host's cache."""
+    """How long a model, resource, bundle or Python environment may go unused before the host evicts it."""

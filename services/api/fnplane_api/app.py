@@ -16,6 +16,12 @@ from fnplane_api.assets import routes as asset_routes
 from fnplane_api.assets.service import AssetService, AssetSettings
 from fnplane_api.audit import routes as audit_routes
 from fnplane_api.audit.service import AuditService
+from fnplane_api.bundles import routes as bundle_routes
+from fnplane_api.bundles.garbage_collector import BundleCollector
+from fnplane_api.bundles.holds import BundleHolds
+from fnplane_api.bundles.runtime_choice import BaseImageSettings, RuntimeChooser
+from fnplane_api.bundles.store import BundleStore
+from fnplane_api.bundles.uploads import BundleUploads
 from fnplane_api.deployments import cluster_routes
 from fnplane_api.deployments import routes as deployment_routes
 from fnplane_api.deployments.admission import ChartDeployAdmission
@@ -67,7 +73,7 @@ from fnplane_relay.protocol import call_stats
 from fnplane_relay.protocol.load import LoadAggregator
 
 
-class Settings(ServiceSettings, LogSettings, AssetSettings):
+class Settings(ServiceSettings, LogSettings, AssetSettings, BaseImageSettings):
     max_registry_credentials: NonNegativeInt = 50
     """The maximum number of registry credentials for an account that has no limit of its own."""
     allowed_hosts: AllowedHosts = ()
@@ -107,14 +113,23 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
             reconciler.version_changed,
             utc_now,
         )
+        bundles, tasks = BundleStore(keyspace, settings.blobs), service.client(TaskCountClient)
+        uploads, bundle_holds = BundleUploads(bundles, accounts, utc_now), BundleHolds(bundles, utc_now)
+        collector = BundleCollector(bundles, uploads, store, tasks, accounts)
         functions = FunctionService(
-            store, secrets, FunctionQuota(keyspace, accounts), reconciler.version_changed, utc_now
+            store,
+            secrets,
+            FunctionQuota(keyspace, accounts),
+            bundle_holds,
+            reconciler.version_changed,
+            collector.loop.wake,
+            utc_now,
         )
         sharings = SharingService(store, accounts, reconciler.version_changed, utc_now)
         assets = AssetService(keyspace, settings, utc_now)
         registries = RegistryService(keyspace, store, registry_secrets, accounts, utc_now)
         gpu_limits = GpuLimitSync(accounts, icms)
-        resources = AccountResources(store, registries, telemetries, assets, service.client(TaskCountClient), icms)
+        resources = AccountResources(store, registries, telemetries, assets, collector, tasks, icms)
         audit = AuditService(service.audit_log, lambda: service.client(AuditClient))
         cleaner = AccountCleaner(
             accounts, resources, gpu_limits, service.client(ApiKeysClient), audit, service.bus, utc_now
@@ -129,6 +144,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
         service.hold(DEPLOYMENT_CHANGED.listen(service.bus, reconciler.loop.wake))
         await service.run(
             reconciler.loop.run(),
+            collector.loop.run(),
             repeat("Syncing GPU limits", gpu_limits.sweep, every=10),
             repeat("Cleaning up after deleted accounts", cleaner.sweep, every=10),
             repeat("Sweeping telemetry credentials", telemetry_credentials.sweep, every=300),
@@ -151,6 +167,8 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
                 sharing_routes.routes,
                 token_routes.routes,
                 asset_routes.routes,
+                bundle_routes.routes,
+                bundle_routes.internal,
                 registry_routes.routes,
                 telemetry_routes.routes,
                 telemetry_routes.internal,
@@ -163,6 +181,10 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
                 LogReaders(icms, service.bus, settings),
                 sharings,
                 assets,
+                uploads,
+                bundle_holds,
+                collector,
+                RuntimeChooser(settings),
                 DelegatedTokens(functions, service.client(ApiKeysClient), utc_now),
                 secrets,
                 telemetries,

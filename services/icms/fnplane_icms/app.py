@@ -11,11 +11,12 @@ from pydantic import Field, JsonValue, SecretStr, field_validator
 from fnplane_contracts.assertions import ESS_AUDIENCE, TASKS_AUDIENCE
 from fnplane_contracts.base import Duration
 from fnplane_core.bus.auth_callout import WORKER_AUDIENCE, CalloutSigner
+from fnplane_core.clients.api import BundlesClient
 from fnplane_core.clients.apikeys import ApiKeysClient
 from fnplane_core.clock import utc_now
 from fnplane_core.loops import repeat
 from fnplane_core.service import Service, ServiceSettings, Wiring
-from fnplane_icms.agents import introspection, revocation
+from fnplane_icms.agents import bundles, introspection, revocation
 from fnplane_icms.agents import routes as agent_routes
 from fnplane_icms.agents.access import InstanceAccess
 from fnplane_icms.agents.bus_auth import BusAuthenticator
@@ -101,6 +102,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
                 fleet_routes.routes,
                 fleet_routes.instance_routes,
                 agent_routes.routes,
+                bundles.routes,
                 log_routes.routes,
                 introspection.routes,
                 revocation.routes,
@@ -123,6 +125,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
                 revocation.AssertionVerifier(
                     {audience: service.notary(audience) for audience in (ESS_AUDIENCE, TASKS_AUDIENCE)}
                 ),
+                bundles.BundleRelay(agents, service.client(BundlesClient)),
                 InstanceAccess(agents, service.client(ApiKeysClient), settings.agent_bus),
                 service.authenticator(api_keys=False),
             ],

@@ -9,7 +9,7 @@ from pydantic import PositiveInt
 from fnplane_contracts.assertions import TASKS_AUDIENCE
 from fnplane_contracts.base import Duration
 from fnplane_core.bus.notices import TASK_CHANGED
-from fnplane_core.clients.api import AccountsClient, TelemetriesClient
+from fnplane_core.clients.api import AccountsClient, BundlesClient, TelemetriesClient
 from fnplane_core.clients.ess import EssClient
 from fnplane_core.clients.icms import AssertionRevocationChecker, IcmsClient
 from fnplane_core.clients.reval import RevalClient
@@ -62,7 +62,18 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
         yield service.app(
             [task_routes.routes, usage.routes, worker_routes.routes],
             [
-                TaskService(store, quota, reconciler, archives, accounts, icms, ess, charts, utc_now),
+                TaskService(
+                    store,
+                    quota,
+                    reconciler,
+                    archives,
+                    accounts,
+                    service.client(BundlesClient),
+                    icms,
+                    ess,
+                    charts,
+                    utc_now,
+                ),
                 TaskReportService(store, archives, reconciler, utc_now),
                 LogReaders(icms, service.bus, settings),
                 service.notary(TASKS_AUDIENCE),

@@ -18,6 +18,10 @@ _MAX_UNSENT_EVENTS = 100
 class StartFailed(Exception):
     """An instance could not be started. The message is the cause that users see, as a full sentence."""
 
+    def __init__(self, message: str, *, log: str = "") -> None:
+        super().__init__(message)
+        self.log = log
+
 
 class Instance(ABC):
     """One running copy of a function or a task, from its start until its end has been reported."""
@@ -88,7 +92,7 @@ class Instance(ABC):
         try:
             await self._run()
         except StartFailed as error:
-            self._set_state(InstanceState.ENDED, Failure(cause=str(error)))
+            self._set_state(InstanceState.ENDED, Failure(cause=str(error), log=error.log))
         except Exception:
             log.exception("Instance %s could not be supervised", self.assignment.instance_id)
             try:

@@ -9,6 +9,7 @@ from datetime import datetime
 from pathlib import Path, PurePosixPath
 from typing import Protocol
 
+from fnplane_agent.bundles.cache import CachedBundle
 from fnplane_agent.instances.monitor import FunctionEndpoint
 from fnplane_agent.instances.secrets import SecretFiles
 from fnplane_agent.logs.masking import SecretMasker
@@ -39,6 +40,7 @@ class StartRequest:
     secrets: SecretFiles = field(repr=False)
     artifacts: Mapping[PurePosixPath, Path]
     """The cache directory of each model and resource, keyed by its mount path, such as `models/llama`."""
+    bundle: CachedBundle | None
     record_event: Callable[[RuntimeEvent], None]
     before_start: Callable[[], Awaitable[None]]
     """A callback that the runtime awaits just before it starts the instance's process or container."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from fnplane_api.assets.service import AssetScope, AssetService
+from fnplane_api.bundles.garbage_collector import BundleCollector
 from fnplane_api.registries.service import RegistryService
 from fnplane_api.telemetries.service import TelemetryService
 from fnplane_api.versions.store import VersionStore
@@ -23,6 +24,7 @@ class AccountResources:
     registries: RegistryService
     telemetries: TelemetryService
     assets: AssetService
+    bundles: BundleCollector
     tasks: TaskCountClient
     icms: IcmsClient
 
@@ -48,7 +50,7 @@ class AccountResources:
         await self.icms.release_account(account, generation)
 
     async def removals(self, account: str) -> list[Removal]:
-        """Return one delete callable for each of the account's telemetry endpoints, registry credentials and assets."""
+        """Return one delete callable for each telemetry endpoint, registry credential, asset and piece of a bundle."""
         return [
             *(
                 partial(self.telemetries.delete, account, resource.telemetry_id)
@@ -56,4 +58,5 @@ class AccountResources:
             ),
             *(partial(self.registries.discard, account, resource) for resource in await self.registries.all(account)),
             *(partial(self.assets.delete, resource) for resource in await self.assets.all_of(AssetScope(account))),
+            *await self.bundles.removals(account),
         ]

@@ -47,6 +47,8 @@ class NewAccount(_LimitsRequest):
     """The maximum number of telemetry endpoints."""
     max_registry_credentials_allowed: Annotated[Integer, Field(ge=1, le=25)] = 25
     """The maximum number of registry credentials."""
+    max_storage_bytes_allowed: Annotated[Integer, Field(ge=0)] | None = None
+    """The maximum number of bytes in the account's bundles. 500 GiB by default."""
     max_gpus_allowed: LargeLimit | None = None
     """The maximum number of GPUs that the account's instances may hold at once. Unlimited by default."""
 
@@ -69,6 +71,8 @@ class AccountPatch(_LimitsRequest):
     """The maximum number of telemetry endpoints."""
     max_registry_credentials_allowed: SmallLimit | None = None
     """The maximum number of registry credentials."""
+    max_storage_bytes_allowed: Annotated[Integer, Field(ge=0)] | None = None
+    """The maximum number of bytes in the account's bundles."""
     max_gpus_allowed: LargeLimit | None = None
     """The maximum number of GPUs that the account's instances may hold at once."""
 

@@ -26,9 +26,9 @@ class AssetSettings(Settings):
     """The settings for where assets are stored, how large they may be, and how long they last."""
 
     blobs: str | None = None
-    """The fsspec location where assets are kept. `api`, `invocation` and `tasks` must all use the same one.
+    """The fsspec location where assets and bundles are kept. `api`, `invocation` and `tasks` must all use the same one.
 
-    `fnplane up` defaults to a folder in its data directory. Without a location, assets are refused.
+    `fnplane up` defaults to a folder in its data directory. Without a location, assets and bundles are refused.
     """
     public_url: str | None = Field(None, pattern=r"^https?://[^/\s]+$")
     """The scheme and host of asset links. By default, those of the current request."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from uuid import UUID, uuid4
 
+from fnplane_api.bundles.holds import BundleHolds
 from fnplane_api.functions.quota import FunctionQuota
 from fnplane_api.secrets.service import FunctionSecrets
 from fnplane_api.versions.store import FunctionVersion, VersionStore
@@ -29,13 +30,17 @@ class FunctionService:
         store: VersionStore,
         secrets: FunctionSecrets,
         quota: FunctionQuota,
+        bundles: BundleHolds,
         on_change: Callable[[FunctionVersion], None],
+        collect_bundles: Callable[[str], None],
         clock: Clock,
     ) -> None:
         self._store = store
         self._secrets = secrets
         self._quota = quota
+        self._bundles = bundles
         self._on_change = on_change
+        self._collect_bundles = collect_bundles
         self._clock = clock
 
     async def register(
@@ -63,7 +68,11 @@ class FunctionService:
             definition=definition,
             secret_names=list(secrets),
         )
-        async with self._quota.admitting(version), self._secrets.creating(version, secrets):
+        async with (
+            self._bundles.holding(version.account, version.id, definition.bundle, secrets),
+            self._quota.admitting(version),
+            self._secrets.creating(version, secrets),
+        ):
             await self._store.versions.insert(version)
         await self._apply_llm_settings(llm_settings, earlier)
         return version
@@ -144,6 +153,8 @@ class FunctionService:
     async def delete(self, version: FunctionVersion) -> None:
         while not await self._try_delete(version):
             version = await self._store.get(version.account, version.function_id, version.id)
+        if version.definition.bundle:
+            self._collect_bundles(version.account)
         if not await self._store.versions.list(version.account, version.function_id):
             await self._store.owners.discard(version.function_id)
             await self._store.splits.discard(version.function_id)

@@ -57,6 +57,7 @@ class AgentService:
                 firewall_trouble=offer.firewall_trouble or None,
                 offered_attributes=offer.attributes,
                 volumes=offer.volumes,
+                bundle_python=offer.bundle_python,
                 k8s_version=offer.k8s_version or fallback.k8s_version,
             )
 

@@ -178,6 +178,7 @@ class ClusterService:
             gpus=cluster.gpus,
             gpu_usage=usage,
             runtimes=cluster.runtimes,
+            bundle_python=cluster.bundle_python,
             volumes=cluster.volumes_for(account),
         )
 

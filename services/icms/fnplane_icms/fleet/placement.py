@@ -73,6 +73,8 @@ def find_candidates(spec: WorkloadSpec, clusters: list[Cluster]) -> list[Candida
             (candidate, f"has {' and '.join(candidate.cluster.runtimes) or 'none'}") for candidate in passing
         )
         return Unplaced(f"No cluster with {wanted.instance_type} has a runtime for {kind}; {runtimes}.", hopeless=True)
+    if spec.launch.bundle and not (runnable := [it for it in runnable if it.cluster.bundle_python]):
+        return Unplaced(f"The agents with {wanted.instance_type} are too old to run a bundle.", hopeless=True)
     return runnable
 
 

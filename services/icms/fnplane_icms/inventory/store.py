@@ -84,6 +84,8 @@ class Cluster(Record):
     offered_attributes: list[str] = Field(default_factory=list)
     volumes: list[VolumeOffer] = Field(default_factory=list)
     k8s_version: str | None = None
+    bundle_python: str | None = None
+    """The agent's Python version. None if the agent is too old to run bundles."""
     firewall_trouble: str | None = None
     """The agent's error, if any, with the firewall rules that isolate this cluster's containers.
 

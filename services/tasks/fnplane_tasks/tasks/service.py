@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from uuid import UUID, uuid4
 
+from fnplane_contracts.api.bundles import BundleHold
 from fnplane_contracts.charts import task_values
 from fnplane_contracts.clusters import require_offered_type
 from fnplane_contracts.definitions import as_secret_data
@@ -11,7 +12,7 @@ from fnplane_contracts.errors import DomainError, Forbidden, Invalid, NotFound, 
 from fnplane_contracts.scopes import Scope
 from fnplane_contracts.secrets import SecretData
 from fnplane_contracts.workloads import Placement
-from fnplane_core.clients.api import AccountsClient
+from fnplane_core.clients.api import AccountsClient, BundlesClient
 from fnplane_core.clients.ess import EssClient
 from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.clock import Clock
@@ -44,6 +45,7 @@ class TaskService:
     reconciler: TaskReconciler
     archives: ResultArchives
     accounts: AccountsClient
+    bundles: BundlesClient
     icms: IcmsClient
     ess: EssClient
     charts: ChartAdmission
@@ -85,11 +87,14 @@ class TaskService:
             if secrets:
                 await self.ess.write(task.secrets_path, secrets)
             await self._hold_telemetries(task)
+            if bundle := definition.bundle:
+                await self.bundles.hold(account, task.id, BundleHold(bundle=bundle, secret_names=task.secret_names))
         except DomainError:
             await self.quota.release(account, str(task.id))  # The reconciler removes everything else.
             raise
         await self.store.tasks.insert(task)
         self.reconciler.loop.wake(task.id)
+        await self._release_bundle(task, is_gone=False)
         return task
 
     async def get(self, caller: Principal, id: UUID) -> Task:
@@ -120,6 +125,7 @@ class TaskService:
         with suppress(Unavailable):
             await self.quota.release(task.account, str(task.id))
         self.reconciler.loop.wake(task.id)
+        await self._release_bundle(task, is_gone=True)
 
     async def merge_secrets(self, task: Task, secrets: SecretData) -> None:
         """Add or replace a task's secrets by name, and make its instance fetch them again."""
@@ -133,6 +139,11 @@ class TaskService:
         await self.ess.merge(task.secrets_path, secrets, create=False)
         await self.store.update(task.account, task.id, revise)
         self.reconciler.loop.wake(task.id)
+
+    async def _release_bundle(self, task: Task, *, is_gone: bool) -> None:
+        if task.definition.bundle:
+            with suppress(Unavailable):  # A hold expires, and unused bundles are also looked for periodically.
+                await self.bundles.release(task.account, task.id, task.definition.bundle.digest, is_gone=is_gone)
 
     async def _hold_telemetries(self, task: Task) -> None:
         """Mark the task's telemetry endpoints as in use. Raise Invalid if one does not exist."""

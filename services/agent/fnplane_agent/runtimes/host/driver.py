@@ -11,6 +11,8 @@ from prometheus_client.metrics_core import Metric
 
 from fnplane_agent import gpus
 from fnplane_agent.artifacts.cache import ArtifactCache, cache_keys
+from fnplane_agent.bundles.cache import BundleCache
+from fnplane_agent.bundles.layout import entries_in_use
 from fnplane_agent.instances.base import Instance, StartFailed
 from fnplane_agent.instances.identity import ClusterLocation
 from fnplane_agent.instances.metrics import worker_metrics
@@ -64,8 +66,10 @@ async def host_driver(
             docker = DockerRuntime(socket, containers, inventory, secrets, settings)
             all_runtimes.append(await stack.enter_async_context(docker))
         artifact_cache = ArtifactCache(data_dir.resolve() / "models")
-        artifact_cache.root.mkdir(mode=0o700, exist_ok=True)
-        context = HostContext(membership.worker_bus, secrets, http, settings, artifact_cache)
+        bundle_cache = BundleCache(data_dir.resolve() / "bundles")
+        for cache_dir in (artifact_cache.root, bundle_cache.root):
+            cache_dir.mkdir(mode=0o700, exist_ok=True)
+        context = HostContext(membership.worker_bus, secrets, http, settings, artifact_cache, bundle_cache)
         yield HostDriver(settings, inventory, all_runtimes, kinds, if_present, context)
 
 
@@ -181,7 +185,9 @@ class HostDriver:
     async def _evict_artifacts(self) -> None:
         launches = [instance.assignment.launch for instance in self._instances if not instance.has_ended]
         launches += [workload.assignment.launch for workload in self._unadopted]
-        await self._context.artifact_cache.evict(cache_keys(launches), utc_now() - self._model_idle_timeout)
+        unused_since = utc_now() - self._model_idle_timeout
+        await self._context.artifact_cache.evict(cache_keys(launches), unused_since)
+        await self._context.bundle_cache.evict(entries_in_use(launches), unused_since)
 
     def _runtime_for(self, assignment: Assignment) -> Runtime | None:
         return next((runtime for runtime in self._enabled_runtimes if runtime.kind in assignment.launch.runtimes), None)

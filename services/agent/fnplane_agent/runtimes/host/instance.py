@@ -13,6 +13,7 @@ import httpx2 as httpx
 
 from fnplane_agent.artifacts.cache import ArtifactCache, mount_paths
 from fnplane_agent.artifacts.credentials import artifact_credentials
+from fnplane_agent.bundles.cache import BundleCache, CachedBundle
 from fnplane_agent.instances import identity
 from fnplane_agent.instances.base import Instance, StartFailed
 from fnplane_agent.instances.identity import ClusterLocation
@@ -34,13 +35,14 @@ _MIN_EXIT_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class HostContext:
-    """The clients, settings and cache of downloads (such as models) that all instances on one host share."""
+    """The clients, settings and caches of downloads that all instances on one host share."""
 
     worker_bus: Callable[[Assignment], AbstractAsyncContextManager[Bus]]
     secrets: SecretSource
     http: httpx.AsyncClient
     settings: WorkerSettings
     artifact_cache: ArtifactCache
+    bundle_cache: BundleCache
 
     @property
     def unstored_dir(self) -> Path:
@@ -133,11 +135,18 @@ class HostInstance(Instance):
         assignment = self.assignment
         environment = assignment.launch.environment | identity.identity_variables(assignment, self._location)
         try:
-            artifacts = await self._download_artifacts()
+            bundle, artifacts = await self._fetch_bundle(), await self._download_artifacts()
             secrets = await self._context.secrets.fetch(assignment)
             return await runtime.start(
                 StartRequest(
-                    assignment, self.devices, environment, secrets, artifacts, self.record_event, self._before_start
+                    assignment,
+                    self.devices,
+                    environment,
+                    secrets,
+                    artifacts,
+                    bundle,
+                    self.record_event,
+                    self._before_start,
                 )
             )
         except Unavailable as error:
@@ -146,6 +155,13 @@ class HostInstance(Instance):
             raise StartFailed(f"It is not known whether it started. {error}") from error
         except DomainError as error:
             raise StartFailed(f"The function's secrets cannot be fetched. {error}") from error
+
+    async def _fetch_bundle(self) -> CachedBundle | None:
+        if self.assignment.launch.bundle is None:
+            return None
+        secrets = self._context.secrets
+        read = partial(secrets.icms.read_bundle, secrets.cluster_id, self.assignment.instance_id)
+        return await self._context.bundle_cache.fetch(self.assignment.launch, read, self.record_event)
 
     async def _download_artifacts(self) -> dict[PurePosixPath, Path]:
         """Download the models and other sets of files that the instance needs into the host's download cache.

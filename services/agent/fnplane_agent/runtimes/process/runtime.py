@@ -9,7 +9,6 @@ import marshal
 import os
 import random
 import re
-import shlex
 import shutil
 import socket
 import subprocess
@@ -21,11 +20,13 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from fnplane_agent.artifacts.cache import directory_variables
+from fnplane_agent.bundles.sandbox import command_with_port
 from fnplane_agent.instances.base import StartFailed
 from fnplane_agent.instances.identity import result_variables
 from fnplane_agent.instances.secrets import ACCOUNTS_SECRETS_FILE, SECRETS_FILE, SecretDirectory
 from fnplane_agent.logs.reading import UNBUFFERED_ENV
 from fnplane_agent.runtimes.base import RunningProgram, StartRequest
+from fnplane_agent.runtimes.process.bundles import WORKING_DIR, host_sandbox, prepare_bundle
 from fnplane_agent.runtimes.process.supervisor import EXIT_BYTES
 from fnplane_agent.runtimes.process.workload import (
     HOST,
@@ -44,7 +45,6 @@ log = logging.getLogger(__name__)
 _SUPERVISOR = Path(__file__).with_name("supervisor.py")
 _RECORD_FILE = "instance.json"
 _INHERITED_VARIABLES = re.compile(r"PATH|HOME|LANG|LANGUAGE|LC_\w+")
-_PORT_IN_ARGS = re.compile(r"\$PORT\b|\$\{PORT\}")
 # These are below the kernel's ephemeral range, where an outgoing connection could take a port while a model loads.
 _PORTS = range(20_000, 30_000)
 
@@ -65,18 +65,22 @@ class ProcessRuntime:
 
     async def start(self, request: StartRequest) -> RunningProgram:
         instance_dir = self._directory / request.assignment.instance_id
-        await request.before_start()
         try:
             (instance_dir / "output").mkdir(parents=True)
-            SecretDirectory(instance_dir, instance_dir).write(request.secrets)
+            (secrets := SecretDirectory(instance_dir, instance_dir)).write(request.secrets)
+            if request.bundle:
+                await prepare_bundle(request, request.bundle, instance_dir, secrets.masker)
+            await request.before_start()
             for mount_path, cache_path in request.artifacts.items():
                 (instance_dir / mount_path).parent.mkdir(parents=True, exist_ok=True)
                 (instance_dir / mount_path).symlink_to(cache_path)
             with socket.socket(socket.AF_UNIX) as port_lock:
                 return self._start(request, instance_dir, _reserve_port(port_lock), port_lock)
-        except OSError as error:
+        except BaseException as error:
             shutil.rmtree(instance_dir, ignore_errors=True)
-            raise StartFailed(f"The agent could not start a process: {error.strerror}.") from error
+            if isinstance(error, OSError):
+                raise StartFailed(f"The agent could not start a process: {error.strerror}.") from error
+            raise
 
     def adopt(self) -> list[RunningProgram]:
         workloads: list[RunningProgram] = []
@@ -105,7 +109,7 @@ class ProcessRuntime:
         """
         assignment, devices = request.assignment, request.devices
         launch = assignment.launch
-        command = [_PORT_IN_ARGS.sub(str(port), word) for word in shlex.split(launch.args)]
+        directory, command = launch.image.removeprefix(PROCESS_SCHEME), command_with_port(launch, port)
         inherited = {name: value for name, value in os.environ.items() if _INHERITED_VARIABLES.fullmatch(name)}
         injected = {
             "PORT": str(port),
@@ -117,12 +121,12 @@ class ProcessRuntime:
             **directory_variables(launch, instance_dir),
         }
         environment = {**inherited, **UNBUFFERED_ENV, **request.environment, **injected}
-        supervisor_input = (
-            launch.image.removeprefix(PROCESS_SCHEME),
-            command,
-            environment,
-            rlimit_marker(instance_dir),
-        )
+        if bundle := request.bundle:
+            sandbox = host_sandbox(bundle, instance_dir)
+            directory, command = str(instance_dir / WORKING_DIR), sandbox.command(launch, port)
+            environment |= sandbox.variables(launch, port)
+        read_only = str(bundle.root) if bundle else None
+        supervisor_input = (directory, command, environment, rlimit_marker(instance_dir), read_only)
         (instance_dir / "log").touch()
         # Preallocate, as the disk may be full when the function ends.
         with (instance_dir / "exit").open("wb") as exit_file:

@@ -32,6 +32,8 @@ it even if they change their session and environment.
 """
 
 _PR_SET_CHILD_SUBREAPER = 36
+_CLONE_NEWNS = 0x20000
+_MS_RDONLY, _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_SLAVE = 0x1, 0x20, 0x1000, 0x4000, 0x80000
 _FORWARDED_SIGNALS = {signal.SIGTERM, signal.SIGUSR1}
 _READ_BYTES = 65536
 
@@ -135,12 +137,36 @@ def kill_descendants() -> None:
             os.waitpid(pid, 0)
 
 
-def supervise(instance_dir: str, directory: str, command: list[str], environment: dict[str, str], marker: int) -> str:
+def make_read_only(directory: str) -> None:
+    """Mount a directory read-only for this process and its children, if the process has the privilege to.
+
+    It protects cached bundles from a function that runs as root. For any other user, their file modes do that.
+    """
+    libc, path = ctypes.CDLL(None), os.fsencode(directory)
+
+    def mount(source: bytes | None, target: bytes, flags: int) -> bool:
+        return bool(libc.mount(source, target, None, ctypes.c_ulong(flags), None) == 0)
+
+    # As a slave, the namespace still receives the host's new mounts, but sends none to the host.
+    if libc.unshare(_CLONE_NEWNS) == 0 and mount(None, b"/", _MS_REC | _MS_SLAVE) and mount(path, path, _MS_BIND):
+        mount(None, path, _MS_REMOUNT | _MS_BIND | _MS_RDONLY)
+
+
+def supervise(
+    instance_dir: str,
+    directory: str,
+    command: list[str],
+    environment: dict[str, str],
+    marker: int,
+    read_only: str | None,
+) -> str:
     """Run the function until it exits, kill its remaining processes, and return a sentence on how it ended."""
     signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED_SIGNALS)
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     if resource.getrlimit(RLIMIT_LOCKS)[1] == resource.RLIM_INFINITY:
         resource.setrlimit(RLIMIT_LOCKS, (marker, resource.RLIM_INFINITY))
+    if read_only:
+        make_read_only(read_only)
     output, function_output = os.pipe()
     os.environ["PATH"] = environment.get("PATH", os.defpath)
     try:

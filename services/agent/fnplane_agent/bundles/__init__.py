@@ -1,0 +1,1 @@
+"""Fetches and caches bundles, and prepares the working directory and Python environment that an instance runs in."""

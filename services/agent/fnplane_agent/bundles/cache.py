@@ -1,0 +1,168 @@
+"""A cache directory of bundles and Python environments, which many processes and hosts can share.
+
+The module `layout` describes its contents.
+"""
+
+import asyncio
+import os
+from collections.abc import Callable, Iterable, Set
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path, PurePosixPath
+from secrets import token_hex
+
+from filelock import FileLock
+
+from fnplane_agent.artifacts.files import run_in_thread
+from fnplane_agent.bundles.download import ReadBundle, TreeDownload
+from fnplane_agent.bundles.layout import WORK_DIR, BundlePaths
+from fnplane_agent.bundles.progress import StepProgress
+from fnplane_agent.instances.base import StartFailed
+from fnplane_contracts.agents import RuntimeEvent
+from fnplane_contracts.bundles import LOCK_FILE, Manifest, sha256_of
+from fnplane_contracts.errors import DomainError, Invalid, Unavailable
+from fnplane_contracts.launches import Launch
+from fnplane_core.clock import age, utc_now
+from fnplane_core.files import write_atomically
+
+
+@dataclass(frozen=True)
+class CachedBundle:
+    """A bundle whose files are all in the cache at `root`."""
+
+    root: Path
+    paths: BundlePaths
+    manifest: Manifest
+
+    @property
+    def tree(self) -> Path:
+        return self.root / self.paths.tree
+
+    @property
+    def python_dir(self) -> Path:
+        """The directory that holds the account's environments for the bundle's image."""
+        return self.root / self.paths.python
+
+    @property
+    def needs_install(self) -> bool:
+        return self.paths.environment is not None and not os.path.lexists(self.python_dir / self.paths.environment_key)
+
+
+@dataclass(frozen=True)
+class BundleCache:
+    """Fetches bundles into a directory, and evicts the bundles and environments that are no longer used."""
+
+    root: Path
+
+    async def fetch(
+        self, launch: Launch, read: ReadBundle, record_event: Callable[[RuntimeEvent], None]
+    ) -> CachedBundle:
+        """Download what the cache lacks of an instance's bundle.
+
+        Raises `StartFailed`, or `Unavailable` if the caller should try again, which resumes the download.
+        """
+        paths = BundlePaths.of(launch)
+        try:
+            await run_in_thread(self._record_use, paths)
+            manifest = await self._manifest(paths, read)
+            download = TreeDownload(self.root / paths.account, self.root / paths.tree, read, StepProgress(record_event))
+            await download.run(manifest)
+            await run_in_thread(self._record_use, paths)
+        except Unavailable:
+            raise
+        except DomainError as error:
+            raise StartFailed(f"The function's bundle cannot be fetched. {error}") from error
+        except OSError as error:
+            raise StartFailed(f"The function's bundle cannot be stored: {error.strerror}.") from error
+        return CachedBundle(self.root, paths, manifest)
+
+    async def evict(self, in_use: Set[str], unused_since: datetime) -> None:
+        """Delete the bundles and environments that were last used before `unused_since`, and what only they needed.
+
+        Those in `in_use`, which `entries_in_use` returns, are kept, and their time of last use is set to now.
+        """
+        for account in sorted(self.root.glob("*/used")):
+            await run_in_thread(self._move_unused_to_trash, account.parent, in_use, unused_since)
+            await _empty(account.with_name("trash"))
+            await run_in_thread(_remove_unlinked_files, account.parent, unused_since)
+
+    async def _manifest(self, paths: BundlePaths, read: ReadBundle) -> Manifest:
+        path = self.root / paths.manifest
+        content = await run_in_thread(path.read_bytes) if path.exists() else b""
+        if sha256_of(content) != paths.digest:
+            if sha256_of(content := await read(None)) != paths.digest:
+                raise Invalid("Its manifest does not match its digest.")
+            path.parent.mkdir(exist_ok=True)
+            await run_in_thread(lambda: write_atomically(path, content.decode(), durable=False))
+        manifest = await asyncio.to_thread(Manifest.parse, content)  # The agent's disk does not depend on the server.
+        lock = manifest.file(LOCK_FILE)
+        if paths.environment and paths.environment.lock and (lock is None or lock.chunks != [paths.environment.lock]):
+            raise Invalid(f"Its {LOCK_FILE} is not the one that the environment names.")
+        return manifest
+
+    def _record_use(self, paths: BundlePaths) -> None:
+        account = self.root / paths.account
+        (account / "used").mkdir(parents=True, exist_ok=True)
+        with FileLock(account / "lock"):
+            self._touch(paths.entries)
+            if paths.environment:
+                (self.root / paths.python).mkdir(parents=True, exist_ok=True)
+                self._touch_if_installing(paths.python / paths.environment_key)
+
+    def _touch(self, entries: Iterable[PurePosixPath]) -> None:
+        for account, *parts in (entry.parts for entry in entries):
+            (self.root / account / "used" / "+".join(parts)).touch()
+
+    def _touch_if_installing(self, environment: PurePosixPath) -> None:
+        if not os.path.lexists(self.root / environment):
+            self._touch([environment.with_name(WORK_DIR)])
+
+    def _move_unused_to_trash(self, account: Path, in_use: Set[str], unused_since: datetime) -> None:
+        (account / "trash").mkdir(exist_ok=True)
+
+        def discard(path: Path) -> None:
+            with suppress(FileNotFoundError):
+                path.rename(account / "trash" / token_hex(16))
+
+        with FileLock(account / "lock"):
+            needed = [entry for entry in map(PurePosixPath, in_use) if entry.parts[0] == account.name]
+            self._touch(needed)
+            for entry in needed:
+                if entry.parts[1] == "python":
+                    self._touch_if_installing(entry)
+            for stamp in list((account / "used").iterdir()):
+                if _is_older(stamp.stat().st_mtime, unused_since):
+                    discard(entry_dir := account.joinpath(*stamp.name.split("+")))
+                    (account / "manifests" / entry_dir.name).unlink(missing_ok=True)
+                    stamp.unlink()
+            for image_dir in list(account.glob("python/*")):
+                if not any(account.glob(f"used/python+{image_dir.name}+*")):
+                    discard(image_dir)
+
+
+def _is_older(seconds: float, limit: datetime) -> bool:
+    return age(datetime.fromtimestamp(seconds, UTC)) > utc_now() - limit
+
+
+async def _empty(trash: Path) -> None:
+    """Delete a directory's contents, which an account's code has made. They can be too deep for `shutil`."""
+    for command in (("rm", "-rf"), ("chmod", "-R", "u+rwX"), ("rm", "-rf")):
+        if trash.exists() and any(trash.iterdir()):
+            process = await asyncio.create_subprocess_exec(*command, "--", trash, stderr=asyncio.subprocess.DEVNULL)
+            await process.wait()
+
+
+def _remove_unlinked_files(account: Path, unused_since: datetime) -> None:
+    """Delete the cached files that no tree links to, and abandoned downloads."""
+    for path in (*account.glob("files/*"), *account.glob("parts/*")):
+        with suppress(FileNotFoundError):
+            status = path.lstat()
+            if path.parent.name == "files":
+                is_unused = status.st_nlink == 1
+            else:  # The time of a lock file does not change while its download goes on.
+                is_unused = _is_older(status.st_ctime, unused_since) and not (
+                    path.suffix and path.with_suffix("").exists()
+                )
+            if is_unused:
+                path.unlink()
