@@ -43,6 +43,8 @@ class Team:
     def send(self, method, path, headers=None, **options):
         return self.plane.anonymous.request(method, path, headers=self.headers | (headers or {}), **options)
 
+    request = send  # With this name, a team can stand in for an HTTP client.
+
     def get(self, path, **options):
         return self.send("GET", path, **options)
 
