@@ -1,6 +1,5 @@
 """The `fnplane init`, `deploy` and `rollback` commands."""
 
-import os
 import re
 import shlex
 import sys
@@ -75,22 +74,18 @@ def deploy(
     keep_warm: KeepWarm = None,
     replace: Replace = False,
     dry_run: DryRun = False,
+    upgrade: Annotated[
+        bool, flag("--upgrade", "Resolve the requirements anew, instead of keeping the pinned versions.")
+    ] = False,
 ) -> None:
     """Deploy a function from its description file. Calls keep succeeding, but --replace may delay or fail some."""
     _check_options(keep_warm, {"--canary": canary, "--keep-warm": keep_warm, "--replace": replace})
     from fnplane.deploy import rollout
     from fnplane.deploy.plan import RolloutOptions
-    from fnplane_contracts import local_paths
 
     file = file / FILE_NAME if file.is_dir() else file
-    outcome = rollout.deploy(
-        connect(context),
-        file,
-        deployment,
-        RolloutOptions(canary, keep_warm, replace),
-        dry_run,
-        local_paths.default_data_dir(os.environ) / "code",
-    )
+    options = RolloutOptions(canary, keep_warm, replace)
+    outcome = rollout.deploy(connect(context), file, deployment, options, dry_run=dry_run, upgrade=upgrade)
     report(context, outcome.document, outcome.message)
 
 

@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import sys
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -29,6 +28,7 @@ from fnplane.commands.options import (
 )
 from fnplane.commands.output import short_id
 from fnplane.deploy.formatting import iso_duration
+from fnplane_contracts.enums import BundleRuntime
 
 if TYPE_CHECKING:
     from fnplane.client import Client, Result, Task
@@ -51,7 +51,7 @@ def run(
     image: Annotated[
         str | None,
         option(
-            "The container image. Without one, COMMAND runs as a plain process in the current directory.",
+            "The container image. Without one, the current folder is uploaded, and COMMAND runs in it.",
             "IMAGE",
             "--image",
         ),
@@ -59,6 +59,7 @@ def run(
     gpu: Annotated[
         str | None, option("The GPUs to use, such as `H100` or `H100=2`. Default: none.", "NAME[=N]")
     ] = None,
+    cluster: Annotated[list[str] | None, option("A cluster that may run the task. Repeatable.", "NAME")] = None,
     env: Annotated[
         list[str] | None, option("Set an environment variable. Repeatable.", "NAME=VALUE", "--env", "-e")
     ] = None,
@@ -67,30 +68,58 @@ def run(
     file: Annotated[
         str | None, option("A task definition in the API's JSON, for fields that have no option.", "FILE", "--file")
     ] = None,
+    ignore: Annotated[list[str] | None, option("Leave this out of the upload. Repeatable.", "PATTERN")] = None,
+    requirements: Annotated[
+        str | None, option("The packages to install, or `none`. Default: requirements.txt or pyproject.toml.", "FILE")
+    ] = None,
+    upgrade: Annotated[
+        bool, flag("--upgrade", "Resolve the requirements anew, instead of keeping the pins of the last task so named.")
+    ] = False,
+    python: Annotated[
+        str | None, option("The Python version for the folder, such as `3.12`.", "VERSION", "--python")
+    ] = None,
+    base_image: Annotated[str | None, option("The image to run the folder in.", "IMAGE")] = None,
+    runtime: Annotated[BundleRuntime | None, typer.Option(help="How to run the folder.")] = None,
     detach: Annotated[bool, flag("--detach", "Do not wait for the task to end.", "-d")] = False,
 ) -> None:
     """Start a task, print its output, and wait for it to end. Ctrl-C leaves the task running."""
     definition: dict[str, Any] = {"resultHandlingStrategy": "UPLOAD"} | _read_definition(file) | {"name": name}
     if not (image or command or file):
         raise typer.BadParameter("Give a command after --, an --image, or a --file.")
-    if image or not definition.keys() & {"containerImage", "helmChart"}:
-        if not image and sys.platform == "win32":
-            raise typer.BadParameter("A task cannot run from a directory on Windows. Give an --image.")
-        definition["containerImage"] = image or f"process://{Path.cwd()}"
+    if image:
+        definition["containerImage"] = image
+    runs_folder = not definition.keys() & {"containerImage", "helmChart"}
+    if not runs_folder and (ignore or requirements or upgrade or python or base_image or runtime):
+        options = "--ignore, --requirements, --upgrade, --python, --base-image and --runtime"
+        raise typer.BadParameter(f"{options} are for a task that runs the current folder, not an image or a chart.")
     if gpu or "gpuSpecification" not in definition:
         definition["gpuSpecification"] = definition.get("gpuSpecification", {}) | _gpu_specification(gpu or "CPU")
+    if cluster:
+        definition["gpuSpecification"] = definition["gpuSpecification"] | {"clusters": cluster}
+    secret_files = parse_pairs(secret or [], "NAME=FILE")
     fields = {
         "containerArgs": shlex.join(command or ()),
         "containerEnvironment": [
             {"key": key, "value": value} for key, value in parse_pairs(env or [], "NAME=VALUE").items()
         ],
-        "secrets": [
-            {"name": key, "value": read_secret(f"@{it}")} for key, it in parse_pairs(secret or [], "NAME=FILE").items()
-        ],
+        "secrets": [{"name": key, "value": read_secret(f"@{it}")} for key, it in secret_files.items()],
         "maxRuntimeDuration": None if max_runtime is None else iso_duration(max_runtime),
     }
-    client = connect(context)
-    task = client.launch(definition | {field: value for field, value in fields.items() if value})
+    client, definition = connect(context), definition | {field: value for field, value in fields.items() if value}
+    if runs_folder:
+        from fnplane.deploy.task_folder import task_source, with_folder
+
+        source = task_source(
+            definition,
+            ignore=ignore or [],
+            requirements=requirements,
+            runtime=runtime,
+            python=python,
+            base_image=base_image,
+            secret_files=[Path(name) for name in (*secret_files.values(), *([file] if file else []))],
+        )
+        definition = with_folder(client, definition, source, upgrade=upgrade)
+    task = client.launch(definition)
     if detach:
         report(context, task.raw, f"Started {task.name} ({task.id}).")
         return

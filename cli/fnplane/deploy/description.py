@@ -16,7 +16,9 @@ from fnplane_contracts.api.deployments import Concurrency, GpuSpecFields, ShortS
 from fnplane_contracts.api.function_requests import RoutingMethodOrBlank, TokenRateOrBlank
 from fnplane_contracts.api.functions import DEFAULT_PORT, FunctionResource, HealthProtocol, Name, Port, Uri
 from fnplane_contracts.base import ApiModel, Integer, Text
+from fnplane_contracts.bundles import PythonVersion
 from fnplane_contracts.charts import ChartPolicy, ChartUrl, Values
+from fnplane_contracts.enums import BundleRuntime
 from fnplane_contracts.llm import Priority
 from fnplane_contracts.rate_limits import RateLimit
 from fnplane_contracts.telemetries import Telemetries
@@ -60,6 +62,13 @@ def _require_variable_names(value: Any) -> Any:
     if not (isinstance(value, list) and all(isinstance(name, str) and name.isidentifier() for name in value)):
         raise ValueError("must be a list of the names of environment variables, such as [HF_TOKEN], with no values")
     return value
+
+
+def _require_python_version(value: Any) -> Any:
+    try:
+        return TypeAdapter(PythonVersion).validate_python(value)
+    except ValidationError:
+        raise ValueError("must be a version of Python from 3.9 on, such as 3.12") from None
 
 
 ShortDuration = Annotated[timedelta, BeforeValidator(parse_duration)]
@@ -113,20 +122,31 @@ class FunctionDescription(ApiModel):
     command: Annotated[definitions.Args, BeforeValidator(_join_words)] | None = None
     """The command that starts the function, as one string or a list of words.
 
-    Without `image`, the command runs as a process directly on the host. With `image`, it replaces the image's CMD.
+    Without `image`, the command runs in the uploaded folder, and `$PORT` in it is the port to listen on. With `image`,
+    it replaces the image's CMD.
     """
     directory: Text | None = None
-    """The directory with the code of a function that runs as a process.
-
-    The path is relative to this YAML file, and the default is the directory that holds this file.
-    """
+    """The folder to upload, relative to this YAML file. The default is the folder that holds this file."""
     ignore: Annotated[list[Text], OneOrMany] | None = None
-    """Glob patterns for non-code files and folders in the code directory.
+    """Patterns, in the syntax of `.gitignore`, for what to leave out of the upload."""
+    requirements: Text | None = None
+    """The file in the folder that lists the Python packages to install, or `none`.
 
-    Deploying copies that directory, but only symlinks these. Changing them does not create a new version.
+    The default is `requirements.txt`, or else a `pyproject.toml` with dependencies.
+    """
+    python: Annotated[str, BeforeValidator(_require_python_version)] | None = None
+    """The Python version to run the folder with, such as `3.12`."""
+    base_image: definitions.Image | None = None
+    """The image to run the folder in, in place of the control plane's default."""
+    runtime: BundleRuntime | None = None
+    """Whether the folder runs as a `process` or in a `container`.
+
+    The default is a process if the credential may run one and a fitting cluster offers that.
     """
     image: definitions.Image | None = None
-    """The container image that each instance runs."""
+    """The container image that each instance runs, in place of an uploaded folder."""
+    build: Text | None = None
+    """The folder with the Dockerfile from which to build and push `image`, relative to this YAML file."""
     chart: ChartUrl | None = None
     """The URL of the Helm chart that is installed for each instance."""
     service: Annotated[str, Field(pattern=r"^[a-z]([a-z0-9-]*[a-z0-9])?$", max_length=63)] | None = None
@@ -139,7 +159,7 @@ class FunctionDescription(ApiModel):
     port: Port | None = None
     """The port that the function's container listens on. The default is 8000.
 
-    A function that runs as a process cannot set this, and must listen on `$PORT`.
+    A process cannot set this, and must listen on `$PORT`. So a folder with this field runs in a container.
     """
     path: Uri = "/"
     """The URL path on the function's server to which calls are posted. `/grpc` makes it a gRPC function."""
@@ -210,15 +230,18 @@ class FunctionDescription(ApiModel):
 
     @model_validator(mode="after")
     def _check_field_combinations(self) -> Self:
-        if not (self.command or self.image or self.chart):
+        if not ((self.command or "").strip() or self.image or self.chart):
             raise ConfigError((), "one of command, image and chart is required")
         if self.chart and not self.service:
             raise ConfigError(("chart",), "needs service, the name of its Service that takes calls")
-        is_process = self.is_local or (self.image or "").startswith(PROCESS_SCHEME)
+        is_process = self.runtime is BundleRuntime.PROCESS or (self.image or "").startswith(PROCESS_SCHEME)
+        folder_fields = ("directory", "ignore", "requirements", "python", "baseImage", "runtime")
         for fields, is_refused, reason in (
             (("image", "command", "env", "volumes"), self.chart, "cannot be given with chart, which has values"),
             (("service", "values", "chartPolicy"), not self.chart, "is only for a chart"),
-            (("directory", "ignore"), not self.is_local, "is only for a command without an image"),
+            (folder_fields, not self.runs_folder, "is only for a command without an image"),
+            (("build",), is_process or not self.image, "needs image, the name under which to push what is built"),
+            (("baseImage",), is_process, "is not for a process, which runs without an image"),
             (("port",), is_process, "is not for a process, which listens on $PORT"),
             (("volumes",), is_process, "is not for a process, which sees its machine's files"),
             (("gpuCount",), self.instance_type, "cannot be given with instanceType, which has its own"),
@@ -226,7 +249,11 @@ class FunctionDescription(ApiModel):
             if is_refused and (present := [name for name in fields if name in self.model_dump(exclude_none=True)]):
                 raise ConfigError((present[0],), reason)
         for key in self.env or ():
-            if key.startswith("NVCF_") or (is_process and key in PROCESS_VARIABLES):
+            if (
+                key.startswith("NVCF_")
+                or (is_process and key in PROCESS_VARIABLES)
+                or (self.runs_folder and key == "PORT")
+            ):
                 raise ConfigError(("env", key), "is set by the platform")
         for field_path, names in ((("llm", "models"), self.llm and self.llm.models), (("secrets",), self.secrets)):
             if names and len(set(names)) < len(names):
@@ -236,9 +263,14 @@ class FunctionDescription(ApiModel):
         return self
 
     @property
-    def is_local(self) -> bool:
-        """Whether the function is a process whose code is in a local directory."""
+    def runs_folder(self) -> bool:
+        """Whether the function runs an uploaded folder, rather than an image or a chart."""
         return not (self.image or self.chart)
+
+    @property
+    def wanted_runtime(self) -> BundleRuntime | None:
+        """The runtime that the file asks for, by name or with a field that only containers have."""
+        return BundleRuntime.CONTAINER if self.port or self.volumes else self.runtime
 
     def to_api_definition(self, image: str | None) -> dict[str, Any]:
         """Return the API's JSON for the function's definition, without its secrets."""

@@ -1,16 +1,19 @@
 """Reads what a user wants deployed, from a file such as `fnplane.yaml` or from NVCF's JSON format."""
 
 import re
-import sys
-from collections.abc import Callable, Mapping
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fnplane.bundling.folder import Folder
+from fnplane.bundling.requirements import Requirements
 from fnplane.client import Invalid
-from fnplane.deploy.code import CodeSnapshot
 from fnplane.deploy.config_file import ConfigError, ConfigFile, FieldPath, validate_fields
 from fnplane.deploy.description import FunctionDescription
+from fnplane.deploy.source import FolderSource
 from fnplane.deploy.state import Specs, canonical_specs
 from fnplane_contracts import errors
 from fnplane_contracts.api.deployments import NewDeployment, NewGpuSpec
@@ -18,7 +21,6 @@ from fnplane_contracts.api.function_requests import NewFunction
 from fnplane_contracts.api.functions import FunctionDefinition
 from fnplane_contracts.definitions import as_secret_data
 from fnplane_contracts.secrets import SecretData
-from fnplane_contracts.workloads import PROCESS_SCHEME
 
 AvailableTypes = Callable[[], Mapping[str, list[str]] | None]
 """A callback that returns the names of the available instance types, by GPU model.
@@ -27,6 +29,7 @@ It returns None if the user's credential may not list them. It is a callback rat
 plane is asked only after the user's file has been validated.
 """
 
+_PLACEHOLDER_IMAGE = "unknown"
 _SPECIFICATIONS = "deploymentSpecifications"
 _DESCRIPTION_FIELDS = {
     "containerEnvironment": "env",
@@ -48,7 +51,10 @@ class DesiredState:
     asks for 0 to 1 CPU instances if no version is serving.
     """
     secrets: SecretData = field(default_factory=dict, repr=False)
-    code: CodeSnapshot | None = None
+    source: FolderSource | None = None
+    """The folder to upload. Until it has been packaged, `definition` has no bundle, and a placeholder for an image."""
+    build_context: Path | None = None
+    """The folder from which to build the definition's image."""
 
 
 def read_desired_state(
@@ -56,7 +62,6 @@ def read_desired_state(
     deployment: Path | None,
     environment: Mapping[str, str],
     available_types: AvailableTypes,
-    copies_dir: Path,
 ) -> DesiredState:
     """Read what the user wants deployed from `file`.
 
@@ -71,7 +76,7 @@ def read_desired_state(
         raise Invalid(f"{deployment} goes with a definition in NVCF's JSON, and {file} has no inferenceUrl.")
     with source.locating_errors():
         return _from_description(
-            validate_fields(FunctionDescription, source.fields), file, environment, available_types, copies_dir
+            validate_fields(FunctionDescription, source.fields), file, environment, available_types
         )
 
 
@@ -80,30 +85,50 @@ def _from_description(
     file: Path,
     environment: Mapping[str, str],
     available_types: AvailableTypes,
-    copies_dir: Path,
 ) -> DesiredState:
-    code, image = None, description.image
-    if description.is_local:
-        if sys.platform == "win32":
-            raise ConfigError(("command",), "a function cannot run from a directory on Windows; give it an image")
-        directory = (file.parent / (description.directory or ".")).resolve()
-        code = CodeSnapshot.scan(
-            directory, copies_dir, ignore=description.ignore or (), description_file=file.parent.resolve() / file.name
-        )
-        image = f"{PROCESS_SCHEME}{code.copy}"
     for index, name in enumerate(description.secrets or ()):
         if not environment.get(name, "").strip():
             raise ConfigError(("secrets", index), f"the environment variable {name} is not set, or is empty")
-    secrets = [{"name": name, "value": environment[name]} for name in description.secrets or ()]
+    values = {name: environment[name] for name in description.secrets or ()}
+    secrets = [{"name": name, "value": value} for name, value in values.items()]
+    image = _PLACEHOLDER_IMAGE if description.runs_folder else description.image
     try:
         function = validate_fields(NewFunction, description.to_api_definition(image) | {"secrets": secrets})
     except ConfigError as error:
         raise _translate_field_name(error) from None
+    source = _folder_source(description, file, values) if description.runs_folder else None
+    build_context = None if description.build is None else (file.parent / description.build).resolve()
     gpu, instance_type = _resolve_instance_type(
         (), description.gpu, description.instance_type, description.gpu_count or 1, available_types()
     )
     spec = validate_fields(NewGpuSpec, description.to_api_specification(gpu, instance_type))
-    return DesiredState(function.to_definition(), canonical_specs([spec]), as_secret_data(function.secrets or []), code)
+    secret_data = as_secret_data(function.secrets or [])
+    return DesiredState(function.to_definition(), canonical_specs([spec]), secret_data, source, build_context)
+
+
+def _folder_source(description: FunctionDescription, file: Path, secrets: Mapping[str, str]) -> FolderSource:
+    directory = (file.parent / (description.directory or ".")).resolve()
+    # The description is not uploaded, so that a change of `maxInstances`, for example, needs no new version.
+    with _as_error_of("directory" if description.directory else None):
+        folder = Folder.scan(directory, ignore=description.ignore or (), skip=[file.parent.resolve() / file.name])
+    with _as_error_of("command"):
+        folder.check_command(shlex.split(description.command or ""))
+    with _as_error_of("requirements" if description.requirements else None):
+        requirements = Requirements.find(directory, description.requirements)
+    return FolderSource(
+        folder, requirements, description.wanted_runtime, description.python, description.base_image, secrets
+    )
+
+
+@contextmanager
+def _as_error_of(field_name: str | None) -> Iterator[None]:
+    """Attribute an `Invalid` from the `with` block to a field of the description, if one is named."""
+    try:
+        yield
+    except Invalid as error:
+        if field_name is None:
+            raise
+        raise ConfigError((field_name,), str(error)) from None
 
 
 def _translate_field_name(error: ConfigError) -> ConfigError:

@@ -20,6 +20,15 @@ def iso_duration(span: timedelta) -> str:
     return f"PT{span.total_seconds():.0f}S"
 
 
+def format_bytes(size: float) -> str:
+    """Return a size in the largest binary unit that it fills, such as `11.0 MiB`."""
+    for unit in ("bytes", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.0f} {unit}" if unit == "bytes" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"
+
+
 def sanitise(text: str) -> str:
     """Remove colour codes from text, and escape its control characters other than tab and newline."""
     uncoloured = _COLOUR_CODES.sub("", text).replace("\r\n", "\n")

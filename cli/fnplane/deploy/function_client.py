@@ -47,6 +47,11 @@ class FunctionClient:
         self.function_id = function.id if function else None
         self.versions = {UUID(it.id): it for it in function.versions} if function else {}
 
+    def current_definition(self) -> FunctionDefinition | None:
+        """Return the definition of the newest deployed version or, if none is deployed, of the newest version."""
+        versions = sorted(self.versions.values(), key=lambda version: version.status != FunctionStatus.INACTIVE)
+        return _definition(versions[-1]) if versions else None
+
     def observe(
         self, extra_ids: Iterable[UUID] = (), matches: Callable[[FunctionDefinition], bool] = lambda _: False
     ) -> FunctionState:

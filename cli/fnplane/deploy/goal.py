@@ -21,7 +21,6 @@ from fnplane.deploy.state import (
 from fnplane.deploy.steps import version_label
 from fnplane_contracts.api.deployments import GpuSpecFields, GpuSpecPatch
 from fnplane_contracts.api.functions import FunctionDefinition
-from fnplane_contracts.workloads import PROCESS_SCHEME
 
 _PATCHABLE_FIELDS = {field.alias for field in GpuSpecPatch.model_fields.values()}
 _DEFAULT_SPEC = GpuSpecFields(gpu="CPU", instance_type="NCP.CPU_1x", min_instances=0, max_instances=1)
@@ -42,8 +41,8 @@ class RolloutGoal:
     changes: list[str] = field(default_factory=list)
     """The names of the fields in which the version being deployed differs from the one that is serving now.
 
-    The list also has `code` if the source code of a plain process differs, and `secrets` if the secrets differ. It is
-    empty for a rollback, and if no version is serving.
+    The list has `code` if the uploaded folder differs, `requirements` if its Python environment does, and `secrets` if
+    the secrets do. It is empty for a rollback, and if no version is serving.
     """
 
 
@@ -109,8 +108,11 @@ def _changed_fields(
     names = differing_fields(stable.definition, desired.definition) + differing_spec_fields(
         stable.intended_specs, specs
     )
-    if desired.code and (stable.definition.container_image or "").startswith(PROCESS_SCHEME):
-        names = ["code" if name == "containerImage" else name for name in names]
+    if "bundle" in names:
+        before, after = stable.definition.bundle, desired.definition.bundle
+        parts = differing_fields(before, after) if before and after else ["digest"]
+        names.remove("bundle")
+        names = [*("code" if part == "digest" else "requirements" for part in parts), *names]
     return names if stable is target or _secrets_match(stable, desired) else [*names, "secrets"]
 
 

@@ -1,11 +1,12 @@
-"""Prints the progress of a deploy or rollback to standard error.
+"""Prints the progress of an upload, a deploy or a rollback to standard error.
 
 On a terminal, it also shows a live status line that says what the command is waiting for.
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from rich.text import Text
 
@@ -41,3 +42,16 @@ class ProgressReporter:
         self._status.update(" ")
         with self._status:
             yield
+
+    @contextmanager
+    def transfer(self, verb: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
+        """Show a progress bar during the `with` block, and yield a function that advances it by a number of bytes."""
+        if not self._console.is_terminal:
+            yield lambda _: None
+            return
+        from rich import progress
+
+        sizes, speed = progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn()
+        columns = (verb, progress.BarColumn(), sizes, speed, progress.TimeRemainingColumn())
+        with progress.Progress(*columns, console=self._console, transient=True) as bar:
+            yield partial(bar.advance, bar.add_task(verb, total=total_bytes))

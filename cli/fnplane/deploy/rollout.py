@@ -1,6 +1,7 @@
 """Runs `deploy` and `rollback` from start to finish, and builds the messages that report the result."""
 
 import os
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from fnplane import client
 from fnplane.deploy.desired_state import read_desired_state
 from fnplane.deploy.function_client import FunctionClient
 from fnplane.deploy.goal import RolloutGoal, goal_for_deploy, goal_for_rollback, immutable_part
+from fnplane.deploy.pinning import pin_contents
 from fnplane.deploy.plan import RolloutOptions, plan_rollout, predecessor
 from fnplane.deploy.progress import ProgressReporter
 from fnplane.deploy.runner import RolloutRunner
@@ -17,6 +19,8 @@ from fnplane.deploy.state import NEW_VERSION_ID, FunctionState, RolloutStage, We
 from fnplane.deploy.steps import SaveAnnotation, SetTraffic, Step, WaitHealthy, version_label
 from fnplane.deploy.watcher import OUTAGE_ERRORS, NoCapacity, RolloutFailed
 from fnplane_contracts.secrets import SecretData
+
+_STALE_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -28,27 +32,42 @@ class RolloutResult:
 
 
 def deploy(
-    api: client.Client, file: Path, deployment: Path | None, options: RolloutOptions, dry_run: bool, code_dir: Path
+    api: client.Client,
+    file: Path,
+    deployment: Path | None,
+    options: RolloutOptions,
+    *,
+    dry_run: bool = False,
+    upgrade: bool = False,
 ) -> RolloutResult:
-    """Deploy the function that `file` describes.
-
-    If the function runs as a process rather than a container, its code is copied to a folder in `code_dir`.
-    """
-    desired = read_desired_state(file, deployment, os.environ, lambda: _available_types(api), code_dir)
-    name, definition = desired.definition.name, immutable_part(desired.definition)
+    """Deploy the function that `file` describes. With `upgrade`, resolve its requirements anew."""
+    desired = read_desired_state(file, deployment, os.environ, lambda: _available_types(api))
+    if upgrade and not (desired.source and desired.source.requirements):
+        raise client.Invalid(f"--upgrade is for a folder with requirements, and {file} describes none.")
+    name, progress = desired.definition.name, ProgressReporter()
     named = [it for it in api.functions() if it.name == name and not it.latest.shared]
     if len(named) > 1:
         raise client.Conflict(f"Several functions are named {name}: {', '.join(it.id for it in named)}.")
     function_client = FunctionClient(api, named[0] if named else None)
-    function = function_client.observe(matches=lambda it: not differing_fields(immutable_part(it), definition))
-    if desired.code and not dry_run:
-        try:
-            desired.code.write_copy()
-        except OSError as error:
-            raise client.Error(f"The code cannot be copied to {desired.code.copy}: {error}.") from error
-    return _run_rollout(
+    desired, folder = pin_contents(
+        api, desired, function_client.current_definition(), progress, dry_run=dry_run, upgrade=upgrade
+    )
+    definition = immutable_part(desired.definition)
+
+    def observe() -> FunctionState:
+        return function_client.observe(matches=lambda it: not differing_fields(immutable_part(it), definition))
+
+    function = observe()
+    if folder and not dry_run:
+        plan_rollout(function, goal_for_deploy(function, desired), replace(options, replace=False))  # May refuse.
+        started_at = time.monotonic()
+        folder.upload(api, progress)
+        if time.monotonic() - started_at > _STALE_SECONDS:
+            function = observe()
+    result = _run_rollout(
         name, function_client, function, goal_for_deploy(function, desired), options, dry_run, desired.secrets
     )
+    return replace(result, document=result.document | {"runtime": folder.runtime}) if folder else result
 
 
 def roll_back(api: client.Client, name: str, to: str | None, options: RolloutOptions, dry_run: bool) -> RolloutResult:
