@@ -20,6 +20,7 @@ from fnplane.commands import (
     key,
     login,
     logs,
+    registry,
     secret,
     server,
     task,
@@ -44,6 +45,7 @@ for top_level in (
 app.add_typer(task.app, name="task", help="Run and manage tasks, which are batch jobs.", no_args_is_help=True)
 app.add_typer(key.app, name="key", help="Manage API keys.", no_args_is_help=True)
 app.add_typer(secret.app, name="secret", help="Manage the secrets of functions and tasks.", no_args_is_help=True)
+app.add_typer(registry.app, name="registry", help="Manage the credentials of private registries.", no_args_is_help=True)
 app.add_typer(cluster.app, name="cluster", help="Manage the clusters that run functions.", no_args_is_help=True)
 app.add_typer(account.app, name="account", help="Manage the accounts that share a control plane.", no_args_is_help=True)
 app.add_typer(

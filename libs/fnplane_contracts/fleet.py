@@ -10,6 +10,7 @@ from uuid import UUID
 from pydantic import Field
 
 from fnplane_contracts.base import ApiModel, Integer
+from fnplane_contracts.images import ImagePin
 from fnplane_contracts.launches import Launch, TaskLaunch
 from fnplane_contracts.workloads import Autoscaling, Failure, InstanceState, Placement, ScalingSettings, WorkloadEvent
 
@@ -42,6 +43,8 @@ class WorkloadSpec(ScalingSettings):
     """
     autoscaling: Autoscaling | None = None
     """The deployment's custom autoscaling rules, in NVCF's format. If absent, fnplane's default policy applies."""
+    image_pins: list[ImagePin] = Field(default_factory=list)
+    """The pins of the image's tag that the deployment starts with, such as those of the version's last deployment."""
 
     @property
     def is_task(self) -> bool:
@@ -128,6 +131,8 @@ class WorkloadView(ApiModel):
 
     If a task ends in any other way, this field stays false and `allFailed` is true instead.
     """
+    image_pins: list[ImagePin] = Field(default_factory=list)
+    """The images that the deployment is pinned to. It is empty if `spec` names the image by its digest."""
 
     def count(self, *states: InstanceState) -> int:
         return sum(instance.state in states for instance in self.instances)

@@ -17,6 +17,7 @@ from fnplane_contracts.base import Duration, ExtensibleModel
 from fnplane_contracts.bundles import BundleReference
 from fnplane_contracts.charts import Chart, host_of
 from fnplane_contracts.enums import RuntimeKind
+from fnplane_contracts.images import is_mutable
 from fnplane_contracts.telemetries import Telemetries
 from fnplane_contracts.workloads import PROCESS_SCHEME, Mount, Timeout, chart_secrets_path, pull_secrets_path
 
@@ -129,6 +130,11 @@ class BaseLaunch(Timeouts):
     def uploads(self) -> bool:
         """Whether the instance writes result files that are uploaded."""
         return False
+
+    @property
+    def needs_image_pin(self) -> bool:
+        """Whether the agent must ask `icms` which image to run, because a tag can name another image later."""
+        return not self.runs_once and is_mutable(self.image)
 
     @property
     def tenant(self) -> str:

@@ -85,7 +85,7 @@ CORE_SERVICES = {
         dns_name="reval",
         peers=("apikeys",),
         subdomains=("reval",),
-        paths=r"/v1/(validate|render)$",
+        paths=r"/v1/(validate|render|resolve)$",
     ),
     "api": Service(
         namespace="nvcf",

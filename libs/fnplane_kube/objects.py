@@ -74,6 +74,8 @@ class ContainerStatus(ApiModel):
     """The container's state, under exactly one of the keys `waiting`, `running` and `terminated`."""
     last_state: dict[str, ContainerState] = Field(default_factory=dict)
     restart_count: int = 0
+    image_id: str = Field("", alias="imageID")
+    """The runtime's name for the image that the container runs. It is empty until the container has been created."""
 
 
 class PodSpec(ApiModel):

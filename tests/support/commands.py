@@ -29,6 +29,7 @@ def environment(**settings):
     """
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("FNPLANE_", "VAULT_"))}
     inherited["DOCKER_HOST"] = "unix:///nonexistent"  # No test may touch the developer's own Docker engine.
+    inherited["FNPLANE_RESOLVE_IMAGE_TAGS"] = "false"  # No test may ask a public registry about the images it names.
     # Hide the developer's saved contexts and any `fnplane up` that the developer is running.
     inherited |= {"FNPLANE_PLANE": "local", "XDG_STATE_HOME": os.devnull}
     return inherited | {name if name.isupper() else f"FNPLANE_{name.upper()}": str(it) for name, it in settings.items()}

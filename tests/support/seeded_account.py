@@ -103,6 +103,7 @@ class SeededAccount:
                 "secret": pull_secret,
                 "artifactTypes": ["CONTAINER"],
             },
+            "resolve_image": {"image": "example.com/job"},
             "patch_credential": {"secret": pull_secret},
             "replace_parties": {"authorizedParties": [party]},
             "add_party": {"authorizedParty": {"ncaId": "nvcf-default"}},

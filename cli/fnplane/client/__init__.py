@@ -40,6 +40,7 @@ from fnplane.client.models import (
     Usage,
     Version,
 )
+from fnplane.client.registries import RegistryCredential
 
 __all__ = [
     "Account",
@@ -63,6 +64,7 @@ __all__ = [
     "Key",
     "LogLine",
     "NotFound",
+    "RegistryCredential",
     "Result",
     "Specification",
     "Stats",

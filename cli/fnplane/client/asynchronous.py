@@ -9,6 +9,7 @@ from fnplane.client.bundles import BundleMethods
 from fnplane.client.calls import CallMethods
 from fnplane.client.config import resolve_context
 from fnplane.client.models import Json
+from fnplane.client.registries import RegistryMethods
 from fnplane.client.session import ApiSession
 from fnplane.client.tasks import TaskMethods
 
@@ -37,7 +38,7 @@ class ClientOptions(TypedDict, total=False):
     """Allow credentials to be sent without TLS to another machine."""
 
 
-class ApiMethods(CallMethods, TaskMethods, AccountMethods, BundleMethods):
+class ApiMethods(CallMethods, TaskMethods, AccountMethods, BundleMethods, RegistryMethods):
     """All of the client's API methods, as coroutines."""
 
     def __init__(self, session: ApiSession) -> None:

@@ -160,6 +160,10 @@ class Client:
     storage = _blocking(ApiMethods.storage)
     prune = _blocking(ApiMethods.prune)
 
+    registry_credentials = _blocking(ApiMethods.registry_credentials)
+    save_registry_credential = _blocking(ApiMethods.save_registry_credential)
+    delete_registry_credential = _blocking(ApiMethods.delete_registry_credential)
+
     caller = _blocking(ApiMethods.caller)
     usage = _blocking(ApiMethods.usage)
     instance_types = _blocking(ApiMethods.instance_types)

@@ -143,15 +143,15 @@ class FunctionClient:
             ]
         self.api.update(self.versions[id], changes)
 
-    def deploy(self, id: UUID, specs: Specs) -> None:
-        """Deploy a version.
+    def deploy(self, id: UUID, specs: Specs, *, keep_image: bool) -> None:
+        """Deploy a version. With `keep_image`, it runs the image that it last ran, even if its tag has moved.
 
         Raise `Conflict` if the version is already deployed, which means that someone else is deploying it at the same
         time. After a `Conflict`, the caller does not undo the steps that it has taken. An undo would remove the other
         person's deployment.
         """
         try:
-            self.api.deploy(self.versions[id], *map(_to_json, specs))
+            self.api.deploy(self.versions[id], *map(_to_json, specs), keep_image=keep_image)
         except client.Invalid as error:
             if (existing := self.deployment(id)) and existing.status != FunctionStatus.INACTIVE:
                 raise client.Conflict(f"Somebody else has just deployed version {version_label(id)}.") from error

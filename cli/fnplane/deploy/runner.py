@@ -12,7 +12,7 @@ from fnplane.deploy.function_client import FunctionClient
 from fnplane.deploy.goal import RolloutGoal
 from fnplane.deploy.plan import RolloutOptions, plan_rollout, plan_undo
 from fnplane.deploy.progress import ProgressReporter
-from fnplane.deploy.state import NEW_VERSION_ID, FunctionState
+from fnplane.deploy.state import NEW_VERSION_ID, FunctionState, RolloutStage
 from fnplane.deploy.steps import Step
 from fnplane.deploy.watcher import OUTAGE_ERRORS, NoCapacity, RolloutFailed, RolloutWatcher
 from fnplane_contracts.secrets import SecretData
@@ -125,7 +125,8 @@ class RolloutRunner:
                 function_client.update_settings(id, step.definition)
             case steps.Deploy():
                 watcher.wait_undeployed(id)
-                function_client.deploy(id, step.specs)
+                is_going_back = self._goal.stage is RolloutStage.RETURNING or id != self.version_id
+                function_client.deploy(id, step.specs, keep_image=is_going_back)
             case steps.Resize():
                 function_client.resize(id, step.specs)
             case steps.WaitHealthy():

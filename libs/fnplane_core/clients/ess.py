@@ -34,6 +34,13 @@ class EssClient(ServiceClient):
         headers = {NAMESPACE_HEADER: NAMESPACE} | ({ASSERTION_HEADER: assertion} if assertion else {})
         return (await self._request_model(SecretReadResponse, "GET", f"/v1/{path}", headers=headers)).data
 
+    async def read_values(self, path: str) -> list[str]:
+        """Return the values of the secret at `path`, such as a registry's credentials, or none if it does not exist."""
+        try:
+            return [str(value) for value in (await self.read(path)).data.values()]
+        except NotFound:
+            return []
+
     async def write(self, path: str, data: SecretData, *, if_version: UUID | None = None) -> None:
         """Create a secret, or replace all of its keys and values with `data`.
 

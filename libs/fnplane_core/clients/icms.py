@@ -26,7 +26,7 @@ from fnplane_contracts.clusters import (
     ClusterView,
     GpuLimit,
 )
-from fnplane_contracts.errors import Unauthenticated
+from fnplane_contracts.errors import NotFound, Unauthenticated
 from fnplane_contracts.fleet import (
     OWNER_HEADER,
     ClusterWorkers,
@@ -42,6 +42,7 @@ from fnplane_contracts.fleet import (
     WorkloadSpec,
     WorkloadView,
 )
+from fnplane_contracts.images import FoundImage, ImagePin, ImagePinResponse
 from fnplane_contracts.workloads import WorkloadEvent
 from fnplane_core.clients.base import ServiceClient, unavailable_if_too_old
 from fnplane_core.clients.credentials import fixed_credential
@@ -78,6 +79,23 @@ class IcmsAgentClient(ServiceClient):
     async def add_events(self, cluster_id: UUID, instance_id: str, events: list[RuntimeEvent]) -> None:
         path = f"/v1/agent/clusters/{cluster_id}/instances/{instance_id}/events"
         await self._send("POST", path, RuntimeEvents(events=events))
+
+    async def image_pin(self, cluster_id: UUID, instance_id: str) -> ImagePin | None:
+        """Return the image that an instance must run, or None if its deployment has no pin yet."""
+        return await self._request_image_pin("GET", cluster_id, instance_id, None)
+
+    async def report_image(self, cluster_id: UUID, instance_id: str, found: FoundImage) -> ImagePin | None:
+        """Report the image that an instance got for its tag, and return the image that it must run."""
+        return await self._request_image_pin("PUT", cluster_id, instance_id, found)
+
+    async def _request_image_pin(
+        self, method: str, cluster_id: UUID, instance_id: str, body: FoundImage | None
+    ) -> ImagePin | None:
+        path = f"/v1/agent/clusters/{cluster_id}/instances/{instance_id}/image"
+        try:
+            return (await self._request_model(ImagePinResponse, method, path, body)).pin
+        except NotFound:  # `icms` has ended the instance, which then gets no calls, or is of the previous release.
+            return None
 
     async def add_log_lines(self, cluster_id: UUID, instance_id: str, batch: LogBatch) -> str:
         """Send a batch of an instance's log lines to `icms`, and return where the agent should read next.

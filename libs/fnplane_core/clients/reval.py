@@ -1,22 +1,26 @@
-"""The client of `reval`, the service that validates and renders Helm charts."""
+"""The client of `reval`, the service that validates and renders Helm charts, and resolves images' tags."""
 
 from collections.abc import Iterable
 from typing import Any
 
 from fnplane_contracts.chart_validation import ChartValidationRequest, ChartValidationResponse, RenderedObject
 from fnplane_contracts.charts import Chart, Values
+from fnplane_contracts.images import TagLookup, TagLookupResult
 from fnplane_core.clients.base import ServiceClient
 
 _TIMEOUTS: dict[str, Any] = {"deadline": 130, "timeout": 130}
 
 
 class RevalClient(ServiceClient):
-    """The client of `reval`, the service that validates and renders Helm charts."""
+    """The client of `reval`, the service that validates and renders Helm charts, and resolves images' tags."""
 
     service = "reval"
 
     async def validate(self, request: ChartValidationRequest) -> ChartValidationResponse:
         return await self._request_model(ChartValidationResponse, "POST", "/v1/validate", request, **_TIMEOUTS)
+
+    async def look_up_tag(self, request: TagLookup) -> TagLookupResult:
+        return await self._request_model(TagLookupResult, "POST", "/v1/resolve", request)
 
     async def render(
         self,

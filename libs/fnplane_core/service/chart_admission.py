@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from fnplane_contracts.chart_validation import ChartValidationRequest, RegistryAuthConfig
 from fnplane_contracts.charts import Chart, Values, host_of
-from fnplane_contracts.errors import NotFound
 from fnplane_contracts.workloads import chart_secrets_path, pull_secrets_path
 from fnplane_core.clients.ess import EssClient
 from fnplane_core.clients.reval import RevalClient
@@ -27,13 +26,13 @@ class ChartAdmission:
         the user's value for that key. If the chart is not valid, raise `Invalid` with the validation errors.
         """
         request = ChartValidationRequest.for_chart(
-            chart, port, await self._read_credentials(chart_secrets_path(account, host_of(chart.url)))
+            chart, port, await self.ess.read_values(chart_secrets_path(account, host_of(chart.url)))
         )
         request = request.changed(configuration=chart.configuration | (values or {}))
         result = await self.reval.validate(request)
         if not result.valid:  # Retry with image credentials, as the images' registries are only known now.
             credentials = {
-                registry: await self._read_credentials(pull_secrets_path(account, registry))
+                registry: await self.ess.read_values(pull_secrets_path(account, registry))
                 for registry in result.registries
             }
             if any(credentials.values()):
@@ -41,9 +40,3 @@ class ChartAdmission:
                     request.changed(image_registry_auth_config=RegistryAuthConfig.of(credentials))
                 )
         return chart.changed(registries=result.require_valid().registries)
-
-    async def _read_credentials(self, path: str) -> list[str]:
-        try:
-            return [str(value) for value in (await self.ess.read(path)).data.values()]
-        except NotFound:
-            return []

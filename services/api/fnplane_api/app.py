@@ -32,6 +32,8 @@ from fnplane_api.functions import routes as function_routes
 from fnplane_api.functions import secret_routes
 from fnplane_api.functions.quota import FunctionQuota
 from fnplane_api.functions.service import FunctionService
+from fnplane_api.images import routes as image_routes
+from fnplane_api.images.service import ImageService
 from fnplane_api.logs import routes as log_routes
 from fnplane_api.registries import routes as registry_routes
 from fnplane_api.registries.secret_sync import SWEEP_SECONDS, RegistrySecrets
@@ -68,6 +70,7 @@ from fnplane_core.loops import repeat
 from fnplane_core.net.egress import AllowedHosts, EgressGuard
 from fnplane_core.service import Service, ServiceSettings, Wiring
 from fnplane_core.service.chart_admission import ChartAdmission
+from fnplane_core.service.image_resolver import ImageResolver
 from fnplane_core.service.logs import LogReaders, LogSettings
 from fnplane_relay.protocol import call_stats
 from fnplane_relay.protocol.load import LoadAggregator
@@ -102,6 +105,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
         charts = ChartDeployAdmission(
             ChartAdmission(service.client(RevalClient), service.client(EssClient)), registry_secrets
         )
+        images = ImageResolver(service.client(RevalClient), service.client(EssClient))
         telemetry_credentials = TelemetryCredentials(keyspace, service.client(EssClient), utc_now)
         egress_guard = EgressGuard(settings.allowed_hosts, ", on the control plane and on each cluster")
         telemetries = TelemetryService(
@@ -169,6 +173,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
                 asset_routes.routes,
                 bundle_routes.routes,
                 bundle_routes.internal,
+                image_routes.routes,
                 registry_routes.routes,
                 telemetry_routes.routes,
                 telemetry_routes.internal,
@@ -188,7 +193,8 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
                 DelegatedTokens(functions, service.client(ApiKeysClient), utc_now),
                 secrets,
                 telemetries,
-                DeploymentService(store, icms, charts, reconciler.version_changed, utc_now),
+                DeploymentService(store, icms, charts, images, reconciler.version_changed, utc_now),
+                ImageService(images, icms),
                 TrafficService(store, functions, reconciler.version_changed),
                 registries,
                 AccountService(accounts, gpu_limits, resources, cleaner, service.bus, utc_now),

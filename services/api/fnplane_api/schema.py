@@ -36,6 +36,6 @@ SCHEMA = Schema(
             ),
         ),
         Migration(3, adds=(Account, AssetLink)),
-        Migration(4, adds=(Bundle, BundleOwner, Chunk)),
+        Migration(4, adds=(Bundle, BundleOwner, Chunk, FunctionVersion)),
     ),
 )

@@ -9,7 +9,7 @@ from fnplane_core.store import Keyspace, Migration, Schema
 from fnplane_core.store.quota import QuotaLedger
 from fnplane_icms.fleet.gpu_holds import GpuHold
 from fnplane_icms.fleet.gpu_quotas import GpuQuota, ReleasedAccount
-from fnplane_icms.fleet.store import InstanceEvent, InstanceRecord, Workload
+from fnplane_icms.fleet.store import DeploymentPins, InstanceEvent, InstanceRecord, Workload
 from fnplane_icms.inventory.ledger import Ledger
 from fnplane_icms.inventory.store import Cluster, ClusterName
 from fnplane_icms.logs.store import InstanceLog, LogPage
@@ -71,6 +71,6 @@ SCHEMA = Schema(
             backfill=_backfill_claim_accounts,
         ),
         Migration(3, adds=(Cluster, ReleasedAccount), backfill=_backfill_approved_accounts),
-        Migration(4, adds=(Cluster,)),
+        Migration(4, adds=(Cluster, DeploymentPins)),
     ),
 )

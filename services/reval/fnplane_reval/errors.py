@@ -17,3 +17,7 @@ class FetchError(Exception):
 
     The message is a full sentence for the user. It names at most the host, because the rest of a URL may be secret.
     """
+
+
+class NoSuchManifest(FetchError):
+    """Raised when a registry answers that it has no such repository or tag."""

@@ -30,7 +30,7 @@ _TIMEOUT = httpx.Timeout(30, connect=10)
 
 @dataclass(frozen=True)
 class FetchResponse:
-    """The final response to a GET, after redirects. The body is empty unless the request succeeded."""
+    """The final response to a request, after redirects. The body is empty unless the request succeeded."""
 
     status: int
     headers: httpx.Headers
@@ -67,9 +67,14 @@ class Fetcher:
         return f"{'http' if registry in self._plain_http_hosts else 'https'}://{registry}"
 
     async def get(
-        self, url: str | httpx.URL, authorization: str | None, limit: int, headers: Mapping[str, str] | None = None
+        self,
+        url: str | httpx.URL,
+        authorization: str | None,
+        limit: int,
+        headers: Mapping[str, str] | None = None,
+        method: str = "GET",
     ) -> FetchResponse:
-        """GET a URL, following redirects, and return the final response whatever its status.
+        """Request a URL, following redirects, and return the final response whatever its status.
 
         Raise FetchError if the request is blocked or gets no final response. The body is not decompressed. Reading
         stops once it exceeds `limit` bytes. The incomplete body is then returned, so the caller must check its size.
@@ -78,7 +83,7 @@ class Fetcher:
         request_headers |= {"authorization": authorization} if authorization else {}
         host = "The host"
         try:
-            request = self._http.build_request("GET", url, headers=request_headers, timeout=_TIMEOUT)
+            request = self._http.build_request(method, url, headers=request_headers, timeout=_TIMEOUT)
             for _ in range(_MAX_REDIRECTS + 1):
                 host = request.url.netloc.decode()
                 if request.url.scheme != "https" and host not in self._plain_http_hosts:

@@ -1,4 +1,4 @@
-"""A read-only client of the OCI distribution protocol, which pulls charts and checks that images exist."""
+"""A read-only client of the OCI distribution protocol, which pulls charts and resolves images' tags."""
 
 import hashlib
 import re
@@ -9,8 +9,9 @@ from urllib.request import parse_http_list, parse_keqv_list
 import httpx2 as httpx
 from pydantic import Field, ValidationError
 
-from fnplane_contracts.workloads import canonical_registry, registry_of
-from fnplane_reval.errors import FetchError
+from fnplane_contracts.images import qualified_name
+from fnplane_contracts.workloads import canonical_registry
+from fnplane_reval.errors import FetchError, NoSuchManifest
 from fnplane_reval.fetcher import DENIED_STATUSES, Fetcher, FetchResponse, status_error
 from fnplane_reval.kube_models import AliasOnlyModel
 
@@ -33,6 +34,7 @@ _MANIFEST_MEDIA_TYPES = ", ".join(
 )
 _CHART_MEDIA_TYPES = ("application/vnd.cncf.helm.chart.content.v1.tar+gzip", "application/tar+gzip")
 _MAX_DOCUMENT_BYTES = 2**20
+_DIGEST = re.compile("sha256:[0-9a-f]{64}")
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,7 @@ class OciReference:
     @classmethod
     def of_image(cls, image: str) -> Self:
         """Parse a container image's name, applying Docker's default registry and `library` namespace."""
-        host, (first, slash, rest) = registry_of(image), image.partition("/")
-        path = rest if slash and canonical_registry(first) == host else image
-        return cls.parse(f"{host}/library/{path}" if host == "docker.io" and "/" not in path else f"{host}/{path}")
+        return cls.parse(qualified_name(image))
 
 
 class _Layer(AliasOnlyModel):
@@ -103,6 +103,28 @@ class OciRepository:
         manifest = await self._get(f"manifests/{version.replace('+', '_')}", _MAX_DOCUMENT_BYTES)
         return _verify_digest(manifest, version) if version.startswith("sha256:") else manifest
 
+    async def digest_of(self, tag: str) -> str:
+        """Return the digest of the manifest or manifest list that a tag names. Raise FetchError if it is not known.
+
+        This asks with HEAD, which registries do not count against their limits on pulls.
+        """
+        response = await self._request("HEAD", f"manifests/{tag}", 0)
+        host = self._reference.host
+        if response.status == 404:
+            raise NoSuchManifest(f"{host} has no tag {tag} in {self._reference.repository}.")
+        if response.status in DENIED_STATUSES:
+            raise FetchError(
+                f"{host} answered {response.status}. Check the name, or save a credential with "
+                f"`fnplane registry login {host}`."
+            )
+        if response.status != 200:
+            raise status_error(host, response.status, self._credential_kind)
+        if _DIGEST.fullmatch(digest := response.headers.get("docker-content-digest", "")):
+            return digest
+        manifest = await self.get_manifest(tag)  # Some registries send the header only with the manifest, or never.
+        self._parse(_Manifest, manifest)
+        return _digest(manifest)
+
     async def pull_chart(self, limit: int) -> bytes:
         """Download the chart's archive and verify its digest.
 
@@ -111,7 +133,7 @@ class OciRepository:
         """
         manifest = self._parse(_Manifest, await self.get_manifest(self._reference.version or await self._newest_tag()))
         layer = next((candidate for candidate in manifest.layers if candidate.media_type in _CHART_MEDIA_TYPES), None)
-        if layer is None or not re.fullmatch("sha256:[0-9a-f]{64}", layer.digest):
+        if layer is None or not _DIGEST.fullmatch(layer.digest):
             raise FetchError("It is not a Helm chart. Push one with `helm push`.")
         archive = await self._get(f"blobs/{layer.digest}", limit)
         return archive if len(archive) > limit else _verify_digest(archive, layer.digest)
@@ -124,16 +146,25 @@ class OciRepository:
         return max(versions, key=lambda version: (*map(int, version.groups()[:3]), not version[4], version[0]))[0]
 
     async def _get(self, path: str, limit: int) -> bytes:
-        url, accept = f"{self._base}/{path}", {"accept": _MANIFEST_MEDIA_TYPES}
+        response = await self._request("GET", path, limit)
+        if response.status != 200:
+            raise status_error(self._reference.host, response.status, self._credential_kind)
+        return response.body
+
+    async def _request(self, method: str, path: str, limit: int) -> FetchResponse:
+        """Send a request with each authorization in turn, and return the first response that is not a denial.
+
+        If all are denied, a 404 is preferred, because it shows that the registry accepted that credential.
+        """
+        url, accept, denials = f"{self._base}/{path}", {"accept": _MANIFEST_MEDIA_TYPES}, []
         for authorization in self._authorizations:
-            response = await self._fetcher.get(url, authorization, limit, accept)
+            response = await self._fetcher.get(url, authorization, limit, accept, method)
             if response.status == 401 and (token := await self._fetch_token(response, authorization)):
-                response = await self._fetcher.get(url, f"Bearer {token}", limit, accept)
-            if response.status == 200:
-                return response.body
+                response = await self._fetcher.get(url, f"Bearer {token}", limit, accept, method)
             if response.status not in DENIED_STATUSES:
-                break
-        raise status_error(self._reference.host, response.status, self._credential_kind)
+                return response
+            denials.append(response)
+        return next((denial for denial in denials if denial.status == 404), denials[-1])
 
     async def _fetch_token(self, unauthorized: FetchResponse, authorization: str | None) -> str | None:
         """Get a bearer token for a registry that has responded with 401. Return None or "" if none is granted.
@@ -163,7 +194,11 @@ class OciRepository:
         return FetchError(f"{self._reference.host} does not answer as an OCI registry does. Check the address.")
 
 
+def _digest(content: bytes) -> str:
+    return f"sha256:{hashlib.sha256(content).hexdigest()}"
+
+
 def _verify_digest(content: bytes, digest: str) -> bytes:
-    if f"sha256:{hashlib.sha256(content).hexdigest()}" != digest:
+    if _digest(content) != digest:
         raise FetchError(f"Its content does not match its digest, {digest}. Push it again.")
     return content

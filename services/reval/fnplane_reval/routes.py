@@ -1,4 +1,4 @@
-"""The routes that validate and render charts."""
+"""The routes that validate and render charts, and that resolve images' tags."""
 
 from typing import Annotated
 
@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from fnplane_contracts.assertions import ChartAssertion
 from fnplane_contracts.chart_validation import ChartValidationRequest, ChartValidationResponse
 from fnplane_contracts.errors import Forbidden
+from fnplane_contracts.images import TagLookup, TagLookupResult
 from fnplane_contracts.scopes import Scope
 from fnplane_core.identity import Principal, tokens
 from fnplane_core.identity.authenticator import parse_bearer
@@ -15,6 +16,7 @@ from fnplane_core.identity.issuers import TokenIssuer
 from fnplane_core.identity.keys import KEY_PREFIX
 from fnplane_core.service import Guard, get_component, provided, requires, router
 from fnplane_core.service.guards import ScopeGuard
+from fnplane_reval.tags import TagResolver
 from fnplane_reval.validator import ChartValidator
 
 routes = router("/v1")
@@ -60,3 +62,9 @@ async def render_chart(
         raise Forbidden("The assertion is for another chart.")
     response.headers["cache-control"] = "no-store"
     return await validator.render(body)
+
+
+@routes.post("/resolve", dependencies=[requires(Scope.VALIDATE_CHARTS)])
+async def look_up_tag(body: TagLookup, resolver: Annotated[TagResolver, provided(TagResolver)]) -> TagLookupResult:
+    """Ask an image's registry which digest its tag names. A failed lookup also gets status 200, with a `reason`."""
+    return await resolver.look_up(body)

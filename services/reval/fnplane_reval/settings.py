@@ -1,4 +1,4 @@
-"""The settings that control how charts are fetched, limited and validated."""
+"""The settings that control how registries are reached, and how charts are limited and validated."""
 
 from typing import Annotated, Any
 
@@ -31,13 +31,29 @@ RuleNumbers = Annotated[
 ]
 
 
-class ChartSettings(Settings):
-    """The hosts that charts may come from, the rules that they must pass, and the limits on rendering them."""
+class RegistrySettings(Settings):
+    """The hosts that the control plane may ask for charts and images, and how it reaches them."""
 
     allowed_hosts: AllowedHosts = ()
-    """The private hosts, `host:port` pairs and networks, separated by commas, that charts may be fetched from."""
+    """The private hosts, `host:port` pairs and networks, separated by commas, that charts and images may come from."""
     plain_http_registries: StringSet = frozenset()
     """The OCI registries, as `host:port`, that are reached without TLS."""
+
+
+class ImageSettings(RegistrySettings):
+    """How the tags of images are resolved."""
+
+    resolve_image_tags: bool = True
+    """Whether the control plane asks registries for the digests of images' tags.
+
+    Turn it off if clusters get other images under the same names, from a mirror or preloaded on their nodes. A
+    deployment is then pinned to the image that its first instance gets.
+    """
+
+
+class ChartSettings(RegistrySettings):
+    """The rules that charts must pass, and the limits on rendering them."""
+
     extra_chart_rules: RuleNumbers = frozenset()
     """Optional chart validation rules to enforce: `all`, or numbers from `8,11,12,13,14,15,20`."""
     sanitize_chart_metadata: bool = False

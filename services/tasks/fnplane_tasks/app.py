@@ -16,6 +16,7 @@ from fnplane_core.clients.reval import RevalClient
 from fnplane_core.clock import utc_now
 from fnplane_core.service import Service, ServiceSettings, Wiring
 from fnplane_core.service.chart_admission import ChartAdmission
+from fnplane_core.service.image_resolver import ImageResolver
 from fnplane_core.service.logs import LogReaders, LogSettings
 from fnplane_core.store.quota import Quota
 from fnplane_tasks import usage
@@ -72,6 +73,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
                     icms,
                     ess,
                     charts,
+                    ImageResolver(service.client(RevalClient), ess),
                     utc_now,
                 ),
                 TaskReportService(store, archives, reconciler, utc_now),

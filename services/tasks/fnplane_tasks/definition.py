@@ -83,6 +83,11 @@ class TaskDefinition(Program):
 
     fnplane fills in this field when it validates the chart, and ignores a value in a request.
     """
+    image_digest: str | None = None
+    """The digest that the tag in `containerImage` named when the task was submitted. The task runs that image.
+
+    It is absent if the control plane could not ask the registry. fnplane ignores a value in a request.
+    """
     models: list[TaskArtifact] | None = None
     """The models to download before the task starts."""
     resources: list[TaskArtifact] | None = None

@@ -8,6 +8,7 @@ from uuid import UUID
 
 from fnplane_contracts.errors import NotFound, Unavailable
 from fnplane_contracts.fleet import WorkloadSpec
+from fnplane_contracts.images import by_digest
 from fnplane_contracts.launches import TaskLaunch, TaskOptions
 from fnplane_contracts.workloads import Placement
 from fnplane_core.clients.api import AccountsClient, TelemetriesClient
@@ -173,13 +174,15 @@ class TaskReconciler:
 def _workload_spec(task: Task, account_generation: int) -> WorkloadSpec:
     """Return the specification that asks the `icms` service to run a task as exactly one instance."""
     definition, gpu_spec = task.definition, task.definition.gpu_specification
+    program = definition.launch_fields(task.account, definition.chart)
+    program["image"] = by_digest(program["image"], definition.image_digest)
     return WorkloadSpec(
         deployment_id=task.id,
         generation=task.secrets_revision + 1,
         min_instances=1,
         max_instances=1,
         launch=TaskLaunch(
-            **definition.launch_fields(task.account, definition.chart),
+            **program,
             account_generation=account_generation,
             id=task.id,
             drain_timeout=definition.termination_grace_period_duration,

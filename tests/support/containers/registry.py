@@ -50,6 +50,20 @@ class Registry(ServerProcess):
         self.digests[f"{self.host}/{name}"] = stored.headers["docker-content-digest"]
         return f"{self.host}/{name}"
 
+    def push_for_platforms(self, image, name):
+        """Upload an image as `push` does, but make the tag name a manifest list that holds it."""
+        reference, (repository, tag) = self.push(image, name), name.split(":")
+        credentials, manifest_type = next(iter(self.logins.items()), None), f"{_OCI}.manifest.v1+json"
+        url, options = f"http://{self.host}/v2/{repository}/manifests/{tag}", {"auth": credentials, "trust_env": False}
+        size = len(httpx.get(url, headers={"accept": manifest_type}, timeout=DEADLINE, **options).content)
+        with image.config.open() as config:
+            platform = {"os": "linux", "architecture": json.load(config)["architecture"]}
+        entry = {"mediaType": manifest_type, "digest": self.digests[reference], "size": size, "platform": platform}
+        index = {"schemaVersion": 2, "mediaType": f"{_OCI}.index.v1+json", "manifests": [entry]}
+        stored = httpx.put(url, json=index, headers={"content-type": index["mediaType"]}, timeout=DEADLINE, **options)
+        self.digests[reference] = stored.raise_for_status().headers["docker-content-digest"]
+        return reference
+
     def _command(self):
         storage = {"filesystem": {"rootdirectory": str(self.directory / "images")}}
         settings = {"version": 0.1, "storage": storage, "http": {"addr": self.host}}

@@ -55,6 +55,9 @@ def shared_rig(request, tmp_path_factory):
             Registry(CONTROL_PLANE_ADDRESS, logins={"dev": "s3cret-pull"}),
             Registry(CONTROL_PLANE_ADDRESS),
         )
+        # The control plane resolves the public registry's tags. Only the agent may reach the private one.
+        up.settings |= {"resolve_image_tags": True, "plain_http_registries": public.host}
+        up.settings["allowed_hosts"] = f"{public.host},{CONTROL_PLANE_ADDRESS}:{TELEMETRY_PORT}"
         agent_host = stack.enter_context(
             AgentHost(host, directory, engine=request.param, registries=[private.host, public.host])
         )

@@ -91,6 +91,9 @@ class DeploymentReconciler:
         if fleet is None:
             return _RECHECK_SECONDS
         self.gauges.record(version, version.deployment, fleet)
+        pins = next((view.image_pins for view in fleet if view.image_pins), version.image_pins)
+        if pins != version.image_pins:  # The version keeps them for a rollback, as `icms` forgets an ended deployment.
+            return await self._write(version.changed(image_pins=pins))
         if version.deployment.draining:
             return await self._drain(version, version.deployment, fleet)
         if version.deployment.warm_until:

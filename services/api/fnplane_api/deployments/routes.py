@@ -35,14 +35,27 @@ DeploymentId = Annotated[UUID, Path(alias="deploymentId")]
 
 @routes.post(DEPLOYMENTS_PATH + VERSION_PATH)
 async def deploy(
-    body: NewDeployment, version: VersionToDeploy, deployments: DeploymentServiceDep
+    body: NewDeployment,
+    version: VersionToDeploy,
+    deployments: DeploymentServiceDep,
+    keep_image: Annotated[
+        bool,
+        Query(
+            alias="keepImage", description="Whether to run the image of the version's last deployment, to roll back."
+        ),
+    ] = False,
 ) -> DeploymentResponse:
     """Deploy a function version on one or more GPU specifications.
 
     The response does not wait for instances to start. Poll the deployment until `functionStatus` is `ACTIVE`. A version
     can have only one deployment.
+
+    If `containerImage` has no digest, the deployment is pinned to the image that its tag names now. If the control
+    plane cannot ask the registry, it is pinned to the image that its first instance gets.
     """
-    return DeploymentResponse.of(await deployments.deploy(version, body.deployment_specifications))
+    return DeploymentResponse.of(
+        await deployments.deploy(version, body.deployment_specifications, keep_image=keep_image)
+    )
 
 
 @routes.get(DEPLOYMENTS_PATH + VERSION_PATH)

@@ -23,10 +23,12 @@ from fnplane_contracts.api.deployments import (
 )
 from fnplane_contracts.errors import Invalid, NotFound
 from fnplane_contracts.gpu_usage import GpuUsage, InstanceBounds
+from fnplane_contracts.images import ImagePin
 from fnplane_contracts.routing import FunctionStatus
 from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.clock import Clock
 from fnplane_core.identity import Principal
+from fnplane_core.service.image_resolver import ImageResolver
 from fnplane_core.store import bucket_of
 
 
@@ -45,16 +47,21 @@ class DeploymentService:
         store: VersionStore,
         icms: IcmsClient,
         charts: ChartDeployAdmission,
+        images: ImageResolver,
         on_change: Callable[[FunctionVersion], None],
         clock: Clock,
     ) -> None:
         self._store = store
         self._icms = icms
         self._charts = charts
+        self._images = images
         self._on_change = on_change
         self._clock = clock
 
-    async def deploy(self, version: FunctionVersion, requested: list[NewGpuSpec]) -> FunctionVersion:
+    async def deploy(
+        self, version: FunctionVersion, requested: list[NewGpuSpec], *, keep_image: bool
+    ) -> FunctionVersion:
+        """Deploy a version. With `keep_image`, it runs the image of its last deployment, if that is known."""
         _require_undeployed(version)
         admission.require_runnable(version.definition)
         clusters = await self._icms.clusters_open_to(version.account)
@@ -63,6 +70,7 @@ class DeploymentService:
             for index, spec in enumerate(requested)
         ]
         specs = await self._charts.admit(version, with_shared_autoscaling(specs))
+        pins = version.image_pins if keep_image and version.image_pins else await self._resolve_tag(version)
         now = self._clock()
         deployment = Deployment(id=uuid4(), specs=specs, created_at=now, updated_at=now)
         await self._store.index_owner(version)
@@ -80,7 +88,7 @@ class DeploymentService:
 
         def deploy(current: FunctionVersion) -> FunctionVersion:
             _require_undeployed(current)
-            return current.changed(deployment=deployment, status=initial_status(specs))
+            return current.changed(deployment=deployment, status=initial_status(specs), image_pins=pins)
 
         return await self._change(version, deploy)
 
@@ -165,6 +173,11 @@ class DeploymentService:
             return current.changed(deployment=deployment.with_warm_until(self._clock() + duration))
 
         return await self._change(version, keep_warm)
+
+    async def _resolve_tag(self, version: FunctionVersion) -> list[ImagePin]:
+        """Return a pin of the image that the version's tag names now, or no pin if the first instance must find out."""
+        resolved = await self._images.resolve(version.account, version.definition.container_image or "")
+        return [ImagePin(digest=resolved.digest)] if resolved.digest else []
 
     async def _change(
         self, version: FunctionVersion, change: Callable[[FunctionVersion], FunctionVersion]

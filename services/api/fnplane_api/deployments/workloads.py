@@ -5,6 +5,7 @@ from fnplane_api.versions.store import FunctionVersion, secrets_path
 from fnplane_contracts.api.deployments import GpuSpec
 from fnplane_contracts.api.functions import DEFAULT_PORT, HealthProtocol, as_path
 from fnplane_contracts.fleet import WorkloadSpec
+from fnplane_contracts.images import by_digest
 from fnplane_contracts.launches import FunctionLaunch, HealthCheck, InstanceSettings
 from fnplane_contracts.workloads import ScalingSettings
 
@@ -22,6 +23,7 @@ def workload_spec(
         autoscaling=spec.autoscaling_configuration,
         launch=_launch(version, spec, account_generation),
         placement=spec.placement,
+        image_pins=version.image_pins,
     )
 
 
@@ -29,8 +31,11 @@ def _launch(version: FunctionVersion, spec: GpuSpec, account_generation: int) ->
     definition, health = version.definition, version.definition.health
     assert health
     chart = spec.chart(definition.helm_chart, definition.helm_chart_service_name) if definition.helm_chart else None
+    program = definition.launch_fields(version.account, chart)
+    digest = next((pin.digest for pin in version.image_pins if pin.cluster_id is None), None)
+    program["image"] = by_digest(program["image"], digest)
     return FunctionLaunch(
-        **definition.launch_fields(version.account, chart),
+        **program,
         **spec.fields_of(InstanceSettings),
         account_generation=account_generation,
         function_id=version.function_id,

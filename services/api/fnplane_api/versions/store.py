@@ -14,6 +14,7 @@ from fnplane_api.versions.sharing import Sharing, SharingIndex
 from fnplane_api.versions.traffic_split import TrafficSplit
 from fnplane_contracts.api.functions import FunctionDefinition
 from fnplane_contracts.errors import NotFound
+from fnplane_contracts.images import ImagePin
 from fnplane_contracts.routing import EVERYONE, FunctionStatus
 from fnplane_core.store import BUCKETS, CachedProjection, Keyspace, Record, bucket_of
 
@@ -37,6 +38,8 @@ class FunctionVersion(Record):
     deployment: Deployment | None = None
     secret_names: list[str] = Field(default_factory=list)
     secrets_revision: int = 0
+    image_pins: list[ImagePin] = Field(default_factory=list)
+    """The images that the definition's tag is pinned to for the current deployment or, if there is none, the last."""
 
 
 def secrets_path(function_id: UUID, version_id: UUID) -> str:

@@ -14,6 +14,7 @@ from fnplane_contracts.agents import (
     RuntimeEvents,
 )
 from fnplane_contracts.assertions import TokenGrant
+from fnplane_contracts.images import FoundImage, ImagePinResponse
 from fnplane_core.service import provided, router
 from fnplane_icms.agents.access import InstanceAccess
 from fnplane_icms.agents.guards import AgentGuard, InstanceGuard
@@ -75,6 +76,23 @@ async def add_events(
     The request is idempotent. It returns 404 once the instance has been reported as ended.
     """
     await agents.add_events(cluster, instance_id, body.events)
+
+
+@routes.get("/instances/{instance_id}/image")
+async def get_image_pin(instance_id: str, cluster: AgentCluster, agents: AgentServiceDep) -> ImagePinResponse:
+    """Get the image that an instance must run, if its launch names the image by a tag."""
+    return ImagePinResponse(pin=await agents.image_pin(cluster, instance_id))
+
+
+@routes.put("/instances/{instance_id}/image")
+async def report_image(
+    instance_id: str, body: FoundImage, cluster: AgentCluster, agents: AgentServiceDep
+) -> ImagePinResponse:
+    """Report the image that an instance got for its tag, and get the image that it must run.
+
+    The first report pins the deployment. An instance whose image differs from the pin must not take calls.
+    """
+    return ImagePinResponse(pin=await agents.record_image(cluster, instance_id, body))
 
 
 @routes.get("/bus")

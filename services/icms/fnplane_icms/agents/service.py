@@ -5,12 +5,14 @@ from datetime import UTC, timedelta
 from fnplane_contracts.agents import AgentOffer, InstanceReport, RuntimeEvent
 from fnplane_contracts.errors import NotFound
 from fnplane_contracts.fleet import WorkloadSpec
+from fnplane_contracts.images import FoundImage, ImagePin
 from fnplane_contracts.launches import Launch
 from fnplane_contracts.workloads import InstanceState, WorkloadEvent
 from fnplane_core.clock import Clock
 from fnplane_icms.agents.assignments import AssignmentLister
 from fnplane_icms.fleet import model
 from fnplane_icms.fleet.controller import InstanceController
+from fnplane_icms.fleet.image_pins import ImagePins
 from fnplane_icms.fleet.store import EVENT_RETENTION_DAYS, FleetStore, InstanceRecord
 from fnplane_icms.inventory.ledger import Claim
 from fnplane_icms.inventory.store import Cluster, ClusterStore
@@ -39,6 +41,7 @@ class AgentService:
         self._fleet = fleet
         self._controller = controller
         self._clock = clock
+        self._image_pins = ImagePins(fleet, controller.notifier)
         self.assignments = AssignmentLister(clusters, fleet, controller).assignments
 
     async def record_offer(self, cluster: Cluster, offer: AgentOffer) -> None:
@@ -144,6 +147,20 @@ class AgentService:
         The cluster's key can be revoked while the request is in progress. An instance that was placed after the
         revocation also raises `NotFound`, so that the holder of the revoked key learns nothing about it.
         """
+        _, spec = await self._find(cluster, instance_id)
+        return spec.launch
+
+    async def image_pin(self, cluster: Cluster, instance_id: str) -> ImagePin | None:
+        """Return the image that an instance must run, or None if its deployment has no pin yet."""
+        _, spec = await self._find(cluster, instance_id)
+        return await self._image_pins.get(spec, cluster.id)
+
+    async def record_image(self, cluster: Cluster, instance_id: str, found: FoundImage) -> ImagePin | None:
+        """Record the image that an instance got for its tag, and return the image that it must run."""
+        claim, spec = await self._find(cluster, instance_id)
+        return await self._image_pins.report(spec, claim.workload_id, cluster.id, found)
+
+    async def _find(self, cluster: Cluster, instance_id: str) -> tuple[Claim, WorkloadSpec]:
         claim = (await self._clusters.ledger(cluster.id)).claims.get(instance_id)
         # A claim with a newer key generation was made after this caller's key was revoked. A claim without a matching
         # instance record lost a placement race to another cluster.
@@ -153,7 +170,7 @@ class AgentService:
             and await self._instance_on_cluster(cluster, instance_id, claim)
             and (spec := await self._spec(claim))
         ):
-            return spec.launch
+            return claim, spec
         raise NotFound(f"Cluster {cluster.name} has no instance {instance_id}.")
 
     async def _spec(self, claim: Claim) -> WorkloadSpec | None:

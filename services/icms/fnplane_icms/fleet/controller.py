@@ -272,10 +272,12 @@ class InstanceController:
     async def _finalize_removed(self, workload: Workload, instances: list[InstanceRecord]) -> None:
         """Finish removing a workload (a group of identical instances), if all of its instances have ended.
 
-        The instances' records are deleted, and the workload's own record is given an expiry time.
+        The instances' records and the image pins are deleted, and the workload's own record is given an expiry time.
         """
         if all(instance.state is InstanceState.ENDED for instance in instances):
             for instance in instances:
                 await self._store.instances.delete(instance)
             if workload.keep_until is None:
+                if workload.spec:
+                    await self._store.image_pins.discard(workload.spec.deployment_id)
                 await self._store.workloads.replace(workload.changed(keep_until=self._clock() + _TOMBSTONE_RETENTION))

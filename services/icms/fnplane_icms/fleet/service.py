@@ -98,7 +98,8 @@ class WorkloadService:
         """
         views = [
             model.view(workload, await self._store.instances.list(workload.id), self._clock()).changed(
-                steady_seconds=self._steady_seconds(workload)
+                steady_seconds=self._steady_seconds(workload),
+                image_pins=await self._store.pins_of(workload.spec) if workload.spec.launch.needs_image_pin else [],
             )
             for workload in await self._store.workloads_of(version_id)
             if workload.spec and workload.keep_until is None

@@ -12,6 +12,7 @@ from uuid import UUID
 from sqlmodel import Field
 
 from fnplane_contracts.fleet import WorkloadSpec
+from fnplane_contracts.images import ImagePin
 from fnplane_contracts.workloads import Failure, InstanceState, WorkloadEvent
 from fnplane_core.store import BUCKETS, CachedProjection, Keyspace, Record, bucket_of
 from fnplane_icms.fleet.gpu_holds import GpuHold
@@ -54,6 +55,19 @@ class Workload(Record):
     @property
     def is_task(self) -> bool:
         return self.spec is not None and self.spec.is_task
+
+
+class DeploymentPins(Record):
+    """The images that a deployment's tag is pinned to. All workloads of the deployment share the row.
+
+    The row is deleted when the workloads' removal is complete.
+    """
+
+    table_name = "image_pin"
+    partition_key = ("deployment_id",)
+
+    deployment_id: UUID
+    pins: list[ImagePin] = Field(default_factory=list)
 
 
 class WorkloadSummary(NamedTuple):
@@ -170,11 +184,12 @@ class InstanceEvent(Record):
 
 
 class FleetStore:
-    """The tables of workloads, instances, events and used GPU time."""
+    """The tables of workloads, instances, image pins, events and used GPU time."""
 
     def __init__(self, keyspace: Keyspace) -> None:
         self.workloads = keyspace.table(Workload)
         self.instances = keyspace.table(InstanceRecord)
+        self.image_pins = keyspace.table(DeploymentPins)
         self.holds = keyspace.table(GpuHold)
         self._events = keyspace.table(InstanceEvent)
         self._summaries = CachedProjection(self.workloads, WorkloadSummary.of)
@@ -190,6 +205,11 @@ class FleetStore:
     async def spec_of(self, version_id: UUID, workload_id: UUID) -> WorkloadSpec | None:
         workload = await self.workloads.get(bucket_of(version_id), version_id, workload_id)
         return workload.spec if workload else None
+
+    async def pins_of(self, spec: WorkloadSpec) -> list[ImagePin]:
+        """Return the images that a workload's deployment is pinned to."""
+        stored = await self.image_pins.get(spec.deployment_id)
+        return stored.pins if stored else spec.image_pins
 
     async def summaries(self) -> list[WorkloadSummary]:
         return await self._summaries.list((bucket,) for bucket in BUCKETS)

@@ -18,6 +18,7 @@ from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.clock import Clock
 from fnplane_core.identity import Principal
 from fnplane_core.service.chart_admission import ChartAdmission
+from fnplane_core.service.image_resolver import ImageResolver
 from fnplane_core.store import bucket_of
 from fnplane_core.store.quota import Quota, QuotaExceeded, QuotaUse, quota_reached_error
 from fnplane_tasks import lifecycle
@@ -49,6 +50,7 @@ class TaskService:
     icms: IcmsClient
     ess: EssClient
     charts: ChartAdmission
+    images: ImageResolver
     clock: Clock
 
     async def launch(self, caller: Principal, request: NewTask) -> Task:
@@ -62,7 +64,7 @@ class TaskService:
             caller.require(Scope.RUN_PROCESS)
         if request.uploads:
             self.archives.require_blob_store()
-        account, now, secrets = caller.account, self.clock(), as_secret_data(request.secrets or [])
+        account, secrets = caller.account, as_secret_data(request.secrets or [])
         limit = (await self.accounts.limits(account)).max_tasks_allowed
         clusters = await self.icms.clusters_open_to(account)
         gpu, instance_type = require_offered_type(
@@ -71,7 +73,9 @@ class TaskService:
         definition = request.to_definition(gpu.name, instance_type.name)
         if chart := definition.chart:
             admitted = await self.charts.admit(account, chart, values=task_values(account, uuid4(), definition.name))
-            definition, now = definition.changed(image_registries=admitted.registries), self.clock()
+            definition = definition.changed(image_registries=admitted.registries)
+        resolved = await self.images.resolve(account, definition.container_image or "")
+        definition, now = definition.changed(image_digest=resolved.digest), self.clock()
         task = Task(
             account=account,
             id=uuid4(),

@@ -27,6 +27,7 @@ _BASE_URL = "http://localhost"
 _NO_CONNECTION_STATUS = 900  # The status that aiodocker invents when it cannot connect.
 _TIMEOUT_SECONDS = 120  # A busy disk makes an engine very slow.
 _PULL_STALL_SECONDS = 1800
+_DIGEST_STATUS = "Digest: "
 
 
 class EngineError(Exception):
@@ -121,14 +122,15 @@ class ContainerEngine:
         except OSError:
             return False
 
-    async def pull(self, image: str, credentials: RegistryLogin | None) -> None:
-        """Pull an image with the given credentials, or anonymously.
+    async def pull(self, image: str, credentials: RegistryLogin | None) -> str | None:
+        """Pull an image with the given credentials, or anonymously. Return its digest if the engine reports that.
 
         Raises `EngineError` if the pull fails or stalls.
         """
         auth = {"username": credentials.user, "password": credentials.password} if credentials else None
         is_podman = await self.is_podman()
         check_first = "@" in image and not is_podman
+        digest = None
         async with self._engine_call(None):
             try:
                 async with asyncio.timeout(_PULL_STALL_SECONDS) as stall_timeout:
@@ -136,17 +138,20 @@ class ContainerEngine:
                         headers = {"X-Registry-Auth": aiodocker.utils.compose_auth_header(auth or {})}
                         await self._request("GET", f"/distribution/{image}/json", headers=headers)
                     anonymous = is_podman and not auth
-                    async for _ in (
+                    async for progress in (
                         self._pull_anonymously(image)
                         if anonymous
                         else self._docker.images.pull(image, auth=auth, stream=True)
                     ):
                         stall_timeout.reschedule(asyncio.get_running_loop().time() + _PULL_STALL_SECONDS)
+                        if (status := progress.get("status", "")).startswith(_DIGEST_STATUS):
+                            digest = status.removeprefix(_DIGEST_STATUS)
             except TimeoutError:
                 raise EngineError(f"timeout: no progress in {_PULL_STALL_SECONDS} s") from None
+        return digest
 
-    async def _pull_anonymously(self, image: str) -> AsyncGenerator[None, None]:
-        """Pull an image on Podman anonymously, and yield once for each progress message.
+    async def _pull_anonymously(self, image: str) -> AsyncGenerator[dict[str, Any], None]:
+        """Pull an image on Podman anonymously, and yield each progress message.
 
         When a pull has no credentials, Podman uses those stored on the host, which a tenant must not use. To prevent
         that, this method sends dummy credentials for a registry that does not exist.
@@ -157,13 +162,19 @@ class ContainerEngine:
         async with self._docker.session.post(url, params=query, headers=headers, timeout=no_timeout) as response:
             await _raise_for_status(response)
             async for line in response.content:
-                if error := json.loads(line).get("error"):
+                progress = json.loads(line)
+                if error := progress.get("error"):
                     raise EngineError(error.strip().rstrip("."))
-                yield
+                yield progress
 
     async def image_id(self, image: str) -> str:
         async with self._engine_call():
             return str((await self._docker.images.inspect(image))["Id"])
+
+    async def repository_digests(self, image: str) -> list[str]:
+        """Return the names of the form `repository@digest` under which the engine has pulled or pushed an image."""
+        async with self._engine_call():
+            return list((await self._docker.images.inspect(image)).get("RepoDigests") or ())
 
     async def list_networks(self, labels: Mapping[str, str]) -> list[str]:
         async with self._engine_call():

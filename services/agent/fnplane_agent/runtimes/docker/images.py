@@ -10,6 +10,7 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from uuid import uuid4
 
@@ -18,12 +19,12 @@ from fnplane_agent.instances.secrets import RegistryLogin, SecretSource
 from fnplane_agent.runtimes.docker.engine import ContainerEngine, EngineError, EngineNotFound
 from fnplane_agent.runtimes.registries import REGISTRY_OUTAGE, check_registry
 from fnplane_contracts.agents import Assignment, RuntimeEvent
-from fnplane_contracts.workloads import canonical_registry, registry_of
+from fnplane_contracts.images import LOCAL_REGISTRY, FoundImage, ImageSource, by_digest, qualified_name, repository_of
+from fnplane_contracts.workloads import registry_of
 from fnplane_core.clock import utc_now
 from fnplane_core.files import write_atomically
 from fnplane_core.net.egress import EgressGuard
 
-_LOCAL_REGISTRY = "localhost"
 _IMAGE_REFERENCE = re.compile(r"[\w\[][\w.:\]-]*(/[a-z0-9][a-z0-9._-]*)+(:\w[\w.-]*)?(@\w+:[0-9a-f]+)?", re.ASCII)
 
 
@@ -33,12 +34,23 @@ def qualified_image_name(image: str) -> str:
     The full name is needed because Docker or Podman could mistake a short name for an image id, or match it to a
     different cached image.
     """
-    registry, (first, slash, rest) = registry_of(image), image.partition("/")
-    path = rest if slash and canonical_registry(first) == registry else image
-    name = f"{registry}/library/{path}" if registry == "docker.io" and "/" not in path else f"{registry}/{path}"
+    name = qualified_name(image)
     if not _IMAGE_REFERENCE.fullmatch(name):
         raise StartFailed(f"{image} is not the name of an image.")
     return name
+
+
+@dataclass(frozen=True)
+class _Image:
+    """An image on the host."""
+
+    id: str
+    digest: str | None
+    """The image's digest in the repository that it was pulled from, or None if it has none."""
+
+    @property
+    def identity(self) -> FoundImage:
+        return FoundImage(digest=self.digest) if self.digest else FoundImage(digest=self.id, source=ImageSource.HOST)
 
 
 class ImagePuller:
@@ -62,32 +74,58 @@ class ImagePuller:
         last_pulls.mkdir(mode=0o700, exist_ok=True)
 
     async def ensure_image(self, assignment: Assignment, record_event: Callable[[RuntimeEvent], None]) -> str:
-        """Make the instance's image available on the host, and return its id. Raises `StartFailed`."""
+        """Make the instance's image available on the host, and return its id. Raises `StartFailed`.
+
+        If a function names its image by a tag, the result is the image that the function's deployment is pinned to.
+        """
         name = qualified_image_name(assignment.launch.image)
-        if registry_of(name) == _LOCAL_REGISTRY:
+        name = by_digest(name, name.partition("@")[2])  # A tag beside a digest has no effect, and Podman can refuse it.
+        if not assignment.launch.needs_image_pin:
+            return (await self._fetch(name, assignment, record_event)).id
+        icms, cluster_id = self._secrets.icms, self._secrets.cluster_id
+        if (pin := await icms.image_pin(cluster_id, assignment.instance_id)) is None:
+            image = await self._fetch(name, assignment, record_event)
+            pin = await icms.report_image(cluster_id, assignment.instance_id, image.identity)
+            if pin is None or pin.digest == image.identity.digest:
+                return image.id
+        if pin.source is not ImageSource.HOST:
+            return (await self._fetch(by_digest(name, pin.digest), assignment, record_event)).id
+        try:
+            return await self._engine.image_id(pin.digest)
+        except EngineNotFound:
+            raise StartFailed(
+                f"The deployment is pinned to {name} as it was ({pin.digest}), and the host no longer has that image. "
+                "Undeploy the version and deploy it again, to run the current image."
+            ) from None
+
+    async def _fetch(self, name: str, assignment: Assignment, record_event: Callable[[RuntimeEvent], None]) -> _Image:
+        """Pull an image or, if it is local or its registry is down, find it on the host."""
+        if registry_of(name) == LOCAL_REGISTRY:
             try:
-                return await self._engine.image_id(name)
+                return _Image(await self._engine.image_id(name), None)
             except EngineNotFound:
                 raise StartFailed(
-                    f"The host has no image {name}, and none under {_LOCAL_REGISTRY}/ is ever pulled."
+                    f"The host has no image {name}, and none under {LOCAL_REGISTRY}/ is ever pulled."
                 ) from None
         await check_registry(name, self._egress_guard)
         credentials = await self._secrets.registry_credentials(assignment)
-        last_pull = self._last_pulls / hashlib.sha256(f"{assignment.launch.tenant} {name}".encode()).hexdigest()
         record_event(_event("Pulling", f"Pulling image {name}."))
         started_at = time.monotonic()
-        if (error := await self._pull(name, credentials)) is None:
-            image_id = await self._engine.image_id(name)
-            last_pull.unlink(missing_ok=True)
-            with suppress(OSError):  # The file is needed only while the registry is down.
-                write_atomically(last_pull, image_id, durable=False)
+        try:
+            digest = await self._pull(name, credentials)
+        except EngineError as failure:
+            error = str(failure)[:600]
+        else:
+            image = await self._inspect(name, name, digest)
+            self._record_pull(assignment, name, image)
             record_event(_event("Pulled", f"Pulled image {name} in {time.monotonic() - started_at:.1f} s."))
-            return image_id
+            return image
         if REGISTRY_OUTAGE.search(error):
             with suppress(FileNotFoundError, EngineError):
-                image_id = await self._engine.image_id(last_pull.read_text())
+                image = await self._inspect(name, self._last_pull(assignment, name).read_text(), None)
+                self._record_pull(assignment, name, image)
                 record_event(_event("Pulled", f"Using image {name} as it was last pulled, since: {error}."))
-                return image_id
+                return image
         raise StartFailed(
             f"The image {name} cannot be pulled {_describe_credentials(assignment, credentials)}: {error}."
         )
@@ -95,17 +133,33 @@ class ImagePuller:
     async def _pull(self, name: str, credentials: list[RegistryLogin]) -> str | None:
         """Try to pull with each of the credentials, then anonymously, which works for a public image.
 
-        Return None on success, or the first error message if every attempt fails.
+        Return the digest if the engine reports it. If every attempt fails, raise the first `EngineError`.
         """
         errors = []
         for candidate in (*credentials, None):
             try:
-                await self._engine.pull(name, candidate)
+                return await self._engine.pull(name, candidate)
             except EngineError as error:
-                errors.append(str(error)[:600])
-            else:
-                return None
-        return errors[0]
+                errors.append(error)
+        raise errors[0]
+
+    async def _inspect(self, name: str, image: str, digest: str | None) -> _Image:
+        """Describe `image`, which was pulled as `name`. `digest` is the one that the pull reported, if any."""
+        if digest := digest or name.partition("@")[2]:
+            return _Image(await self._engine.image_id(image), digest)
+        image_id, repository = await self._engine.image_id(image), repository_of(name)
+        known = (each.partition("@") for each in await self._engine.repository_digests(image_id))
+        return _Image(image_id, next((it for where, _, it in known if qualified_name(where) == repository), None))
+
+    def _record_pull(self, assignment: Assignment, name: str, image: _Image) -> None:
+        """Note that the account has pulled an image, under its name and under the digest that a pin will ask for."""
+        for each in {name, by_digest(name, image.digest)}:
+            self._last_pull(assignment, each).unlink(missing_ok=True)
+            with suppress(OSError):  # The file is needed only while the registry is down.
+                write_atomically(self._last_pull(assignment, each), image.id, durable=False)
+
+    def _last_pull(self, assignment: Assignment, name: str) -> Path:
+        return self._last_pulls / hashlib.sha256(f"{assignment.launch.tenant} {name}".encode()).hexdigest()
 
 
 def _describe_credentials(assignment: Assignment, credentials: list[RegistryLogin]) -> str:
@@ -116,7 +170,7 @@ def _describe_credentials(assignment: Assignment, credentials: list[RegistryLogi
     image = assignment.launch.image
     if credentials:
         return f"with the account's credentials for {registry_of(image)} (check the name, and the password)"
-    hint = "" if "/" in image else f" (tag an image that was built on the host as {_LOCAL_REGISTRY}/{image})"
+    hint = "" if "/" in image else f" (tag an image that was built on the host as {LOCAL_REGISTRY}/{image})"
     return f"without credentials, and the account has none for {registry_of(image)}{hint}"
 
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from fnplane_agent.instances.base import StartFailed
 from fnplane_agent.instances.identity import ClusterLocation
-from fnplane_agent.runtimes.kubernetes.pods import pod_status
+from fnplane_agent.runtimes.kubernetes.pods import image_pins, pod_status
 from fnplane_agent.runtimes.kubernetes.pods.base import FAILED_GRACE_SECONDS, KubernetesContext, KubernetesInstance
 from fnplane_agent.runtimes.kubernetes.pods.container_log import ContainerLog
 from fnplane_agent.runtimes.kubernetes.pods.telemetry import PodTelemetry
@@ -14,7 +14,7 @@ from fnplane_agent.runtimes.kubernetes.specs import manifests
 from fnplane_agent.runtimes.kubernetes.specs.manifests import SCHEDULING_GATE
 from fnplane_agent.runtimes.kubernetes.specs.plan import FUNCTION_CONTAINER, grace_seconds
 from fnplane_agent.runtimes.registries import check_registry
-from fnplane_contracts.agents import Assignment
+from fnplane_contracts.agents import Assignment, RuntimeEvent
 from fnplane_contracts.errors import DomainError, Unavailable
 from fnplane_contracts.workloads import Failure, InstanceState
 from fnplane_core.clock import utc_now
@@ -73,8 +73,10 @@ class PodInstance(KubernetesInstance):
                 namespace = await self._kubernetes.get(Namespace, WORKLOAD_NAMESPACE)
                 if namespace is None:
                     raise StartFailed(f"The cluster has no namespace {WORKLOAD_NAMESPACE}.")
+                # Only the pod gets this plan. Its image may be a bare id, which names no registry for pull secrets.
+                pinned = self._cluster.plan(await self._with_pinned_image(), self._location)
                 pod = Pod.model_validate(
-                    await self._kubernetes.apply(manifests.instance_pod(plan, namespace, credentials))
+                    await self._kubernetes.apply(manifests.instance_pod(pinned, namespace, credentials))
                 )
             self._exists = True
             if SCHEDULING_GATE in pod.spec.scheduling_gates and self._may_start():
@@ -88,6 +90,36 @@ class PodInstance(KubernetesInstance):
             self._fail(Failure(cause=str(error)))
         except DomainError as error:
             self._fail(Failure(cause=f"The pod cannot be created. {error}"))
+
+    async def _with_pinned_image(self) -> Assignment:
+        """Return the assignment with the image name that gets the deployment's pinned image, if it has one."""
+        assignment, source = self.assignment, self._cluster.secrets
+        if not assignment.launch.needs_image_pin:
+            return assignment
+        image = image_pins.image_to_run(
+            assignment.launch.image, await source.icms.image_pin(source.cluster_id, self._id)
+        )
+        return assignment.changed(launch=assignment.launch.changed(image=image))
+
+    async def _check_image(self, pod: Pod) -> bool:
+        """Return whether the pod is known to run its deployment's image. If it runs another, stop the instance.
+
+        The stop is not a failure, because the instance's replacement is created with the pinned image.
+        """
+        config, source = SidecarConfig.from_annotation(pod), self._cluster.secrets
+        if not (config and config.awaits_image_check):
+            return True
+        container = next((it for it in pod.status.container_statuses if it.name == self._CONTAINER), None)
+        if container is None or "running" not in container.state:
+            return False
+        found = image_pins.found_image(self.assignment.launch.image, container.image_id)
+        pin = await source.icms.report_image(source.cluster_id, self._id, found) if found else None
+        if found and pin and pin.digest != found.digest:
+            message = f"It got the image {found.digest}, but its deployment runs {pin.digest}, so it is replaced."
+            self.record_event(RuntimeEvent(key="image", time=utc_now(), reason="ImageMismatch", message=message))
+            self.stop()
+            return False
+        return True
 
     def _may_start(self) -> bool:
         """Return whether the agent may now let Kubernetes schedule the pod, by removing its scheduling gate.
@@ -109,7 +141,8 @@ class PodInstance(KubernetesInstance):
             await self._fail_with_log(pod_failure, await self._last_log_lines())
         else:
             self._set_readiness(pod.status.is_ready)
-            await self._update_sidecar_config(pod, SidecarConfig.for_instance(self.assignment, self._location))
+            config = SidecarConfig.for_instance(self.assignment, self._location)
+            await self._update_sidecar_config(pod, config.changed(awaits_image_check=not await self._check_image(pod)))
 
     async def _stop_pod(self, pod: Pod | None) -> None:
         await self._delete_own_pod(FAILED_GRACE_SECONDS if self._failure else grace_seconds(self.assignment))

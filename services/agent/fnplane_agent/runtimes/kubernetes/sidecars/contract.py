@@ -49,6 +49,8 @@ class SidecarConfig(ApiModel):
     exit_code: int | None = None
     is_stopping: bool = False
     """Whether the sidecar should stop its task, upload the task's files, and exit."""
+    awaits_image_check: bool = False
+    """Whether the sidecar must take no calls yet, because the pod may not run its deployment's pinned image."""
     host: str = "127.0.0.1"
     """The host to which calls are relayed.
 
@@ -67,7 +69,12 @@ class SidecarConfig(ApiModel):
         chart = assignment.launch.chart and assignment.launch.chart.changed(configuration={})
         launch = assignment.launch.changed(environment={}, chart=chart)
         stripped = assignment.changed(state=InstanceState.STARTING, launch=launch)
-        return cls(assignment=stripped, backend=location.backend, region=location.region)
+        return cls(
+            assignment=stripped,
+            backend=location.backend,
+            region=location.region,
+            awaits_image_check=launch.needs_image_pin,
+        )
 
     @classmethod
     def from_annotation(cls, annotated: Object) -> Self | None:

@@ -91,6 +91,7 @@ class FunctionSidecar:
             lambda: self._monitor.assignment, location, secrets, settings.egress_guard, self._unsent_events.put_nowait
         )
         self._bus = bus
+        self._awaits_image_check = config.awaits_image_check
         self._secrets = secrets
         self._state = InstanceState.STARTING
         self._secrets_stale = asyncio.Event()
@@ -148,7 +149,7 @@ class FunctionSidecar:
             await self._secrets.keep_updated(self._monitor.assignment, self._secrets_stale, write_secrets)
 
     async def _monitor_function(self) -> str:
-        """Wait until the sidecar is connected to NATS, then monitor the function's health.
+        """Wait for the connection to NATS and for the check of the pod's image, then monitor the function's health.
 
         Return only when the instance has failed, with a sentence that says why. Failing to connect within the startup
         timeout counts as a failure, because calls arrive over NATS. The pod may be unable to reach NATS even if the
@@ -157,14 +158,17 @@ class FunctionSidecar:
         started_at = time.monotonic()
         with suppress(TimeoutError):
             async with asyncio.timeout(self._monitor.assignment.launch.startup_timeout.total_seconds()):
-                while not is_connected(self._bus):  # noqa: ASYNC110  # The bus has no event for this.
+                while self._awaits_image_check or not is_connected(self._bus):  # noqa: ASYNC110  # It has no event.
                     await asyncio.sleep(0.02)
         if not is_connected(self._bus):
             return _UNREACHABLE_MESSAGE.format("NATS")
+        if self._awaits_image_check:
+            return "The cluster's agent did not check the pod's image within its startupTimeout."
         return await self._monitor.monitor_health(self._set_state, time.monotonic() - started_at)
 
     async def _reload_config(self) -> None:
-        assignment = read_sidecar_config().assignment
+        config = read_sidecar_config()
+        assignment, self._awaits_image_check = config.assignment, config.awaits_image_check
         if assignment.launch.secrets_revision != self._monitor.assignment.launch.secrets_revision:
             self._secrets_stale.set()
         self._monitor.update(assignment)

@@ -1,0 +1,1 @@
+"""Resolves the tags of container images to digests."""
