@@ -88,6 +88,11 @@ class PackageIndex(ThreadingHTTPServer):
         for file in Path(path).glob("*.whl"):
             self.add_file(file.name, file.read_bytes())
 
+    def add_repository(self, name, path):
+        """Serve a `.git` directory, in which `git update-server-info` was run, as `/files/<name>`."""
+        for file in (it for it in Path(path).rglob("*") if it.is_file()):
+            self.add_file(f"{name}/{file.relative_to(path)}", file.read_bytes())
+
     def add_file(self, filename, content):
         self.files[filename] = content
         return f"{self.origin}/files/{quote(filename)}"
@@ -178,6 +183,8 @@ class _Handler(BaseHTTPRequestHandler):
         files = dict(self.server.files)
         if folder == "files" and name in files:
             return 200, files[name]
+        # Any path under `/simple` is an index too, so that a test can imitate the layout of another one.
+        name = name.rpartition("/")[2]
         links = [
             f'<a href="/files/{quote(filename)}#sha256={hashlib.sha256(content).hexdigest()}">{filename}</a>'
             for filename, content in files.items()
