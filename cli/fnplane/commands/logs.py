@@ -1,5 +1,6 @@
 """The `fnplane logs` command."""
 
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated
 
@@ -81,6 +82,22 @@ def log_printer(context: typer.Context, bare: bool) -> Callable[["LogLine"], Non
         output.print_line(line.line if bare else f"{line.time.astimezone():%b %d %H:%M:%S} {source} | {line.line}")
 
     return show
+
+
+def follow_in_background(context: typer.Context, function_id: str) -> threading.Thread:
+    """Start a daemon thread that prints a function's logs. It ends if they can no longer be read."""
+    import asyncio
+
+    from fnplane.client import Error
+
+    def follow() -> None:
+        try:
+            asyncio.run(_follow_function(context, function_id, 100, log_printer(context, bare=False)))
+        except Error as error:
+            output.print_note(f"The logs cannot be followed. {error}")
+
+    (thread := threading.Thread(target=follow, daemon=True)).start()
+    return thread
 
 
 async def _follow_function(

@@ -14,12 +14,13 @@ from fnplane.deploy.goal import RolloutGoal, goal_for_deploy, goal_for_rollback,
 from fnplane.deploy.pinning import pin_contents
 from fnplane.deploy.plan import RolloutOptions, plan_rollout, predecessor
 from fnplane.deploy.progress import ProgressReporter
-from fnplane.deploy.runner import RolloutRunner
+from fnplane.deploy.runner import RolloutHooks, RolloutRunner
 from fnplane.deploy.state import NEW_VERSION_ID, FunctionState, RolloutStage, Weights, differing_fields
 from fnplane.deploy.steps import SaveAnnotation, SetTraffic, Step, WaitHealthy, version_label
 from fnplane.deploy.watcher import OUTAGE_ERRORS, NoCapacity, RolloutFailed
 from fnplane_contracts.secrets import SecretData
 
+_NO_HOOKS = RolloutHooks()
 _STALE_SECONDS = 1
 
 
@@ -39,6 +40,7 @@ def deploy(
     *,
     dry_run: bool = False,
     upgrade: bool = False,
+    hooks: RolloutHooks = _NO_HOOKS,
 ) -> RolloutResult:
     """Deploy the function that `file` describes. With `upgrade`, resolve its requirements anew."""
     desired = read_desired_state(file, deployment, os.environ, lambda: _available_types(api))
@@ -65,7 +67,7 @@ def deploy(
         if time.monotonic() - started_at > _STALE_SECONDS:
             function = observe()
     result = _run_rollout(
-        name, function_client, function, goal_for_deploy(function, desired), options, dry_run, desired.secrets
+        name, function_client, function, goal_for_deploy(function, desired), options, dry_run, desired.secrets, hooks
     )
     return replace(result, document=result.document | {"runtime": folder.runtime}) if folder else result
 
@@ -112,6 +114,7 @@ def _run_rollout(
     options: RolloutOptions,
     dry_run: bool,
     secrets: SecretData,
+    hooks: RolloutHooks = _NO_HOOKS,
 ) -> RolloutResult:
     planned, version = plan_rollout(function, goal, replace(options, replace=False)), goal.version
     changes = f"Changed: {', '.join(goal.changes)}." if goal.changes else ""
@@ -135,7 +138,7 @@ def _run_rollout(
         )
     progress, is_rollback = ProgressReporter(), goal.stage is RolloutStage.RETURNING
     progress.print_line(f"Rolling back {name}." if is_rollback else f"Deploying {name}. {changes}".strip(), "bold")
-    runner = RolloutRunner(function_client, progress, goal, secrets)
+    runner = RolloutRunner(function_client, progress, goal, secrets, hooks)
     try:
         runner.run(function, options)
     except RolloutFailed as failure:

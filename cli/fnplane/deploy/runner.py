@@ -1,8 +1,9 @@
 """Runs a rollout's plan, and undoes it if the new version fails."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import assert_never
 from uuid import UUID
 
@@ -18,6 +19,15 @@ from fnplane.deploy.watcher import OUTAGE_ERRORS, NoCapacity, RolloutFailed, Rol
 from fnplane_contracts.secrets import SecretData
 
 
+@dataclass(frozen=True)
+class RolloutHooks:
+    """The callbacks through which `fnplane deploy --watch` follows and interrupts a rollout."""
+
+    is_superseded: Callable[[], bool] = lambda: False
+    """Asked while the new version starts. If it returns true, the rollout fails and is undone."""
+    on_registered: Callable[[client.Version], None] = lambda _: None
+
+
 class RolloutRunner:
     """Runs one rollout (a deploy or a rollback).
 
@@ -26,7 +36,7 @@ class RolloutRunner:
     """
 
     def __init__(
-        self, function_client: FunctionClient, progress: ProgressReporter, goal: RolloutGoal, secrets: SecretData
+        self, function_client: FunctionClient, progress: ProgressReporter, goal: RolloutGoal, secrets: SecretData, hooks: RolloutHooks
     ) -> None:
         self.version_id = goal.version.id
         self.completed_steps: list[Step] = []
@@ -37,7 +47,8 @@ class RolloutRunner:
         """
         self._client = function_client
         self._progress = progress
-        self._watcher = RolloutWatcher(function_client, progress)
+        self._watcher = RolloutWatcher(function_client, progress, hooks.is_superseded)
+        self._hooks = hooks
         self._goal = goal
         self._secrets = secrets
         self._health_confirmed = False
@@ -115,6 +126,7 @@ class RolloutRunner:
         function_client, watcher = self._client, self._watcher
         if isinstance(step, steps.RegisterVersion):
             self.version_id = function_client.register(step.definition, self._secrets, step.annotation)
+            self._hooks.on_registered(function_client.versions[self.version_id])
             return
         if isinstance(step, steps.SetTraffic):
             function_client.split({self._resolve_id(id): percent for id, percent in step.weights.items()})

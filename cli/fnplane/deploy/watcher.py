@@ -1,7 +1,7 @@
 """Waits for instances to start or stop during a deploy or rollback, and detects when they never will."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from uuid import UUID
 
@@ -54,7 +54,8 @@ class RolloutWatcher:
     Meanwhile it prints the versions' new events.
     """
 
-    def __init__(self, function_client: FunctionClient, progress: ProgressReporter) -> None:
+    def __init__(self, function_client: FunctionClient, progress: ProgressReporter, is_superseded: Callable[[], bool]) -> None:
+        self._is_superseded = is_superseded
         self._client = function_client
         self._progress = progress
         self._seen_events: dict[UUID, set[str]] = {}
@@ -86,6 +87,8 @@ class RolloutWatcher:
                 return
             if observation.deployment is None or observation.status is FunctionStatus.INACTIVE:
                 raise RolloutFailed("Somebody else has undeployed it.")
+            if self._is_superseded():
+                raise RolloutFailed("Its files changed while it was starting.")
             has_failed = (
                 observation.status is FunctionStatus.DEGRADED
                 or observation.failures >= _MAX_FAILURES_PER_INSTANCE * max(1, wanted)

@@ -29,7 +29,6 @@ CLIENT_LIBRARIES = {
     "rich",
     "typer",
     "uv",
-    "watchfiles",
 }
 
 
