@@ -16,6 +16,7 @@ from fnplane.commands import (
     deploy,
     doctor,
     functions,
+    init,
     invoke,
     key,
     login,
@@ -32,6 +33,7 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_mar
 
 
 for top_level in (
+    init.app,
     deploy.app,
     invoke.app,
     logs.app,
