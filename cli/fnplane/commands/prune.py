@@ -21,7 +21,9 @@ def prune(
     keep: Annotated[
         int | None,
         typer.Option(
-            min=1, metavar="N", help="Also delete the undeployed versions of uploaded folders, but each function's last N."
+            min=1,
+            metavar="N",
+            help="Also delete the undeployed versions of uploaded folders, but each function's last N.",
         ),
     ] = None,
     dry_run: Annotated[bool, flag("--dry-run", "Show what is unused, and remove nothing.")] = False,
@@ -32,7 +34,9 @@ def prune(
     storage = client.storage()
     versions = _old_versions(client, keep) if keep else []
     version_ids = {version.id for version in versions}
-    unused = [bundle for bundle in storage.bundles if not bundle.task_ids and version_ids.issuperset(bundle.version_ids)]
+    unused = [
+        bundle for bundle in storage.bundles if not bundle.task_ids and version_ids.issuperset(bundle.version_ids)
+    ]
     document = {
         "usedBytes": storage.used_bytes,
         "limitBytes": storage.limit_bytes,
@@ -76,7 +80,13 @@ def _print_unused(bundles: list["Bundle"], versions: list["Version"]) -> None:
     output.print_table(
         ("UNUSED UPLOAD", "FILES>", "SIZE>", "MADE", "FINISHED"),
         [
-            (output.short_id(it.digest), it.files, format_bytes(it.size), it.created_at, "yes" if it.is_complete else "no")
+            (
+                output.short_id(it.digest),
+                it.files,
+                format_bytes(it.size),
+                it.created_at,
+                "yes" if it.is_complete else "no",
+            )
             for it in bundles
         ],
     )

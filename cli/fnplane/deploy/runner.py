@@ -36,7 +36,12 @@ class RolloutRunner:
     """
 
     def __init__(
-        self, function_client: FunctionClient, progress: ProgressReporter, goal: RolloutGoal, secrets: SecretData, hooks: RolloutHooks
+        self,
+        function_client: FunctionClient,
+        progress: ProgressReporter,
+        goal: RolloutGoal,
+        secrets: SecretData,
+        hooks: RolloutHooks,
     ) -> None:
         self.version_id = goal.version.id
         self.completed_steps: list[Step] = []

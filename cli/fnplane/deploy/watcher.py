@@ -54,7 +54,9 @@ class RolloutWatcher:
     Meanwhile it prints the versions' new events.
     """
 
-    def __init__(self, function_client: FunctionClient, progress: ProgressReporter, is_superseded: Callable[[], bool]) -> None:
+    def __init__(
+        self, function_client: FunctionClient, progress: ProgressReporter, is_superseded: Callable[[], bool]
+    ) -> None:
         self._is_superseded = is_superseded
         self._client = function_client
         self._progress = progress

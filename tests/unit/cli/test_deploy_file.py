@@ -1,7 +1,6 @@
 """Tests of reading fnplane.yaml and NVCF's JSON files, and of the errors that a wrong file gives."""
 
 import json
-import os
 from datetime import timedelta
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from fnplane.client import Invalid
-from fnplane.deploy import code, desired_state
+from fnplane.deploy import desired_state
 from fnplane.main import app
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -48,7 +47,7 @@ def read(tmp_path):
         (file := tmp_path / "project" / name).parent.mkdir(exist_ok=True)
         file.write_bytes(text if isinstance(text, bytes) else text.encode())
         return desired_state.read_desired_state(
-            file, None, {"TOKEN": "hunter2", "BIG": "hunter2" * 9000}, lambda: OFFERS, tmp_path / "code"
+            file, None, {"TOKEN": "hunter2", "BIG": "hunter2" * 9000}, lambda: OFFERS
         )
 
     return read
@@ -130,7 +129,17 @@ def test_a_file_saved_on_windows_means_the_same(read, encoding):
         (BASE + "volumes: {a: /dev/shm}", "line 3: volumes: the mountPath of a overlaps"),
         (BASE + "llm: {models: [a, a]}", "line 3: llm.models: has a name twice"),
         (BASE + "rateLimit: 5/s", "line 3: rateLimit.rateLimit: must be like 5-S"),
-        ("name: a\ncommand: x\nport: 80", "line 3: port: is not for a process"),
+        ("name: a\ncommand: x\nport: 80\nruntime: process", "line 3: port: is not for a process"),
+        ("name: a\ncommand: x\nbaseImage: b\nruntime: process", "line 3: baseImage: is not for a process"),
+        ("name: a\ncommand: x\nruntime: docker", "line 3: runtime: Input should be 'process' or 'container'"),
+        ("name: a\ncommand: x\npython: 3", "line 3: python: must be a version of Python from 3.9 on"),
+        ("name: a\ncommand: x\npython: 2.7", "line 3: python: must be a version of Python from 3.9 on"),
+        ("name: a\ncommand: x\nenv: {PORT: 80}", "line 3: env.PORT: is set by the platform"),
+        ("name: a\ncommand: x\nbuild: .", "line 3: build: needs image"),
+        ("name: a\ncommand: x\nrequirements: gone.txt", "line 3: requirements: "),
+        ("name: a\ncommand: ' '", "one of command, image and chart is required"),
+        (BASE + "requirements: none", "line 3: requirements: is only for a command without an image"),
+        (BASE + "python: 3.10", "line 3: python: is only for a command without an image"),
         ("name: a\ncommand: x\ndirectory: gone", "line 3: directory: "),
         ("name: a\ncommand: x 'y", "line 2: command: must split"),
         ("name: a\nchart: oci://r/a:1", "line 2: chart: needs service"),
@@ -169,48 +178,14 @@ def test_error_in_nvcf_json_names_its_line_and_no_secret(read, fields, message):
 @pytest.mark.parametrize(("fields", "name"), [("", "NCP.CPU_1x"), ("gpu: H100\ngpuCount: 4", "NCP.GPU.H100_4x")])
 def test_default_instance_type_names_are_used_when_types_cannot_be_listed(tmp_path, fields, name):
     (file := tmp_path / "fnplane.yaml").write_text(BASE + fields)
-    assert desired_state.read_desired_state(file, None, {}, lambda: None, tmp_path).specs[0].instance_type == name
+    assert desired_state.read_desired_state(file, None, {}, lambda: None).specs[0].instance_type == name
 
 
-def test_example_files_are_valid(tmp_path):
+def test_example_files_are_valid():
     files = [(it, None) for it in EXAMPLES.glob("*/*.yaml")]
     files += [(it, it.with_name("deployment.json")) for it in EXAMPLES.glob("*/function.json")]
-    desired_states = [desired_state.read_desired_state(*pair, {}, lambda: OFFERS, tmp_path) for pair in files]
+    desired_states = [desired_state.read_desired_state(*pair, {}, lambda: OFFERS) for pair in files]
     assert {"echo", "chat", "vllm", "vllm-chat"} < {it.definition.name for it in desired_states if it.specs}
-
-
-def test_a_first_copy_leaves_the_data_directory_private(tmp_path):
-    (project := tmp_path / "project").mkdir()
-    code.CodeSnapshot.scan(
-        project, tmp_path / "data/code", ignore=(), description_file=project / "fnplane.yaml"
-    ).write_copy()
-    assert [(tmp_path / it).stat().st_mode & 0o777 for it in ("data", "data/code")] == [0o700, 0o700]
-
-
-def test_only_a_change_of_code_changes_the_image_and_a_copy_keeps_the_old(read, tmp_path, monkeypatch):
-    monkeypatch.setattr(code, "MAX_COPIED_BYTES", 100)
-    description, project = "name: a\ncommand: x\nignore: [data/, '*.csv']\n", tmp_path / "project"
-
-    def copy_after_writing(name, text="1"):
-        (project / name).parent.mkdir(parents=True, exist_ok=True)
-        (project / name).write_text(text)
-        snapshot = read(f"{description}# {name}").code
-        snapshot.write_copy()
-        return snapshot.copy
-
-    first = copy_after_writing("lib/model.py")
-    for name in (".git/HEAD", "env/pyvenv.cfg", "lib/__pycache__/a.pyc", "data/a", "lib/a.csv", "out.log"):
-        assert copy_after_writing(name) == first
-    assert (first / "env").readlink() == project / "env"
-    assert not (first / "lib/__pycache__").exists()
-
-    second = copy_after_writing("lib/model.py", "2")
-    assert [(it / "lib/model.py").read_text() for it in (first, second)] == ["1", "2"]
-    assert copy_after_writing("lib/model.py", "1") == first
-    third = copy_after_writing("weights", "w" * 101)
-    assert (third / "weights").is_symlink()
-    os.utime(project / "weights", (1, 1))
-    assert copy_after_writing("out.log") not in (first, third)
 
 
 @pytest.mark.parametrize(("folder", "name"), [("My app (2)", "My-app-2"), ("null", "null"), ("日本", "hello")])
@@ -218,8 +193,7 @@ def test_init_writes_a_valid_file_and_overwrites_nothing(tmp_path, folder, name)
     directory = tmp_path / folder
     assert CliRunner().invoke(app, ["init", str(directory)]).exit_code == 0
     assert (
-        desired_state.read_desired_state(directory / "fnplane.yaml", None, {}, lambda: OFFERS, tmp_path).definition.name
-        == name
+        desired_state.read_desired_state(directory / "fnplane.yaml", None, {}, lambda: OFFERS).definition.name == name
     )
 
     (directory / "fnplane.yaml").unlink()
