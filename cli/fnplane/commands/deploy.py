@@ -1,13 +1,19 @@
 """The `fnplane deploy` and `rollback` commands."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated
+from threading import Thread
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fnplane.commands.common import ApiCommand, FunctionName, connect, report
+from fnplane.commands.logs import follow_in_background
 from fnplane.commands.options import argument, duration_option, flag, option
+
+if TYPE_CHECKING:
+    from fnplane.deploy.rollout import RolloutResult
 
 FILE_NAME = "fnplane.yaml"
 
@@ -40,16 +46,36 @@ def deploy(
     upgrade: Annotated[
         bool, flag("--upgrade", "Resolve the requirements anew, instead of keeping the pinned versions.")
     ] = False,
+    watch: Annotated[bool, flag("--watch", "Deploy again each time a file is saved, and follow the logs.")] = False,
 ) -> None:
     """Deploy a function from its description file. Calls keep succeeding, but --replace may delay or fail some."""
     _check_options(keep_warm, {"--canary": canary, "--keep-warm": keep_warm, "--replace": replace})
+    if watch and dry_run:
+        raise typer.BadParameter("--watch deploys, so it cannot be given with --dry-run.")
     from fnplane.deploy import rollout
     from fnplane.deploy.plan import RolloutOptions
 
     file = file / FILE_NAME if file.is_dir() else file
     options = RolloutOptions(canary, keep_warm, replace)
+    if watch:
+        from fnplane.deploy.watch import deploy_on_changes
+
+        reporter = _report_and_follow_logs(context)
+        deploy_on_changes(connect(context), file, deployment, options, upgrade=upgrade, on_deployed=reporter)
     outcome = rollout.deploy(connect(context), file, deployment, options, dry_run=dry_run, upgrade=upgrade)
     report(context, outcome.document, outcome.message)
+
+
+def _report_and_follow_logs(context: typer.Context) -> Callable[["RolloutResult"], None]:
+    """Return a function that prints a deploy's result, and makes sure that the function's logs are being followed."""
+    followers: dict[str, Thread] = {}
+
+    def on_deployed(outcome: "RolloutResult") -> None:
+        report(context, outcome.document, outcome.message)
+        if (id := outcome.document["functionId"]) not in followers or not followers[id].is_alive():
+            followers[id] = follow_in_background(context, id)
+
+    return on_deployed
 
 
 @app.command(cls=ApiCommand)

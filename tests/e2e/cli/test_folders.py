@@ -13,7 +13,12 @@ from fnplane.bundling.upload import LocalBundle
 from fnplane.client import Invalid
 from fnplane_contracts.bundles import CHUNK_BYTES
 from tests.support.bundles import Bundle
-from tests.support.cli_runner import admin, home, run, run_json  # noqa: F401
+from tests.support.cli_runner import (
+    admin,  # noqa: F401 (A fixture.)
+    home,  # noqa: F401 (A fixture.)
+    run,
+    run_json,
+)
 from tests.support.commands import Daemon
 from tests.support.folders import UserFolder
 from tests.support.plane import ok
@@ -105,11 +110,11 @@ def test_requirements_are_resolved_once_and_installed_once(folder, index):
 
     newer = {"serving.py": script.replace("= 1", "= 2")}
     index.add_wheel("serving", "2", files=newer, scripts={"serve": "serving:main"})
-    index.requests.clear()
+    index.log.clear()
     folder.edit('"one"', '"two"')
     assert "Install" not in folder.deploy()["output"]
     assert folder.evaluate("[GREETING, __import__('serving').VERSION]") == ["two", 1]
-    assert not index.requests
+    assert not index.log
 
     assert "requirements" in folder.deploy("--upgrade")["changes"]
     assert folder.evaluate("__import__('serving').VERSION") == 2
@@ -160,7 +165,7 @@ def test_requirements_none_installs_nothing(folder):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"command": ".venv/bin/python main.py"}, "write `python`"),
+        ({"command": ".venv/bin/python main.py"}, "Write `python` in its place"),
         ({"runtime": "container"}, "No cluster that fits runs containers"),
         ({"baseImage": "team/base:1"}, "No cluster that fits runs containers"),
         ({"env": {"CUDA_VISIBLE_DEVICES": "0"}}, "CUDA_VISIBLE_DEVICES"),

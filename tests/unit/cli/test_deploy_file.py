@@ -137,7 +137,7 @@ def test_a_file_saved_on_windows_means_the_same(read, encoding):
         ("name: a\ncommand: x\nenv: {PORT: 80}", "line 3: env.PORT: is set by the platform"),
         ("name: a\ncommand: x\nbuild: .", "line 3: build: needs image"),
         ("name: a\ncommand: x\nrequirements: gone.txt", "line 3: requirements: "),
-        ("name: a\ncommand: ' '", "one of command, image and chart is required"),
+        ("name: a\ncommand: ' '", "line 1: one of command, image and chart is required"),
         (BASE + "requirements: none", "line 3: requirements: is only for a command without an image"),
         (BASE + "python: 3.10", "line 3: python: is only for a command without an image"),
         ("name: a\ncommand: x\ndirectory: gone", "line 3: directory: "),
