@@ -27,6 +27,7 @@ drill: $(VENV)/.development
 # Needs wrk, nginx and go, and a machine that is doing nothing else.
 bench: $(VENV)/.development
 	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.redeploy
 	$(BIN)/python -m benchmarks.pool
 	$(BIN)/python -m benchmarks.calls $(ARGS)
 	$(BIN)/python -m benchmarks.scale

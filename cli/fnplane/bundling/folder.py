@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fnplane.bundling import command_check, hash_cache
-from fnplane.bundling.exclusions import Exclusions, Reason, path_in, real_path, with_parents
+from fnplane.bundling.exclusions import Exclusions, Reason, real_path
 from fnplane.bundling.hash_cache import Stamp
-from fnplane.bundling.listing import Listing, counts_as_directory, is_special, list_folder, reading
+from fnplane.bundling.listing import Listing, list_folder, reading
 from fnplane.client.errors import Invalid
 from fnplane_contracts.bundles import CHUNK_BYTES, MAX_MANIFEST_BYTES, BundleFile, Manifest, sha256_of
 
@@ -53,28 +53,6 @@ class Folder:
         if len(names) > 1:
             return f"Left out: {', '.join(names[:-1])} and {names[-1]}."
         return f"Left out: {names[0]}." if names else ""
-
-    def is_left_out(self, path: Path) -> bool:
-        """Return whether a change to an absolute path cannot affect the upload. The path need not exist."""
-        relative = path_in(self.directory, path)
-        if relative is None or relative == ".":
-            return relative is None
-        if relative in self._listing.files or relative in self._listing.links:
-            return False
-        for entry in with_parents(relative):
-            try:
-                status = (self.directory / entry).lstat()
-            except OSError:
-                if entry in self._listing.left_out:  # What identified it, such as `pyvenv.cfg`, has gone with it.
-                    return True
-                is_directory = entry != relative
-            else:
-                if is_special(status):
-                    return True
-                is_directory = counts_as_directory(self.directory / entry, status)
-            if self._exclusions.match(entry, is_directory=is_directory):
-                return True
-        return False
 
     def check_command(self, words: Sequence[str]) -> None:
         """Raise `Invalid`, saying what to write instead, if a command names something that is not uploaded."""

@@ -44,10 +44,6 @@ def test_secrets_environments_and_caches_are_left_out_at_any_depth(root):
         os.mkfifo(directory / "pipe")
     assert uploaded(root) == kept | {f"a/b/{path}" for path in kept}
 
-    folder = Folder.scan(root)
-    assert [path for path in (*left_out, "pipe") if not folder.is_left_out(root / "a/b" / path)] == []
-    assert [path for path in kept if folder.is_left_out(root / path)] == []
-
 
 def test_the_clients_own_directories_are_left_out(root, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(root / "config"))
@@ -132,20 +128,6 @@ def test_scans_are_equal_until_something_that_is_uploaded_changes(root):
         after = Folder.scan(root)
         assert after != before
         before = after
-
-
-def test_a_watcher_can_ask_about_new_and_deleted_paths(root, tmp_path):
-    write(root, "main.py", "old/pyvenv.cfg")
-    (alias := tmp_path / "alias").symlink_to(root)
-    folder = Folder.scan(alias, ignore=["data/"])
-    for name in ("main.py", "old/pyvenv.cfg"):
-        (root / name).unlink()
-    (root / "old").rmdir()
-    write(root, "new/pyvenv.cfg")
-    for directory in (root, alias):
-        assert all(folder.is_left_out(directory / it) for it in ("old/lib/a.py", "new/a.py", "a/data/b", "a/.b.swp"))
-        assert not any(folder.is_left_out(directory / it) for it in (".", "main.py", "a/b.py", "data"))
-    assert folder.is_left_out(tmp_path / "elsewhere.py")
 
 
 def test_links_empty_directories_and_the_executable_bit_are_kept(root):
