@@ -157,13 +157,29 @@ def test_pins_a_package_that_is_built_for_one_machine(folder, index, tag):
     index.add_wheel("native", "1.0", tag=tag)
     pins = folder.resolve("native")
     assert pinned(pins) == {"native-1.0"}
-    assert b"marker" not in pins.lock
+    (environment,) = tomllib.loads(pins.lock.decode())["environments"]
+    assert environment == f"platform_machine == '{tag.partition('34_')[2]}'"
 
 
-def test_an_old_wheel_for_one_machine_does_not_hold_back_the_other(folder, index):
+def test_both_machines_get_the_newest_version_or_none(folder, index):
+    index.add_sdist("native", "0.1")
     for version, tag in [("1.0", X86), ("1.0", ARM), ("2.0", X86)]:
         index.add_wheel("native", version, tag=tag)
-    assert pinned(folder.resolve("native")) == {"native-1.0", "native-2.0"}
+    pins = folder.resolve("native")
+    assert (pinned(pins), b"aarch64" in pins.lock) == ({"native-2.0"}, False)
+    index.add_sdist("native", "2.0")
+    pins = folder.resolve("native")
+    assert (pinned(pins), b"aarch64" in pins.lock) == ({"native-2.0"}, True)
+
+
+def test_an_unknown_python_is_not_given_old_source_distributions(folder, index):
+    index.add_sdist("native", "0.1")
+    for minor in (10, 11, 12):
+        index.add_wheel("native", "1.0", tag=f"cp3{minor}-cp3{minor}-manylinux_2_28_x86_64")
+    pins = folder.resolve("native\nbeta; python_version < '3.13'\nbeta>=1; python_version >= '3.13'", python=None)
+    assert pinned(pins) == {"native-1.0", "beta-1.0"}
+    assert tomllib.loads(pins.lock.decode())["requires-python"] == ">=3.10.0, <3.13"
+    assert not index.downloads("native-0.1")
 
 
 def test_requirements_for_other_systems_install_nothing(folder):
@@ -178,10 +194,12 @@ def test_an_unknown_python_gets_the_lowest_bound_that_resolves(folder, index):
     assert folder.install(pins) == {"beta-2.0"}
 
 
-def test_a_failure_has_the_resolvers_message_and_the_files_name(folder):
+def test_a_failure_has_the_resolvers_message_and_the_files_name(folder, index):
     message = folder.refusal("alpha\nbeta==7")
     assert "requirements.txt" in message
     assert "no version of beta==7" in message
+    index.add_wheel("windows", tag="py3-none-win_amd64")
+    assert "sys_platform != 'linux'" in folder.refusal("windows")
     message = folder.refusal({"requirements.txt": "-r base.txt", "base.txt": "# One.\n\nalpha=1"})
     assert "base.txt" in message
     assert "alpha=1" in message
@@ -303,7 +321,7 @@ def test_dynamic_dependencies_come_from_the_build_backend(folder):
     backend = """if True:
         import pathlib
         def prepare_metadata_for_build_wheel(directory, config_settings=None):
-            pathlib.Path("app.egg-info").mkdir()
+            pathlib.Path("app.egg-info").mkdir(exist_ok=True)
             (info := pathlib.Path(directory, "app-1.dist-info")).mkdir()
             required = pathlib.Path("deps.in").read_text()
             metadata = f"Metadata-Version: 2.2\\nName: app\\nVersion: 1\\nRequires-Dist: {required}"

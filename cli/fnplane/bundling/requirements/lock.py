@@ -42,13 +42,14 @@ class LockWriter:
         """Return the lock file. Raise `Invalid` if an instance could not install one of its packages."""
         packages = [it for it in packages_in(output) if "marker" not in it or any(self.target.outcomes(it["marker"]))]
         head: Table = {"lock-version": "1.0", "created-by": "fnplane", "requires-python": self.target.requires_python}
+        # Any other machine then refuses the file, instead of installing packages that were not resolved for it.
+        head["environments"] = [f"platform_machine == '{machine}'" for machine in self.target.machines]
         tables = [f"\n[[packages]]\n{toml_pairs(self._package(it))}" for it in packages]
         return (toml_pairs(head) + ("".join(tables) or "packages = []\n")).encode()
 
     def _package(self, package: Table) -> Table:
         name = package["name"]
         kept: Table = {key: package[key] for key in ("name", "version") if key in package}
-        # Without a marker, a machine outside the target fails to install the package instead of skipping it.
         if "marker" in package and not all(self.target.outcomes(package["marker"])):
             kept["marker"] = package["marker"]
         hashes = self._required_hashes(package)
@@ -58,7 +59,7 @@ class LockWriter:
             if sources:
                 kept[kind] = sources if kind == "wheels" else sources[0]
         if not any(sources_of(kept)):
-            python = f"3.{self.target.minor}{' or later' * self.target.is_range}"
+            python = f"3.{self.target.minor}{' or later' * (self.target.last_minor > self.target.minor)}"
             raise Invalid(
                 f"{(self.inputs.requirements.uv_lock or self.inputs.requirements.path).name} pins {name} "
                 f"{package.get('version', '')}, which has no file for Python {python} on Linux"

@@ -14,12 +14,10 @@ from fnplane.bundling.requirements.discovery import Requirements, compatible_pyt
 from fnplane.bundling.requirements.inputs import Inputs
 from fnplane.bundling.requirements.lock import packages_in, sources_of
 from fnplane.bundling.requirements.resolver import Resolver
-from fnplane.bundling.requirements.target import Target, lowest_allowed
+from fnplane.bundling.requirements.target import MINOR_VERSIONS, UNKNOWN_IMAGE_MINORS, Target, lowest_allowed
 from fnplane.client import Invalid
 from fnplane_contracts.bundles import CHUNK_BYTES, PythonEnvironment, sha256_of
 
-_LOWER_BOUNDS = ("3.10", "3.11", "3.12", "3.13", "3.14", "3.15")
-"""The lowest Python versions to try, in turn, for an image whose version is unknown."""
 _MAX_LOGINS = 16
 
 
@@ -90,11 +88,12 @@ def resolve(
 def _targets(requirements: Requirements, python: str | None) -> list[Target]:
     """Return the targets to try, in order."""
     required = requirements.requires_python() if requirements.is_project or not python else SpecifierSet()
-    versions = [python] if python else [compatible_python(requirements, _LOWER_BOUNDS[0]), *_LOWER_BOUNDS]
+    bounds = [f"3.{minor}" for minor in UNKNOWN_IMAGE_MINORS]
+    versions = [python] if python else [compatible_python(requirements, bounds[0]), *bounds]
     releases = dict.fromkeys(release for version in versions if (release := lowest_allowed(version, required)))
     if not releases:
         raise Invalid(
             f"{requirements.path.name} requires Python {required}, but the function is set to run on {python}. Change "
             "`requires-python`, or `python` in fnplane.yaml."
         )
-    return [Target(release, is_range=python is None) for release in releases]
+    return [Target(it, last_minor=int(it.split(".")[1]) if python else MINOR_VERSIONS[-1]) for it in releases]

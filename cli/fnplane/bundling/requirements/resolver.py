@@ -14,10 +14,10 @@ from uv import find_uv_bin
 
 from fnplane.bundling.requirements.credentials import Credentials
 from fnplane.bundling.requirements.inputs import Inputs
-from fnplane.bundling.requirements.lock import LockWriter
+from fnplane.bundling.requirements.lock import LockWriter, packages_in
 from fnplane.bundling.requirements.requirements_txt import write_copies
 from fnplane.bundling.requirements.settings import may_mix_indexes, write_project
-from fnplane.bundling.requirements.target import MACHINES, Target
+from fnplane.bundling.requirements.target import MACHINES, UNKNOWN_IMAGE_MINORS, Target
 from fnplane.bundling.requirements.uv_lock import check_uv_lock, out_of_date
 from fnplane.client import Invalid
 
@@ -31,6 +31,7 @@ _HINTS = {
         'If you trust all of these indexes equally, put `index-strategy = "unsafe-best-match"` in a uv.toml in the '
         "folder. Otherwise a package comes only from the first index that has its name."
     ),
+    r"no Linux wheels": "If only your own system needs a package, add a marker to it: `; sys_platform != 'linux'`.",
     r"ssh://": "Instances do not have your SSH keys. Write `git+https://user:${TOKEN}@host/...` instead.",
     r"\b40[13] (Unauthorized|Forbidden)": (
         "A private index takes its credential from `secrets` in fnplane.yaml: write `https://user:${TOKEN}@host/...` "
@@ -42,7 +43,7 @@ _HINTS = {
 class _UvError(Exception):
     """uv failed, and this is what it printed."""
 
-    def is_unsatisfiable(self, mentioning: str) -> bool:
+    def is_unsatisfiable(self, mentioning: str = "") -> bool:
         return "No solution found" in str(self) and mentioning in str(self).partition("\nhint:")[0]
 
 
@@ -65,7 +66,7 @@ class Resolver:
                 if requirements.uv_lock:
                     target, output = targets[0], self._export(targets[0])
                 else:
-                    target, output = self._compile_first(copies.get(requirements.path, requirements.path), targets)
+                    target, output = self._compile_widest(copies.get(requirements.path, requirements.path), targets)
         except _UvError as error:
             raise Invalid(self._explain(str(error), copies)) from None
         return target, LockWriter(self.inputs, target, self.scratch).write(output)
@@ -74,37 +75,56 @@ class Resolver:
     def _output(self) -> Path:
         return self.scratch / "pylock.toml"
 
-    def _compile_first(self, source: Path, targets: list[Target]) -> tuple[Target, bytes]:
+    def _compile_widest(self, source: Path, targets: list[Target]) -> tuple[Target, bytes]:
+        """Resolve for one Python on one machine, and then for as much more of the target as the packages support.
+
+        A single resolution would fail if a package had no wheels for a part of the target. Or it would go back to the
+        package's oldest source distributions, and download all that they need to build.
+        """
+        target, output = self._compile_narrowest(source, targets)
+        if (last_minor := targets[0].last_minor) > targets[0].minor:
+            wheels_only = [f"--only-binary={it['name']}" for it in packages_in(output) if "wheels" in it]
+            minors = [last_minor, *(it for it in reversed(UNKNOWN_IMAGE_MINORS) if it > target.minor)]
+            wider = [replace(target, last_minor=minor) for minor in minors]
+            target, output = self._widen(source, wider, wheels_only) or (target, output)
+        constraints = self.scratch / "constraints.txt"
+        constraints.write_text(_as_constraints(output), encoding="utf-8")
+        both = replace(target, machines=MACHINES)
+        return self._widen(source, [both], ["--constraints", constraints.as_uri()]) or (target, output)
+
+    def _compile_narrowest(self, source: Path, targets: list[Target]) -> tuple[Target, bytes]:
+        """Resolve for the first Python and the first machine that work. Raise the first error if none does."""
         errors: list[_UvError] = []
-        for target in targets:
-            try:
-                return self._compile_for_any_machine(source, target)
-            except _UvError as error:
-                if not error.is_unsatisfiable("Python"):
-                    raise
-                errors.append(error)
+        for machine in MACHINES:
+            for target in targets:
+                narrowed = Target(target.lowest, target.minor, (machine,))
+                try:
+                    return narrowed, self._compile(source, narrowed, [])
+                except _UvError as error:
+                    errors.append(error)
+                    if not error.is_unsatisfiable("Python"):
+                        break
+            if not errors[-1].is_unsatisfiable("wheel"):
+                break
         raise errors[0]
 
-    def _compile_for_any_machine(self, source: Path, target: Target) -> tuple[Target, bytes]:
-        """Resolve for both machines, or else for one, since some packages are built for only one."""
-        errors: list[_UvError] = []
-        for machines in (MACHINES, *((machine,) for machine in MACHINES)):
-            narrowed = replace(target, machines=machines)
+    def _widen(self, source: Path, targets: list[Target], options: list[str]) -> tuple[Target, bytes] | None:
+        for target in targets:
             try:
-                return narrowed, self._compile(source, narrowed)
+                return target, self._compile(source, target, options)
             except _UvError as error:
-                # Where a machine has no wheels, uv goes back to old source distributions, which may not build.
-                if not (errors or error.is_unsatisfiable("wheel") or "Failed to build" in str(error)):
+                if not error.is_unsatisfiable() and "Failed to build" not in str(error):
                     raise
-                errors.append(error)
-        raise errors[1]
+        return None
 
-    def _compile(self, source: Path, target: Target) -> bytes:
+    def _compile(self, source: Path, target: Target, options: list[str]) -> bytes:
         inputs = self.inputs
         write_project(self.scratch, inputs.settings, inputs.requirements.project_directory, target)
+        # uv prefers the pins that it finds in its output file.
+        self._output.unlink(missing_ok=True)
         if self.preferred:
             self._output.write_bytes(self.preferred)
-        options = ["--universal", "--python", sys.executable, "--python-version", target.lowest]
+        options = [*options, "--universal", "--python", sys.executable, "--python-version", target.lowest]
         if inputs.option("--pre"):
             options += ["--prerelease", "allow"]
         if inputs.has_dynamic_metadata:
@@ -154,9 +174,22 @@ class Resolver:
     def _explain(self, message: str, copies: dict[Path, Path]) -> str:
         for original, copy in copies.items():
             message = re.sub(rf"[^\s`]*{re.escape(copy.name)}", original.name.replace("\\", r"\\"), message)
-        message = re.sub(r" for split \(.*\)", "", self.credentials.redact(message))
+        # These parts describe the project in `scratch`, which the user has not seen.
+        message = re.sub(r" for split \(.*\)|\nhint: While the active Python.*", "", self.credentials.redact(message))
+        message = re.sub(r"`[^`]*sys_platform == 'linux'[^`]*`-compatible", "Linux", message)
         hints = [hint for pattern, hint in _HINTS.items() if re.search(pattern, message)]
         return "\n".join([f"Cannot resolve {self.inputs.requirements.path.name} for Linux:", message, *hints])
+
+
+def _as_constraints(output: bytes) -> str:
+    """Return constraints that give every machine the versions that were resolved for one."""
+    lines = []
+    for package in packages_in(output):
+        if "version" in package and package.keys() & {"wheels", "sdist"}:
+            marker = re.sub(r"platform_machine == '\w+'", "sys_platform == 'linux'", package.get("marker", ""))
+            # A local version, such as `+cpu`, names a build, which may differ between machines.
+            lines.append(f"{package['name']}=={package['version'].partition('+')[0]}{marker and f' ; {marker}'}\n")
+    return "".join(lines)
 
 
 @contextmanager

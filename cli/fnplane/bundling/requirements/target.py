@@ -10,6 +10,8 @@ from packaging.utils import parse_wheel_filename
 
 MINOR_VERSIONS = range(9, 25)
 """The minor versions of Python 3 that are considered. The range ends well after the newest release."""
+UNKNOWN_IMAGE_MINORS = range(10, 16)
+"""The minor versions that are each tried for an image whose Python is unknown."""
 MACHINES = ("x86_64", "aarch64")
 _LAST_PATCH = 99
 
@@ -26,8 +28,8 @@ class Target:
 
     lowest: str
     """The lowest release of Python, such as `3.12.0`."""
-    is_range: bool
-    """Whether later minor versions are included too."""
+    last_minor: int
+    """The highest minor version of Python, such as 12."""
     machines: tuple[str, ...] = MACHINES
 
     @property
@@ -36,13 +38,13 @@ class Target:
 
     @property
     def requires_python(self) -> str:
-        return f"{'>=' if self.is_range else '~='}{self.lowest}"
+        return f">={self.lowest}, <3.{self.last_minor + 1}"
 
     def markers(self) -> list[str]:
         """Return one environment marker for each machine, as uv's `environments` setting takes them."""
         common = "sys_platform == 'linux' and implementation_name == 'cpython'"
         common += " and platform_python_implementation == 'CPython'"
-        common += "" if self.is_range else f" and python_version == '3.{self.minor}'"
+        common += f" and python_version <= '3.{self.last_minor}'"
         return [f"{common} and platform_machine == '{machine}'" for machine in self.machines]
 
     def outcomes(self, marker: str) -> set[bool]:
@@ -61,7 +63,7 @@ class Target:
 
     @property
     def _minors(self) -> range:
-        return range(self.minor, MINOR_VERSIONS.stop if self.is_range else self.minor + 1)
+        return range(self.minor, self.last_minor + 1)
 
     @cached_property
     def _python_tags(self) -> set[tuple[str, str]]:
