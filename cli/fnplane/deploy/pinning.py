@@ -33,6 +33,6 @@ def pin_contents(
     elif (image := definition.container_image) and desired.build_context:
         definition = definition.changed(container_image=build_and_push(desired.build_context, image, dry_run=dry_run))
     elif image:
-        pinned = pin_or_keep(api, image, previous and previous.container_image, progress)
+        pinned = pin_or_keep(api, image, previous.container_image if previous else None, progress)
         definition = definition.changed(container_image=pinned)
     return replace(desired, definition=definition), folder

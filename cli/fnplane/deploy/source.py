@@ -65,7 +65,7 @@ def package_folder(
     `previous` is what the function or task ran before. Its pins are kept, unless `upgrade` is set.
     """
     choice, python = _choose_runtime(api, source, placement)
-    image = pin_or_keep(api, choice.container_image, previous and previous.container_image, progress)
+    image = pin_or_keep(api, choice.container_image, previous.container_image if previous else None, progress)
     is_process = choice.runtime is BundleRuntime.PROCESS
     progress.print_line("Runtime: process." if is_process else f"Runtime: container, in {choice.container_image}.")
     if note := source.folder.left_out_note():

@@ -47,7 +47,7 @@ def index():
 def require(folder, index, *packages):
     folder.describe(secrets=["INDEX_TOKEN"])
     folder.write("requirements.txt", "\n".join([f"--index-url {index.url_with('ci:${INDEX_TOKEN}')}", *packages]))
-    os.environ["INDEX_TOKEN"] = index.askedin[1]
+    os.environ["INDEX_TOKEN"] = index.login[1]
 
 
 @pytest.fixture(autouse=True)
@@ -106,7 +106,7 @@ def test_requirements_are_resolved_once_and_installed_once(folder, index):
     assert "Installed the Python environment" in output
     assert folder.evaluate("__import__('serving').VERSION") == 1
     assert folder.evaluate("__import__('pydantic')") == "ModuleNotFoundError"  # The agent's packages are hidden.
-    assert index.askedin[1] not in str(folder.versions()[0].raw)
+    assert index.login[1] not in str(folder.versions()[0].raw)
 
     newer = {"serving.py": script.replace("= 1", "= 2")}
     index.add_wheel("serving", "2", files=newer, scripts={"serve": "serving:main"})
