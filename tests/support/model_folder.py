@@ -18,7 +18,7 @@ from tests.support.containers.python_image import PYTHON_VERSION
 from tests.support.servers.programs import install_once, run_installer
 from tests.support.waiting import DEADLINE, until
 
-REQUIREMENTS = ("fastapi", "uvicorn", "numpy", "onnxruntime", "tokenizers")
+REQUIREMENTS = ("fastapi", "uvicorn", "numpy", "onnxruntime==1.32.0", "tokenizers==1.0.1")
 _MODEL_FILES = {"model.onnx": "onnx/model_quantized.onnx", "tokenizer.json": "tokenizer.json"}
 _HEAD_BYTES = 11 * 2**20
 _QUESTION = {"text": "A puppy is barking.", "choices": ["Interest rates rose.", "The dog is loud.", "It snows."]}

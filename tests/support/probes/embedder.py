@@ -6,7 +6,7 @@ from fastapi import Body, FastAPI
 from tokenizers import Tokenizer
 
 app = FastAPI()
-model, tokenizer = onnxruntime.InferenceSession("model.onnx"), Tokenizer.from_file("tokenizer.json")
+model, tokenizer = onnxruntime.InferenceSession("model.onnx"), Tokenizer.from_file("tokenizer.json").compile()
 
 
 def embed(text):
