@@ -1,4 +1,4 @@
-"""Lists the files in a task's results directory, and splits them into groups that each fit in one zip archive."""
+"""Lists the files that a task has written, and splits them into groups that each fit in one zip archive."""
 
 import hashlib
 import os
@@ -20,10 +20,10 @@ OnUnstorable = Callable[[str], None]
 
 
 class ResultFile(NamedTuple):
-    """A regular file in a task's results directory."""
+    """A regular file in a task's results directory or working directory."""
 
     path: str
-    """The path relative to the results directory."""
+    """The path relative to that directory."""
     size: int
     fingerprint: bytes
     """A hash of the file's path, inode, size and timestamps, which changes whenever the file does.
@@ -43,12 +43,21 @@ def digest(files: Iterable[ResultFile]) -> str:
     return hashlib.blake2b(b"".join(sorted(file.fingerprint for file in files)), digest_size=16).hexdigest()
 
 
-def walk(directory: str, root: str, on_unstorable: OnUnstorable) -> Iterator[ResultFile]:
-    """Yield the readable regular files under `root`, a subfolder of a task's results directory.
+def _is_progress_file(path: str, entry: os.DirEntry[str]) -> bool:
+    return path == progress.FILE_NAME and not entry.is_dir(follow_symlinks=False)
 
-    If `root` is the empty string, the whole results directory is listed, except for the file in which the task reports
-    its progress. Symlinks are skipped. A path that is unreadable or too long is skipped too, and `on_unstorable` is
-    called with a message about it.
+
+def walk(
+    directory: str,
+    root: str,
+    on_unstorable: OnUnstorable,
+    is_excluded: Callable[[str, os.DirEntry[str]], bool] = _is_progress_file,
+) -> Iterator[ResultFile]:
+    """Yield the readable regular files under `root`, which is a subfolder of `directory`, or empty for all of it.
+
+    Symlinks are skipped, and so are the files and folders for which `is_excluded` returns True. By default, that is the
+    file in which the task reports its progress. A path that is unreadable or too long is skipped too, and
+    `on_unstorable` is called with a message about it.
     """
     unread = [root]
     while unread:
@@ -60,11 +69,13 @@ def walk(directory: str, root: str, on_unstorable: OnUnstorable) -> Iterator[Res
             ):
                 for entry in entries:
                     path = f"{folder}/{entry.name}" if folder else entry.name
+                    if is_excluded(path, entry):
+                        continue
                     if len(path) > _MAX_PATH_LENGTH:
                         on_unstorable(f"A path is longer than {_MAX_PATH_LENGTH} characters: {zip_name(path)}")
                     elif entry.is_dir(follow_symlinks=False):
                         unread.append(path)
-                    elif entry.is_file(follow_symlinks=False) and path != progress.FILE_NAME:
+                    elif entry.is_file(follow_symlinks=False):
                         yield from _stat_if_readable(entry, descriptor, path, on_unstorable)
         except (FileNotFoundError, NotADirectoryError):
             pass  # The task has removed the folder.
@@ -72,10 +83,10 @@ def walk(directory: str, root: str, on_unstorable: OnUnstorable) -> Iterator[Res
             on_unstorable(f"The directory {zip_name(folder) or '.'} cannot be read: {error.strerror}.")
 
 
-def directory_fingerprint(directory: str) -> bytes:
-    """Return a hash that changes whenever any file in the results directory does, except the progress file."""
+def fingerprint(files: Iterable[ResultFile]) -> bytes:
+    """Return a hash that changes whenever any of the files does. Unlike `digest`, it does not hold them in memory."""
     hashed = hashlib.blake2b()
-    for file in walk(directory, "", lambda reason: None):
+    for file in files:
         hashed.update(file.fingerprint)
     return hashed.digest()
 

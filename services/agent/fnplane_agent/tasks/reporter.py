@@ -12,7 +12,8 @@ from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
-from fnplane_agent.tasks import files, progress
+from fnplane_agent.tasks import progress
+from fnplane_agent.tasks.changed_files import WorkingDir
 from fnplane_agent.tasks.uploads import ResultUploader, UploadAbandoned
 from fnplane_contracts.errors import NotFound, Unavailable
 from fnplane_contracts.launches import Launch
@@ -42,6 +43,8 @@ class TaskReporter:
     keep failing, the reporter does so instead. It asks the callback `outcome`, which returns the success or failure of
     a task that has exited by itself.
 
+    A task that runs a bundle has a `working_dir`. The files that it writes there are uploaded when it ends.
+
     Set `keeps_unstored_files` if the caller keeps a local copy of files that cannot be uploaded. Only then may the
     reporter give up on a file that is unreadable or too large. With or without that flag, the reporter gives up on a
     stopped task's files if the control plane has no record of the instance.
@@ -57,16 +60,16 @@ class TaskReporter:
         outcome: Callable[[], TaskReport | None] = lambda: None,
         exit_seconds: float = 5,
         *,
+        working_dir: WorkingDir | None = None,
         keeps_unstored_files: bool = False,
     ) -> None:
         self.is_stopped = False
         """Whether the task has been told to stop. The code that created the reporter sets this."""
         self._task_id = launch.id
         self._uploader = (
-            ResultUploader(directory, client, self._send, self._send_upload_failure) if launch.uploads else None
+            ResultUploader(directory, working_dir, client, self._send, self._send_upload_failure) if launch.uploads else None
         )
         self._progress_updates = progress.follow(str(directory), launch.id, progress_timeout, has_exited)
-        self._directory = str(directory)
         self._client = client
         self._has_exited = has_exited
         self._outcome = outcome
@@ -157,7 +160,7 @@ class TaskReporter:
             return TaskReport()
 
     async def _fingerprint(self) -> bytes:
-        return await asyncio.to_thread(files.directory_fingerprint, self._directory) if self._uploader else b""
+        return await asyncio.to_thread(self._uploader.fingerprint) if self._uploader else b""
 
     @property
     def _percent(self) -> int:

@@ -2,7 +2,7 @@
 
 A running task reports its progress in a file, where it can name a subdirectory that it has finished writing. That
 subdirectory is then uploaded at once. When the task ends, every file that is not uploaded yet, or has changed since its
-upload, is uploaded too.
+upload, is uploaded too. So are the files that a bundle's task has created or changed in its working directory.
 """
 
 import asyncio
@@ -10,12 +10,14 @@ import re
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
-from itertools import count
+from functools import partial
+from itertools import chain, count
 from pathlib import Path
 from uuid import uuid4
 
 from fnplane_agent.tasks import files
 from fnplane_agent.tasks.archive import stream_zip
+from fnplane_agent.tasks.changed_files import WorkingDir
 from fnplane_agent.tasks.files import OnUnstorable, ResultFile
 from fnplane_contracts.errors import DomainError, Unavailable
 from fnplane_contracts.task_reports import TaskProgress, TaskReport, TaskReportAck
@@ -23,7 +25,7 @@ from fnplane_core.clients.tasks import TaskWorkerClient
 from fnplane_core.loops import backoff
 from fnplane_relay.worker.outputs import open_directory
 
-REMAINDER_NAME = "the-rest"
+REMAINDER_NAME, WORKING_DIR_NAME = "the-rest", "working-dir"
 
 _DIRECTORY_NAME = re.compile(r"(?!\.\.?$)[A-Za-z0-9!_.*'()-]{1,190}")
 _MAX_FINGERPRINTS = 200_000  # Files beyond this number may be uploaded twice.
@@ -43,6 +45,7 @@ class ResultUploader:
     def __init__(
         self,
         directory: Path,
+        working_dir: WorkingDir | None,
         client: TaskWorkerClient,
         send_report: Callable[[TaskReport], Awaitable[TaskReportAck]],
         on_failure: Callable[[str, int], Awaitable[None]],
@@ -53,6 +56,7 @@ class ResultUploader:
         The value comes from the control plane's latest response.
         """
         self._directory = str(directory)
+        self._working_dir = working_dir
         self._client = client
         self._send_report = send_report
         self._on_failure = on_failure
@@ -77,6 +81,13 @@ class ResultUploader:
                         self._mark_uploaded(part)
 
         await asyncio.to_thread(find_uploaded)
+        if self._working_dir:
+            await self._working_dir.load_manifest()
+
+    def fingerprint(self) -> bytes:
+        """Return a hash that changes whenever the task writes to a file that is to be uploaded."""
+        in_working_dir = self._working_dir.all_files(_ignore) if self._working_dir else ()
+        return files.fingerprint(chain(files.walk(self._directory, "", _ignore), in_working_dir))
 
     def has_directory(self, name: str) -> bool:
         """Return whether the task's results directory has a subdirectory called `name`.
@@ -98,32 +109,37 @@ class ResultUploader:
         sent: set[str] = set()
 
         async def attempt() -> None:
-            await self._upload_parts(step, step.name, files.walk(self._directory, step.name, _ignore), sent, _ignore)
+            listed = files.walk(self._directory, step.name, _ignore)
+            await self._upload_parts(step, self._directory, listed, sent, _ignore)
             if not sent:
-                await self._upload_archive(step, step.name, [])
+                await self._upload_archive(step, self._directory, [])
 
         await self._retry(attempt)
 
     async def upload_remainder(self, percent: int, is_out_of_time: Callable[[], bool]) -> None:
         """Upload every file in the task's results directory that is new, or has changed since it was uploaded.
 
+        The files that it has written in its working directory go into a result of their own, as their names may clash.
+
         During an outage of the control plane, the upload is retried without limit. A file that is unreadable or too
         large is retried only until the callback `is_out_of_time` returns True. This method then uploads all the other
         files, and raises `UploadAbandoned`.
         """
-        step, sent = TaskProgress(percent=percent, name=REMAINDER_NAME, is_rest=True), set[str]()
+        sources: list[tuple[str, str, Callable[[OnUnstorable], Iterator[ResultFile]], set[str]]]
+        sources = [(REMAINDER_NAME, self._directory, partial(files.walk, self._directory, ""), set())]
+        if working_dir := self._working_dir:
+            await working_dir.load_manifest()
+            sources.append((WORKING_DIR_NAME, working_dir.directory, working_dir.changed_files, set()))
         saw_unstorable = False
 
         async def attempt() -> None:
             nonlocal saw_unstorable
             is_last = saw_unstorable and is_out_of_time()
             reasons: deque[str] = deque(maxlen=1)
-            unsent = (
-                file
-                for file in files.walk(self._directory, "", reasons.append)
-                if file.fingerprint not in self._uploaded_files
-            )
-            await self._upload_parts(step, "", unsent, sent, reasons.append)
+            for name, directory, list_files, sent in sources:
+                step = TaskProgress(percent=percent, name=name, is_rest=True)
+                unsent = (file for file in list_files(reasons.append) if file.fingerprint not in self._uploaded_files)
+                await self._upload_parts(step, directory, unsent, sent, reasons.append)
             if reasons:
                 saw_unstorable = True
                 if is_last:
@@ -145,9 +161,9 @@ class ResultUploader:
             await asyncio.sleep(backoff(failures, first=0.5, maximum=_MAX_RETRY_SECONDS))
 
     async def _upload_parts(
-        self, step: TaskProgress, root: str, listed: Iterator[ResultFile], sent: set[str], on_unstorable: OnUnstorable
+        self, step: TaskProgress, directory: str, listed: Iterator[ResultFile], sent: set[str], on_unstorable: OnUnstorable
     ) -> None:
-        """Split some of a task's output files (`listed`) into groups, and upload each group as a zip archive.
+        """Split some of the files in `directory` (`listed`) into groups, and upload each group as a zip archive.
 
         The hash of each uploaded group is added to the set `sent`. A caller that retries passes the same set again, so
         that the groups that are already uploaded are skipped.
@@ -155,14 +171,14 @@ class ResultUploader:
         parts = files.split_into_parts(listed, self.max_archive_bytes, on_unstorable)
         while part := await asyncio.to_thread(next, parts, None):
             if (digest := files.digest(part)) not in (self._uploaded_parts if step.is_rest else sent):
-                await self._upload_archive(step.changed(digest=digest, part=len(sent) + 1), root, part)
+                await self._upload_archive(step.changed(digest=digest, part=len(sent) + 1), directory, part)
                 sent.add(digest)
                 self._uploaded_parts.add(digest)
                 self._mark_uploaded(part)
 
-    async def _upload_archive(self, step: TaskProgress, root: str, part: list[ResultFile]) -> None:
+    async def _upload_archive(self, step: TaskProgress, directory: str, part: list[ResultFile]) -> None:
         archive = uuid4()  # Use a new id each time, as the control plane may still be cleaning up the last attempt.
-        await self._client.upload(archive, stream_zip(self._directory, root, part))
+        await self._client.upload(archive, stream_zip(directory, "" if step.is_rest else step.name, part))
         ack = await self._send_report(TaskReport(progress=step.changed(archive=archive)))
         if archive not in (ack.recorded, ack.latest and ack.latest.archive):
             raise Unavailable("The control plane has not recorded the result.")

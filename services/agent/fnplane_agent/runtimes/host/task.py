@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from fnplane_agent.bundles.layout import BundlePaths
 from fnplane_agent.runtimes.base import RunningProgram
 from fnplane_agent.runtimes.host.instance import (
     HostInstance,
@@ -13,8 +14,10 @@ from fnplane_agent.runtimes.host.instance import (
     seconds_since_first_call,
     terminate_then_kill,
 )
+from fnplane_agent.runtimes.process.bundles import WORKING_DIR
+from fnplane_agent.tasks.changed_files import WorkingDir
 from fnplane_agent.tasks.reporter import TaskReporter
-from fnplane_agent.tasks.uploads import UploadAbandoned
+from fnplane_agent.tasks.uploads import WORKING_DIR_NAME, UploadAbandoned
 from fnplane_agent.telemetry.sources import TaskTelemetry
 from fnplane_contracts.agents import AssertionPurpose
 from fnplane_contracts.errors import NotFound
@@ -46,20 +49,23 @@ class HostTask(HostInstance):
         """Remove the task's process or container and its files.
 
         If the result files were not all uploaded, first move them to a directory that is kept, so that they are not
-        lost.
+        lost. A bundle's working directory is kept too.
         """
-        if self._workload and self.assignment.launch.uploads and not self._is_stored:
+        launch = self.assignment.launch
+        if self._workload and launch.uploads and not self._is_stored:
             try:
-                self._move_to_unstored(self._workload.output_dir)
+                self._move_to_unstored(self._workload.output_dir, str(launch.id))
+                if launch.bundle:
+                    self._move_to_unstored(_working_dir_path(self._workload), f"{launch.id}.{WORKING_DIR_NAME}")
             except OSError as error:
-                log.warning("A task's files stay in %s: %s", self._workload.output_dir, error.strerror)
+                log.warning("A task's files stay in %s: %s", self._workload.output_dir.parent, error.strerror)
                 return
         await super().remove()
 
-    def _move_to_unstored(self, files: Path) -> None:
+    def _move_to_unstored(self, files: Path, name: str) -> None:
         if files.exists() and any(files.iterdir()):
             self._context.unstored_dir.mkdir(mode=0o700, exist_ok=True)
-            destination = files.rename(self._context.unstored_dir / str(self.assignment.launch.id))
+            destination = files.rename(self._context.unstored_dir / name)
             log.warning("A task's files could not be uploaded to the control plane. They are in %s", destination)
 
     async def _before_start(self) -> None:
@@ -123,8 +129,13 @@ class HostTask(HostInstance):
             context.settings.progress_timeout,
             ended.done,
             outcome,
+            working_dir=WorkingDir(_working_dir_path(workload), self._read_manifest) if launch.bundle else None,
             keeps_unstored_files=True,
         )
+
+    async def _read_manifest(self) -> bytes:
+        path = self._context.bundle_cache.root / BundlePaths.of(self.assignment.launch).manifest
+        return await asyncio.to_thread(path.read_bytes)
 
     async def _report(self, workload: RunningProgram, reporter: TaskReporter) -> None:
         """Send the task's progress and result files to the control plane, and record whether that succeeded.
@@ -183,3 +194,8 @@ class HostTask(HostInstance):
     @staticmethod
     def _failure(workload: RunningProgram, ended: asyncio.Task[str]) -> Failure:
         return Failure(cause=ended.result(), log=workload.last_log_lines())
+
+
+def _working_dir_path(workload: RunningProgram) -> Path:
+    """Return the host's path of a bundle's working directory, which each runtime puts beside the results directory."""
+    return workload.output_dir.with_name(WORKING_DIR)

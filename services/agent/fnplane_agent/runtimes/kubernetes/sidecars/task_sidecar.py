@@ -3,17 +3,20 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
 
+from fnplane_agent.bundles.sandbox import CONTAINER_WORKING_DIR
 from fnplane_agent.instances.identity import TASK_RESULTS_DIR
 from fnplane_agent.instances.secrets import SecretSource
 from fnplane_agent.runtimes.kubernetes.sidecars import processes
 from fnplane_agent.runtimes.kubernetes.sidecars.contract import SidecarConfig
 from fnplane_agent.runtimes.kubernetes.sidecars.function_sidecar import read_sidecar_config, write_secrets
+from fnplane_agent.tasks.changed_files import WorkingDir
 from fnplane_agent.tasks.reporter import TaskReporter
 from fnplane_agent.tasks.uploads import UploadAbandoned
 from fnplane_agent.worker_settings import WorkerSettings
@@ -92,6 +95,7 @@ class TaskSidecar:
         self._stop = stop
         self._secrets_stale, self._is_reported = asyncio.Event(), asyncio.Event()
         self._has_been_stopped = False
+        read_manifest = partial(secrets.icms.read_bundle, secrets.cluster_id, config.assignment.instance_id, None)
         self._reporter = TaskReporter(
             self._launch,
             Path(TASK_RESULTS_DIR),
@@ -100,6 +104,7 @@ class TaskSidecar:
             self._has_exited,
             self._outcome,
             _EXIT_NOTICE_SECONDS,
+            working_dir=WorkingDir(Path(CONTAINER_WORKING_DIR), read_manifest) if self._launch.bundle else None,
         )
 
     async def run(self) -> None:
