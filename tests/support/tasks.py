@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.bundles import Bundle
 from tests.support.plane import ok
 from tests.support.waiting import until
 
@@ -75,6 +76,17 @@ class Task:
         command = shlex.join([sys.executable, *python_arguments(program)])
         return cls(plane, {"containerImage": f"process://{directory}", "containerArgs": command} | fields, directory)
 
+    @classmethod
+    def in_bundle(cls, plane, program, files=None, **fields):
+        """Launch a task that runs Python source code as a local process, in a bundle of `files`.
+
+        The program's variable `shared` is the path of the directory that `touch` and `marks` use.
+        """
+        directory = Path(tempfile.mkdtemp(dir=plane.directory, prefix="task-"))
+        bundle = Bundle(files or {"data.txt": "uploaded"}).upload(plane.http)
+        arguments = python_arguments(f"shared = pathlib.Path({str(directory)!r})\n{program}")
+        return cls(plane, bundle.program(shlex.join([sys.executable, *arguments]), "process://") | fields, directory)
+
     def get(self):
         return ok(self.http.get(self.path))["task"]
 
@@ -104,10 +116,15 @@ class Task:
         archive = zipfile.ZipFile(BytesIO(ok(self.http.get(result["downloadUrl"]))))
         return {name: archive.read(name) for name in archive.namelist()}
 
-    def files(self):
-        """Wait until the task can upload no more output files, and return each stored file's content, by file name."""
+    def files(self, result_name=""):
+        """Wait until the task can upload no more output files, and return each stored file's content, by file name.
+
+        With `result_name`, only the results whose names start with it are read.
+        """
         until(lambda: not self.get()["resultsPending"], within=120)
-        stored = [self.download(result) for result in self.results() if "downloadUrl" in result]
+        stored = [
+            self.download(it) for it in self.results() if "downloadUrl" in it and it["name"].startswith(result_name)
+        ]
         return {name: content for files in stored for name, content in files.items()}
 
     def leftover_dirs_in(self, directory):

@@ -10,12 +10,20 @@ from pydantic import TypeAdapter, ValidationError
 from fnplane import client
 from fnplane.bundling.folder import Folder
 from fnplane.bundling.requirements import Requirements
+from fnplane.deploy.formatting import format_bytes
 from fnplane.deploy.progress import ProgressReporter
 from fnplane.deploy.source import FolderSource, package_folder
 from fnplane_contracts.bundles import PythonVersion
 from fnplane_contracts.definitions import Program
 from fnplane_contracts.enums import BundleRuntime
 from fnplane_contracts.workloads import Placement
+
+_MAX_WRITABLE_BYTES = 10 * 2**20
+"""The size above which an agent links a bundle's file to its read-only cache, instead of copying it."""
+
+
+class _TaskProgram(Program):
+    reserved_prefixes = ("NVCF_", "NVCT_")
 
 
 def task_source(
@@ -38,7 +46,7 @@ def task_source(
         raise client.Invalid(f"containerArgs must split as a shell would ({str(error).lower()}).") from None
     if not words:
         raise client.Invalid("Give the command to run in this folder, after --.")
-    folder = Folder.scan(Path.cwd(), ignore=ignore, skip=[path.resolve() for path in secret_files])
+    folder = Folder.scan(Path.cwd(), ignore=ignore, skip=[path.absolute() for path in secret_files])
     folder.check_command(words)
     secrets = {
         str(secret.get("name")): secret["value"]
@@ -54,15 +62,24 @@ def with_folder(
 ) -> dict[str, Any]:
     """Upload a folder, and return a copy of the task's JSON definition that runs in it."""
     progress = ProgressReporter()
+    wanted = {field: value for field, value in definition["gpuSpecification"].items() if value is not None}
     try:
-        program = Program.model_validate(definition, extra="ignore")
-        placement = Placement.model_validate(definition["gpuSpecification"], extra="ignore")
+        program = _TaskProgram.model_validate(definition | {"containerImage": None, "helmChart": None}, extra="ignore")
+        placement = Placement.model_validate(wanted, extra="ignore")
     except ValidationError as error:  # The control plane would refuse it too, but only after the upload.
         first = error.errors(include_input=False)[0]
         raise client.Invalid(f"{'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
     previous = _previous_run(api, program.name) if source.requirements else None
     folder = package_folder(api, source, placement, previous, progress, upgrade=upgrade)
+    try:
+        program.changed(container_image=folder.image, bundle=folder.reference).check_command()
+    except ValueError as error:
+        raise client.Invalid(f"{error}.") from None
     folder.upload(api, progress)
+    if large := [file.path for file in folder.bundle.contents.files if file.size > _MAX_WRITABLE_BYTES]:
+        # Otherwise a task that saves over an earlier model would fail only at the end of its work.
+        limit = format_bytes(_MAX_WRITABLE_BYTES)
+        progress.print_line(f"Files over {limit}, such as {large[0]}, are read-only. Save output under another name.")
     bundle = folder.reference.model_dump(mode="json", exclude_none=True)
     return definition | {"containerImage": folder.image, "bundle": bundle}
 

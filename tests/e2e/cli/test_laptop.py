@@ -23,7 +23,7 @@ class Laptop:
     """A simulated Windows or macOS machine, on which each command runs in a new process."""
 
     def __init__(self, home, platform):
-        self.home, self.platform = home, platform
+        self.home, self.directory, self.platform = home, home, platform
 
     def attempt(self, *arguments, input=""):
         variables = {name: it for name, it in environment().items() if not name.startswith(("XDG_", "FNPLANE_"))}
@@ -31,7 +31,7 @@ class Laptop:
         return subprocess.run(
             [sys.executable, "-P", "-X", "warn_default_encoding", LAPTOP, self.platform, *map(str, arguments)],
             env=variables | {"HOME": str(self.home), "PYTHONIOENCODING": encoding},
-            cwd=self.home,
+            cwd=self.directory,
             input=input,
             capture_output=True,
             encoding=encoding,
@@ -114,15 +114,19 @@ def test_an_admin_on_windows_checks_the_control_plane_and_registers_a_cluster(wi
     assert (findings["connection"], findings["credential"], "contexts" in findings) == ("ok", "ok", False)
     assert "fnplane agent --runtime docker" in windows.run("cluster", "register", "laptop-box", "--runtime", "docker")
     windows.run("cluster", "delete", "laptop-box", "--yes")
-    assert "Give an --image" in windows.attempt("task", "run", "job", "--", "true").stderr
+    assert "your home directory" in windows.attempt("task", "run", "job", "--", "true").stderr
 
 
-def test_a_user_on_macos_runs_a_task(tmp_path, plane):
-    mac = Laptop(tmp_path, "darwin")
-    mac.run("login", plane.url, input=plane.token)
-    task = json.loads(mac.run("task", "run", "laptop-job", "--detach", "--json", "--", "sleep", "60"))
-    assert "laptop-job" in mac.run("task", "status", task["id"])
-    mac.run("task", "delete", task["id"], "--yes")
+@pytest.mark.parametrize("platform", ["darwin", "win32"])
+def test_a_user_runs_a_folder_as_a_task(tmp_path, plane, platform):
+    laptop = Laptop(tmp_path, platform)
+    laptop.run("login", plane.url, input=plane.token)
+    laptop.directory = tmp_path / "project"
+    laptop.directory.mkdir()
+    (laptop.directory / "input").write_text("rows")
+    task = json.loads(laptop.run("task", "run", "laptop-job", "--json", "--", "cp", "input", "output"))
+    assert "working-dir.zip" in laptop.run("task", "download", task["id"])
+    laptop.run("task", "delete", task["id"], "--yes")
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,9 @@ class TaskReporter:
         """Whether the task has been told to stop. The code that created the reporter sets this."""
         self._task_id = launch.id
         self._uploader = (
-            ResultUploader(directory, working_dir, client, self._send, self._send_upload_failure) if launch.uploads else None
+            ResultUploader(directory, working_dir, client, self._send, self._send_upload_failure)
+            if launch.uploads
+            else None
         )
         self._progress_updates = progress.follow(str(directory), launch.id, progress_timeout, has_exited)
         self._client = client

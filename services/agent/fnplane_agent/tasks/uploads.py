@@ -161,7 +161,12 @@ class ResultUploader:
             await asyncio.sleep(backoff(failures, first=0.5, maximum=_MAX_RETRY_SECONDS))
 
     async def _upload_parts(
-        self, step: TaskProgress, directory: str, listed: Iterator[ResultFile], sent: set[str], on_unstorable: OnUnstorable
+        self,
+        step: TaskProgress,
+        directory: str,
+        listed: Iterator[ResultFile],
+        sent: set[str],
+        on_unstorable: OnUnstorable,
     ) -> None:
         """Split some of the files in `directory` (`listed`) into groups, and upload each group as a zip archive.
 

@@ -8,6 +8,7 @@ from fastapi.responses import StreamingResponse
 
 from fnplane_contracts.definitions import SecretsUpdate, as_secret_data
 from fnplane_contracts.errors import NotFound
+from fnplane_contracts.fleet import WorkloadEvents
 from fnplane_contracts.scopes import Scope
 from fnplane_core.identity import Principal
 from fnplane_core.service import provided, requires, router
@@ -113,6 +114,14 @@ async def list_task_events(task: Annotated[Task, _task_in_path(Scope.LIST_EVENTS
     """List a task's status changes, oldest first."""
     page, page_fields = paging.page(enumerate(TaskEventView.all_of(task)), lambda numbered: numbered[0])
     return TaskEventList(events=[event for _, event in page], **page_fields)
+
+
+@routes.get(_TASK_PATH + "/instance-events")
+async def list_task_instance_events(
+    task: Annotated[Task, _task_in_path(Scope.TASK_DETAILS)], tasks: TaskServiceDep
+) -> WorkloadEvents:
+    """List the events of a task's instance, such as downloads and installs, from the last 7 days, oldest first."""
+    return WorkloadEvents(events=await tasks.icms.events(task.id))
 
 
 @routes.get(_TASK_PATH + "/logs", **AS_JSON_LINES)

@@ -1,0 +1,122 @@
+"""The `fnplane task run` command."""
+
+import json
+import shlex
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fnplane.commands import output
+from fnplane.commands.common import connect, report, wants_json
+from fnplane.commands.logs import log_printer
+from fnplane.commands.options import argument, duration_option, flag, option, parse_pairs, read_argument, read_secret
+from fnplane.commands.task_wait import poll_until, wait_and_report
+from fnplane.deploy.formatting import iso_duration
+from fnplane_contracts.enums import BundleRuntime
+
+
+def run(
+    context: typer.Context,
+    name: Annotated[str, argument("The task's name.", "NAME")],
+    command: Annotated[
+        list[str] | None, argument("The command to run, or the image's arguments. Put it after `--`.", "COMMAND")
+    ] = None,
+    image: Annotated[
+        str | None,
+        option(
+            "The container image. Without one, the current folder is uploaded, and COMMAND runs in it.",
+            "IMAGE",
+            "--image",
+        ),
+    ] = None,
+    gpu: Annotated[
+        str | None, option("The GPUs to use, such as `H100` or `H100=2`. Default: none.", "NAME[=N]")
+    ] = None,
+    cluster: Annotated[list[str] | None, option("A cluster that may run the task. Repeatable.", "NAME")] = None,
+    env: Annotated[
+        list[str] | None, option("Set an environment variable. Repeatable.", "NAME=VALUE", "--env", "-e")
+    ] = None,
+    secret: Annotated[list[str] | None, option("Add a secret, read from a file. Repeatable.", "NAME=FILE")] = None,
+    max_runtime: Annotated[timedelta | None, duration_option("Stop the task after this long.")] = None,
+    file: Annotated[
+        str | None, option("A task definition in the API's JSON, for fields that have no option.", "FILE", "--file")
+    ] = None,
+    ignore: Annotated[list[str] | None, option("Leave this out of the upload. Repeatable.", "PATTERN")] = None,
+    requirements: Annotated[
+        str | None, option("The packages to install, or `none`. Default: requirements.txt or pyproject.toml.", "FILE")
+    ] = None,
+    upgrade: Annotated[
+        bool, flag("--upgrade", "Resolve the requirements anew, instead of keeping the pins of the last task so named.")
+    ] = False,
+    python: Annotated[
+        str | None, option("The Python version for the folder, such as `3.12`.", "VERSION", "--python")
+    ] = None,
+    base_image: Annotated[str | None, option("The image to run the folder in.", "IMAGE")] = None,
+    runtime: Annotated[BundleRuntime | None, typer.Option(help="How to run the folder.")] = None,
+    detach: Annotated[bool, flag("--detach", "Do not wait for the task to end.", "-d")] = False,
+) -> None:
+    """Start a task, print its output, and wait for it to end. Ctrl-C leaves the task running."""
+    definition: dict[str, Any] = {"resultHandlingStrategy": "UPLOAD"} | _read_definition(file) | {"name": name}
+    if not (image or command or file):
+        raise typer.BadParameter("Give a command after --, an --image, or a --file.")
+    if image:
+        definition["containerImage"] = image
+    runs_folder = not (definition.get("containerImage") or definition.get("helmChart"))
+    if not runs_folder and (ignore or requirements or upgrade or python or base_image or runtime):
+        options = "--ignore, --requirements, --upgrade, --python, --base-image and --runtime"
+        raise typer.BadParameter(f"{options} are for a task that runs the current folder, not an image or a chart.")
+    if gpu or "gpuSpecification" not in definition:
+        definition["gpuSpecification"] = definition.get("gpuSpecification", {}) | _gpu_specification(gpu or "CPU")
+    if cluster:
+        definition["gpuSpecification"] = definition["gpuSpecification"] | {"clusters": cluster}
+    secret_files = parse_pairs(secret or [], "NAME=FILE")
+    fields = {
+        "containerArgs": shlex.join(command or ()),
+        "containerEnvironment": [
+            {"key": key, "value": value} for key, value in parse_pairs(env or [], "NAME=VALUE").items()
+        ],
+        "secrets": [{"name": key, "value": read_secret(f"@{it}")} for key, it in secret_files.items()],
+        "maxRuntimeDuration": None if max_runtime is None else iso_duration(max_runtime),
+    }
+    client, definition = connect(context), definition | {field: value for field, value in fields.items() if value}
+    if runs_folder:
+        from fnplane.deploy.task_folder import task_source, with_folder
+
+        source = task_source(
+            definition,
+            ignore=ignore or [],
+            requirements=requirements,
+            runtime=runtime,
+            python=python,
+            base_image=base_image,
+            secret_files=[Path(path).expanduser() for path in (*secret_files.values(), file) if path],
+        )
+        definition = with_folder(client, definition, source, upgrade=upgrade)
+    task = client.launch(definition)
+    if detach:
+        report(context, task.raw, f"Started {task.name} ({task.id}).")
+        return
+    output.print_note(f"Started {task.name} ({task.id}).")
+    task = poll_until(client, task, until=lambda it: it.status != "QUEUED")
+    if not wants_json(context):
+        show = log_printer(context, bare=True)
+        for line in client.logs(task, tail=10_000, follow=True):
+            show(line)
+    wait_and_report(context, client, task)
+
+
+def _read_definition(file: str | None) -> dict[str, Any]:
+    try:
+        definition = json.loads(read_argument(f"@{file}")) if file else {}
+    except ValueError as error:
+        output.fail(f"{file} is not JSON: {error}.")
+    if not isinstance(definition, dict) or not isinstance(definition.get("gpuSpecification", {}), dict):
+        output.fail(f"{file} must hold a JSON object, as must its gpuSpecification.")
+    return definition
+
+
+def _gpu_specification(gpu: str) -> dict[str, str]:
+    name, _, count = gpu.partition("=")
+    return {"gpu": name, "instanceType": f"NCP.{'' if name.upper() == 'CPU' else 'GPU.'}{name}_{count or 1}x"}
