@@ -27,6 +27,7 @@ LOCK_FILE = "pylock.fnplane.toml"
 """The path in a bundle of the file that pins its Python packages, in the format of PEP 751."""
 
 _MAX_PATH_BYTES, _MAX_NAME_BYTES, _MAX_DEPTH = 1024, 255, 64
+_MAX_JSON_VALUES = 500_000  # The largest bundle needs about 270,000.
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
@@ -42,9 +43,9 @@ class BundleFile(ApiModel):
 
     path: str
     """The file's path in the bundle, with `/` between its parts."""
-    size: Annotated[int, Field(ge=0)]
+    size: Annotated[int, Field(ge=0, lt=2**63)]
     """The file's size in bytes."""
-    chunks: list[Sha256]
+    chunks: Annotated[list[Sha256], Field(fail_fast=True)]
     """The SHA-256 hash of each 8 MiB of the file, in order. An empty file has none."""
     executable: bool = False
     """Whether the file may be run."""
@@ -73,16 +74,21 @@ class BundleLink(ApiModel):
 class Manifest(ApiModel):
     """The list of a bundle's contents."""
 
-    files: list[BundleFile] = Field(default_factory=list)
+    files: list[BundleFile] = Field(default_factory=list, fail_fast=True)
     """The regular files."""
-    links: list[BundleLink] = Field(default_factory=list)
+    links: list[BundleLink] = Field(default_factory=list, fail_fast=True)
     """The symbolic links."""
-    directories: list[str] = Field(default_factory=list)
+    directories: list[str] = Field(default_factory=list, fail_fast=True)
     """The empty directories. Other directories are implied by the paths of their contents."""
 
     @classmethod
     def parse(cls, content: bytes) -> "Manifest":
         """Parse a manifest's JSON, and check it. Raise `Invalid` with the name of the first entry that is wrong."""
+        # Parsing holds the interpreter's lock, and millions of tiny values would take seconds and gigabytes.
+        if sum(map(content.count, (b",", b"[", b"{"))) > _MAX_JSON_VALUES:
+            raise Invalid(
+                f"The manifest lists too much. A bundle may have {MAX_ENTRIES:,} files and {MAX_BUNDLE_BYTES:,} bytes."
+            )
         try:
             manifest = cls.model_validate_json(content)
         except ValidationError as error:

@@ -1,10 +1,16 @@
 """Builds bundles in memory, and uploads them through the HTTP API."""
 
+from fnplane_api.bundles.store import blob_folder
 from fnplane_contracts.bundles import CHUNK_BYTES, BundleFile, BundleLink, Manifest, sha256_of
 from tests.support.plane import ok
 
 BUNDLES = "/v2/nvcf/bundles"
 BASE_IMAGE = "registry.example/python:3.12"
+
+
+def blobs_of(up, account):
+    """Return the files in which `fnplane up` keeps an account's manifests and chunks, including temporary ones."""
+    return sorted((up.data_dir / "blobs" / blob_folder(account)).glob("*"))
 
 
 class Bundle:

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from fnplane_core.identity.keys import FUNCTIONS_SERVICE
+from tests.support.bundles import Bundle
 from tests.support.fake_agent import FakeCluster, registration
 from tests.support.llms import CHAT, MODEL_SERVER, NAME
 from tests.support.plane import CONTAINER, CPU, Function, in_days, ok, policy
@@ -86,6 +87,7 @@ class SeededAccount:
         task_id = make("/v1/nvct/accounts/lab/tasks", launch | program, "task")["id"]
 
         pull_secret = {"name": "ci", "value": encode_credentials("me:hunter2")}
+        bundle = Bundle({"main.py": "print('hunter2')"}).upload(team)
         party = {"ncaId": self.friend.id}
         grant = {"authorizations": policy("list_functions")}
         self.bodies = {
@@ -108,6 +110,10 @@ class SeededAccount:
             "replace_parties": {"authorizedParties": [party]},
             "add_party": {"authorizedParty": {"ncaId": "nvcf-default"}},
             "remove_party": {"authorizedParty": party},
+            "begin_upload": {"files": []},
+            "upload_chunk": "print()",
+            "hold_bundle": {"bundle": {"digest": bundle.digest}, "secretNames": []},
+            "choose_runtime": {"placement": ON_CPU},
             "create_asset": {"contentType": "text/plain", "description": "an asset"},
             "delegate_function": {"clientId": "page"},
             "delegate_version": {"clientId": "page"},
@@ -154,6 +160,8 @@ class SeededAccount:
             "registryCredentialId": credential["registryCredentialId"],
             "telemetryId": make("telemetries", self.bodies["add_telemetry"], "telemetry")["telemetryId"],
             "assetId": make("assets", self.bodies["create_asset"])["assetId"],
+            "digest": bundle.digest,
+            "sha256": next(iter(bundle.chunks)),
             "cluster_id": self.cluster.id,
             "reservation_id": make(f"{self.cluster.path}/reservations", self.bodies["reserve"])["reservationId"],
             "key_id": team.key["id"],

@@ -29,10 +29,12 @@ class BlobStore:
 
     def __init__(self, location: str, folder: str) -> None:
         try:
-            self._filesystem, root = url_to_fs(location)
+            # A cached listing, as s3fs keeps by default, would hide the blobs that other replicas have written since.
+            self._filesystem, root = url_to_fs(location, use_listings_cache=False)
         except (ValueError, ImportError) as error:
             raise Misconfigured(f"FNPLANE_BLOBS: {str(error).splitlines()[0]}") from None
         self._folder = f"{root.rstrip('/')}/{folder}"
+        self._depth = folder.count("/") + 1
 
     async def write(self, name: str, chunks: AsyncIterable[bytes]) -> None:
         """Store a blob atomically and durably.
@@ -84,7 +86,6 @@ class BlobStore:
         """
 
         def list_names() -> list[str]:
-            self._filesystem.invalidate_cache()
             with suppress(FileNotFoundError):
                 return [path.rpartition("/")[2] for path in self._filesystem.ls(self._folder, detail=False)]
             return []
@@ -112,7 +113,7 @@ class BlobStore:
             os.fsync(file.fileno())
         path = Path(temp_path).replace(self._path(name))
         # Sync up to the location's root, as the folders may be new.
-        for directory in path.parents[: name.count("/") + 2]:
+        for directory in path.parents[: name.count("/") + 1 + self._depth]:
             sync_directory(directory)
 
     def _path(self, name: str) -> str:

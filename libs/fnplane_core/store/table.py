@@ -46,9 +46,13 @@ class Table(Generic[R]):
         `prefix` is the partition key. It may be followed by the first values of the clustering key, to select only the
         records that have them.
         """
+        return [record async for record in self.iterate(*prefix)]
+
+    def iterate(self, *prefix: Cell) -> AsyncIterator[R]:
+        """Iterate over the records that `list` would return, holding only one page of them in memory."""
         if len(prefix) < len(self._layout.partition_key):
             raise TypeError(f"Listing {self._layout.name} needs its whole partition key.")
-        return [record async for record in self._select(prefix)]
+        return self._select(prefix)
 
     def scan(self) -> AsyncIterator[R]:
         """Iterate over the whole table. Use it for backups, migrations and slow repairs, never to serve a request."""

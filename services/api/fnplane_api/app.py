@@ -17,8 +17,11 @@ from fnplane_api.assets.service import AssetService, AssetSettings
 from fnplane_api.audit import routes as audit_routes
 from fnplane_api.audit.service import AuditService
 from fnplane_api.bundles import routes as bundle_routes
+from fnplane_api.bundles.chunks import BundleChunks
 from fnplane_api.bundles.garbage_collector import BundleCollector
 from fnplane_api.bundles.holds import BundleHolds
+from fnplane_api.bundles.manifests import ManifestReader
+from fnplane_api.bundles.quota import StorageQuota
 from fnplane_api.bundles.runtime_choice import BaseImageSettings, RuntimeChooser
 from fnplane_api.bundles.store import BundleStore
 from fnplane_api.bundles.uploads import BundleUploads
@@ -118,8 +121,9 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
             utc_now,
         )
         bundles, tasks = BundleStore(keyspace, settings.blobs), service.client(TaskCountClient)
-        uploads, bundle_holds = BundleUploads(bundles, accounts, utc_now), BundleHolds(bundles, utc_now)
-        collector = BundleCollector(bundles, uploads, store, tasks, accounts)
+        manifests = ManifestReader(bundles)
+        storage_quota, bundle_holds = StorageQuota(accounts, manifests), BundleHolds(bundles, manifests, utc_now)
+        collector = BundleCollector(bundles, manifests, storage_quota, store, tasks)
         functions = FunctionService(
             store,
             secrets,
@@ -186,7 +190,9 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
                 LogReaders(icms, service.bus, settings),
                 sharings,
                 assets,
-                uploads,
+                bundles,
+                BundleUploads(bundles, manifests, storage_quota, utc_now),
+                BundleChunks(bundles, manifests, utc_now),
                 bundle_holds,
                 collector,
                 RuntimeChooser(settings),

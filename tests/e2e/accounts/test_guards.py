@@ -31,10 +31,11 @@ from tests.support.waiting import DEADLINE
 
 PUBLIC = {"/info", "/health", "/ready", "/.well-known/jwks.json"}
 PUBLIC_WITH_A_BODY = {"/v1/nvca/tokens/introspect", "/v1/si/oidc/tokens/introspect", "/v1/si/oidc/token/introspect"}
-UNAUDITED = re.compile(r"/p?exec/|/assets|/tokens/functions|/tasks/bulk|/oauth/session")
+UNAUDITED = re.compile(r"/p?exec/|/assets|/tokens/functions|/tasks/bulk|/oauth/session|/chunks/|/runtime-choices")
 """Matches the routes that write no audit log entry, although their method is not GET.
 
-They are the routes for function calls, assets, delegated tokens, console sessions, and reading tasks in bulk.
+They are the routes for function calls, assets, delegated tokens, console sessions, reading tasks in bulk,
+uploading a bundle's chunks, and asking for a runtime.
 """
 TENANT_SCOPES = {scope for scope in Scope if ":" not in scope}.difference(
     {Scope.ACCOUNT_SETUP, Scope.RUN_PROCESS}, *SERVICE_SCOPES.values()
@@ -117,7 +118,9 @@ class RouteWalker:
             assert not [
                 id for id in {*self.seeded.ids.values(), '"lab"', "hunter2"} - ids_in_request if id in response.text
             ]
-            assert response.status_code in (401, 403, 404, 409) if ids_in_request else response.status_code < 500, (
+            # Any account may upload a bundle of its own with the same digest.
+            names_resource = ids_in_request and route.name != "begin_upload"
+            assert response.status_code in (401, 403, 404, 409) if names_resource else response.status_code < 500, (
                 response.text
             )
         return admitted

@@ -123,9 +123,12 @@ def test_a_task_is_run_to_its_end(plane, name, tmp_path, monkeypatch):
 
 def test_a_team_gets_an_account_and_a_key(plane, name):
     own = plane.register(CONTAINER | {"name": name})
-    run("account", "create", name, "--max-gpus", 2)
-    run("account", "set", name, "--max-functions", 5)
-    assert table_row(name, "account", "list") == [name, name, "2", "5", "-"]
+    run("account", "create", name, "--max-gpus", 2, "--max-storage", "1.5TiB")
+    assert table_row(name, "account", "list")[-2:] == ["1.5", "TiB"]
+    for size in ("lots", "1,000GB", "-1", "5 GiB or so"):
+        assert "is not a size" in run_failing("account", "set", name, f"--max-storage={size}", code=2)
+    run("account", "set", name, "--max-functions", 5, "--max-storage", "200GiB")
+    assert table_row(name, "account", "list") == [name, name, "2", "5", "-", "200.0", "GiB"]
     until(lambda: run("list", "--account", name, "--json", code=None).stdout == "[]\n")
 
     key = run("key", "create", "ci", "--can", "read", "--expires", "1d", "--account", name).stdout.strip()

@@ -2,9 +2,10 @@
 
 import pytest
 
+from tests.support.bundles import BUNDLES, Bundle
 from tests.support.commands import Up, fnplane
 from tests.support.machine_faults import SmallDisk
-from tests.support.plane import CONTAINER, ok, processes_in
+from tests.support.plane import CONTAINER, ok, processes_in, refused
 from tests.support.tasks import Task
 from tests.support.waiting import until
 
@@ -52,3 +53,11 @@ def test_full_disk_fails_no_call_and_task_outcomes_stay_correct(tmp_path, resour
         until(lambda: plane.anonymous.get("/ready").status_code == 200)
         assert ok(function.call())["pid"] == pid
         up.stop()
+
+
+def test_a_bundle_that_would_fill_the_disk_is_refused_before_its_upload(tmp_path):
+    large = Bundle({f"shard-{number}": bytes([number]) * 2**23 for number in range(4)})
+    with SmallDisk(tmp_path / "data"), Up(tmp_path) as up:
+        refused(large.begin(up.plane.http), 413, "disk has room for")
+        assert ok(up.plane.http.get(BUNDLES))["usedBytes"] == 0
+        Bundle({"main.py": "serve()"}).upload(up.plane.http).assert_stored(up.plane.http)

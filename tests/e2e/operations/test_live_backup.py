@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import subprocess
 import threading
@@ -14,6 +15,7 @@ import pytest
 from fnplane.admin.backup import encrypted_file
 from tests.support.assets import ASSETS, create_asset, download_url
 from tests.support.backups import PASSPHRASE, backup, frames_of, query_store, restore, succeeded
+from tests.support.bundles import BUNDLES, Bundle
 from tests.support.commands import FNPLANE, Up, environment, error_line
 from tests.support.fake_agent import FakeCluster
 from tests.support.plane import CONTAINER, Function, ok, refused
@@ -28,6 +30,11 @@ pytestmark = pytest.mark.slow
 MIB = 1 << 20
 WEIGHTS = random.Random(0).randbytes(2 * MIB)
 SAVES_WEIGHTS = f"import random; (results / 'weights').write_bytes(random.Random(0).randbytes({len(WEIGHTS)}))"
+MODEL = Bundle({"main.py": "serve()", "weights": random.Random(1).randbytes(9 * MIB)})
+
+
+def numbered_bundle(number):
+    return Bundle({"main.py": "serve()", "number": str(number)})
 
 
 def finished_task(plane, program=SAVES_WEIGHTS):
@@ -55,14 +62,16 @@ def content_of(plane, asset):
 def populate(plane):
     """Create the resources to back up, and return them.
 
-    They are a fake cluster, an asset, a registry credential, and three tasks: one finished, one running and one queued.
+    They are a fake cluster, an asset, a registry credential, and three tasks: one finished, one running, and one queued
+    that has a bundle.
     """
     cluster = FakeCluster(plane)
+    cluster.offer(bundlePython="3.12")
     where = {"gpu": cluster.gpu, "instanceType": f"T.{cluster.gpu}_1x"}
     seeded = SimpleNamespace(
         cluster=cluster,
         running=Task.process(plane, "mark('starts'); report(1); wait('never')"),
-        queued=Task(plane, {"containerImage": CONTAINER["containerImage"], "gpuSpecification": where}),
+        queued=Task(plane, MODEL.upload(plane.http).program() | {"gpuSpecification": where}),
         done=finished_task(plane),
         asset=create_asset(plane, b"content 0"),
         credential=add_credential(plane, "registry.example"),
@@ -76,15 +85,17 @@ def populate(plane):
 def steady_writes(plane, seeded):
     """Keep creating, changing and deleting resources while the block runs.
 
-    The resources are functions with secrets, an asset and a registry credential. Each is stored in more than one place,
-    so a backup that is taken meanwhile could capture half of a change.
+    The resources are functions with secrets and bundles, an asset and a registry credential. Each is stored in more
+    than one place, so a backup that is taken meanwhile could capture half of a change.
     """
     made, stop = [], threading.Event()
 
     def function(number):
-        made.append(plane.register(CONTAINER | {"secrets": [{"name": "KEY", "value": str(number)}]}))
+        program = numbered_bundle(number).upload(plane.http).program(f"serve {number}")
+        made.append(plane.register(CONTAINER | program | {"secrets": [{"name": "KEY", "value": str(number)}]}))
         if len(made) > 3:
             ok(plane.http.delete(made.pop(0).path), 204)
+            ok(plane.http.delete(BUNDLES))
 
     def asset(number):
         ok(plane.anonymous.put(seeded.asset["uploadUrl"], content=b"content %d" % number))
@@ -109,7 +120,15 @@ def steady_writes(plane, seeded):
     assert all(writer.result() for writer in writers)
 
 
-def assert_restored(plane, seeded):
+def named_by(restored):
+    """Assert that a restore succeeded, and return the ids of the versions and tasks that it found without a bundle."""
+    assert restored.returncode == 0, restored
+    return set(re.findall(r"(?:Version|Task) (\S+) .* without its whole bundle", restored.stderr))
+
+
+def assert_restored(plane, seeded, without_bundle):
+    MODEL.assert_stored(plane.http)
+    assert seeded.queued.id not in without_bundle
     assert files_of(task_on(plane, seeded.done)) == {"weights": WEIGHTS}
     assert content_of(plane, seeded.asset).startswith(b"content ")
     seeded.cluster.plane = plane
@@ -122,7 +141,11 @@ def assert_restored(plane, seeded):
     versions = ok(plane.http.get("/v2/nvcf/functions"))["functions"]
     assert versions
     for version in versions:
-        function = Function(plane, version, None)
+        function, bundle = Function(plane, version, None), numbered_bundle(version["containerArgs"].split()[1])
+        if function.version_id in without_bundle:
+            refused(plane.http.post("/v2/nvcf/functions", json=CONTAINER | bundle.program()), 400, "bundle.digest")
+            bundle.upload(plane.http)
+        bundle.assert_stored(plane.http)
         ok(function.try_deploy(gpu=seeded.cluster.gpu, instanceType=f"T.{seeded.cluster.gpu}_1x"))
         (assignment,) = until(lambda: seeded.cluster.assignments("PENDING"))
         launch = assignment["launch"]
@@ -146,9 +169,9 @@ def origin(tmp_path_factory):
 
 def test_backup_taken_during_writes_restores_completely_and_reruns_no_task(origin, target_backends, tmp_path):
     for _ in range(2):
-        succeeded(restore(origin.file, "--data-dir", tmp_path / "data", **target_backends))
+        without_bundle = named_by(restore(origin.file, "--data-dir", tmp_path / "data", **target_backends))
     with Up(tmp_path, **target_backends) as up:
-        assert_restored(up.plane, origin.seeded)
+        assert_restored(up.plane, origin.seeded, without_bundle)
 
 
 @pytest.mark.real
@@ -159,15 +182,17 @@ def test_backup_taken_from_cassandra_during_writes_restores_completely(remote_ba
         with steady_writes(up.plane, seeded):
             succeeded(backup(file, "--data-dir", up.data_dir, **remote_backends))
     (home := tmp_path / "home").mkdir()
-    succeeded(restore(file, "--data-dir", home / "data"))
+    without_bundle = named_by(restore(file, "--data-dir", home / "data"))
     with Up(home) as up:
-        assert_restored(up.plane, seeded)
+        assert_restored(up.plane, seeded, without_bundle)
 
 
 def test_files_deleted_during_a_piped_backup_leave_no_row_behind(origin, tmp_path):
     plane = origin.up.plane
     *kept, deleted = sorted([finished_task(plane), finished_task(plane)], key=lambda task: task.id)
     replaced, removed = create_asset(plane, b"before"), create_asset(plane, b"removed")
+    pruned = Bundle({"main.py": "pruned()"}).upload(plane.http)
+    outdated = plane.register(CONTAINER | pruned.program())
     options = {"env": environment(passphrase=PASSPHRASE), "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([*FNPLANE, "backup", "-", "--data-dir", origin.up.data_dir], **options) as backup_process:
         raw = backup_process.stdout.read(
@@ -177,6 +202,8 @@ def test_files_deleted_during_a_piped_backup_leave_no_row_behind(origin, tmp_pat
         ok(plane.http.delete(f"{ASSETS}/{removed['assetId']}"), 204)
         ok(plane.http.delete(deleted.path), 204)
         until(lambda: not (origin.up.data_dir / "blobs/tasks" / deleted.id).exists())
+        ok(plane.http.delete(outdated.path), 204)
+        until(lambda: plane.http.get(pruned.path).status_code == 404)
         later = plane.register(CONTAINER)
         raw += backup_process.stdout.read()
         assert (backup_process.wait(DEADLINE), backup_process.stderr.read()[:5]) == (0, b"Wrote")
@@ -184,13 +211,38 @@ def test_files_deleted_during_a_piped_backup_leave_no_row_behind(origin, tmp_pat
     command = [*FNPLANE, "restore", "-", "--data-dir", tmp_path / "data"]
     assert b"damaged" in subprocess.run(command, input=raw[: 3 * MIB], **options).stderr
     assert not (tmp_path / "data").exists()
-    subprocess.run(command, input=raw, check=True, **options)
+    warning, _ = subprocess.run(command, input=raw, check=True, **options).stderr.decode().splitlines()
+    assert f"Version {outdated.version_id} of function echo in account nvcf-default was restored without" in warning
     with Up(tmp_path) as up:
         assert files_of(task_on(up.plane, kept[0])) == {"weights": WEIGHTS}
+        MODEL.assert_stored(up.plane.http)
         assert content_of(up.plane, replaced) == b"after"
         refused(up.plane.http.get(f"{ASSETS}/{removed['assetId']}"), 404, "There is no asset")
         refused(up.plane.http.get(later.path), 404, "has no version")
         until(lambda: up.plane.http.get(deleted.path).status_code == 404)
+
+
+def test_a_restore_names_what_has_lost_a_chunk_and_an_upload_repairs_it(tmp_path):
+    whole, broken = numbered_bundle(1), numbered_bundle("lost")
+    with Up(tmp_path) as up:
+        kept, version = (up.plane.register(CONTAINER | it.upload(up.plane.http).program()) for it in (whole, broken))
+        task = Task(up.plane, broken.program())
+    (lost,) = (path for path in (up.data_dir / "blobs/bundles").glob("*/*") if path.read_bytes() == b"lost")
+    lost.unlink()
+    assert (
+        "1 files that the store names were missing" in backup(tmp_path / "a.backup", "--data-dir", up.data_dir).stderr
+    )
+    (home := tmp_path / "home").mkdir()
+    for _ in range(2):
+        assert named_by(restore(tmp_path / "a.backup", "--data-dir", home / "data")) == {version.version_id, task.id}
+    with Up(home) as up:
+        listed = ok(up.plane.http.get(BUNDLES))["bundles"]
+        assert {it["versionIds"][0]: it["isComplete"] for it in listed} == {
+            kept.version_id: True,
+            version.version_id: False,
+        }
+        assert len(ok(broken.begin(up.plane.http))["missingChunks"]) == 1
+        broken.upload(up.plane.http).assert_stored(up.plane.http)
 
 
 def test_a_backup_without_the_files_that_the_store_names_is_refused(origin, tmp_path):

@@ -1,4 +1,4 @@
-"""Copies blobs (stored files: assets, task results and large call results) into a backup.
+"""Copies blobs (stored files: bundles, assets, task results and large call results) into a backup.
 
 A service finishes writing a blob before it writes the database row that refers to the blob. So a backup that finds a
 blob through its row never sees a half-written one.
@@ -12,6 +12,7 @@ from uuid import UUID
 from fnplane.admin.backup.encrypted_file import FrameWriter
 from fnplane.admin.backup.frames import BlobHeader, encode_blob_header, encode_chunk
 from fnplane_api.assets.store import Asset
+from fnplane_api.bundles.store import Bundle, Chunk, blob_folder
 from fnplane_contracts.errors import NotFound, Unavailable
 from fnplane_core.blobs.storage import BlobStore, blob_name_of
 from fnplane_core.store import Record, Store, bucket_of
@@ -26,6 +27,8 @@ def referenced_blob(record: Record) -> tuple[str, str] | None:
     """Return the folder and name of the blob that a record refers to, or None if it has no blob."""
     if isinstance(record, Asset) and record.blob:
         return "assets", blob_name_of(record.blob)
+    if isinstance(record, Bundle | Chunk):
+        return blob_folder(record.account), record.blob
     if isinstance(record, TaskResult) and record.has_archive:
         return "tasks", f"{record.task_id}/{record.id}"
     return None
@@ -54,7 +57,7 @@ class BlobCopier:
                 size = await blob_store.size(name)
                 self._write(encode_blob_header(BlobHeader(folder, name, size)))
                 async for chunk in blob_store.read(name):
-                    self._write(encode_chunk(chunk), compress=False)  # Most blobs are already zip files.
+                    self._write(encode_chunk(chunk), compress=False)  # Most blobs are zip files or weights.
                     copied += len(chunk)
             except Unavailable:
                 await blob_store.size(name)  # Raises NotFound if the read failed because the blob was deleted.

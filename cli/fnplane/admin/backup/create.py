@@ -131,8 +131,8 @@ def _report_missing(blobs: BlobCopier, location: str) -> None:
     """
     if blobs.missing and not blobs.count:
         raise Misconfigured(
-            f"The store names {blobs.missing} files of tasks and assets, and none is in {location}. "
-            "Give the control plane's --blobs (FNPLANE_BLOBS). If they are lost, delete those tasks and assets."
+            f"The store names {blobs.missing} files of bundles, tasks and assets, and none is in {location}. "
+            "Give the control plane's --blobs (FNPLANE_BLOBS). If they are lost, delete what they belong to."
         )
     if blobs.missing:
         print(f"fnplane: {blobs.missing} files that the store names were missing from {location}.", file=sys.stderr)

@@ -26,7 +26,7 @@ from fnplane_apikeys.keys.store import ApiKey, KeyDigest
 from fnplane_contracts.workloads import InstanceState
 from fnplane_core.clock import utc_now
 from fnplane_core.store import Record, Store, bucket_of
-from fnplane_core.store.interface import REVISION
+from fnplane_core.store.interface import REVISION, Cell
 from fnplane_core.store.quota import QuotaLedger
 from fnplane_core.store.record import R, RecordCodec
 from fnplane_icms.fleet.gpu_quotas import GpuQuota
@@ -53,6 +53,13 @@ class RestoredTables:
 
     def scan(self, record: type[R]) -> AsyncIterator[R]:
         return scan_records(self._store, self._service, record)
+
+    async def iterate(self, record: type[R], *partition: Cell) -> AsyncIterator[R]:
+        if layout := await stored_layout(self._store, self._service, record):
+            codec = RecordCodec(self._service, record)
+            async for page in self._store.select(layout, partition):
+                for row in page:
+                    yield codec.decode(row)
 
     async def save(self, record: Record) -> None:
         """Write `record` to the restored database.

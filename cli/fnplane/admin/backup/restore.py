@@ -7,6 +7,7 @@ Each row keeps its revision (a tag that changes on every write). If a restore is
 run recognises by their revisions the rows that are already written, and skips them.
 """
 
+import sys
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from fnplane.admin.backup import encrypted_file
+from fnplane.admin.backup.bundles import check_bundles
 from fnplane.admin.backup.frames import (
     BackupManifest,
     Blob,
@@ -25,7 +27,7 @@ from fnplane.admin.backup.frames import (
     read_parts,
 )
 from fnplane.admin.backup.inventory import row_identity, take_inventory
-from fnplane.admin.backup.repair import RestoreRepairer
+from fnplane.admin.backup.repair import RestoredTables, RestoreRepairer
 from fnplane.admin.backup.settings import BackupSettings
 from fnplane_contracts.errors import Misconfigured, NotFound
 from fnplane_core.blobs.storage import BlobStore
@@ -86,6 +88,8 @@ async def restore(path: Path, options: Mapping[str, Any]) -> None:
             failed_tasks = await repairer.fail_unfinished_tasks(set(summary.trailer.deleted_tasks))
             if not manifest.is_snapshot:
                 await repairer.make_tables_consistent()
+            api, tasks = (RestoredTables(store, service, revision_prefix) for service in ("api", "tasks"))
+            without_bundle = await check_bundles(api, tasks, settings.blob_location, summary.trailer.deleted_tasks)
             for service in catalog.STATEFUL_SERVICES:
                 await _write_schema_version(store, service, manifest, restoring=False)
     print(f"Restored {summary.rows} rows and {len(vault_entries)} vault entries, as of {manifest.taken_at:%F %T} UTC.")
@@ -93,6 +97,14 @@ async def restore(path: Path, options: Mapping[str, Any]) -> None:
         print(f"Restored {summary.blobs} files to {settings.blob_location}.")
     if failed_tasks:
         print(f"{failed_tasks} tasks were queued or running then. They are ERRORED now, and will not run again.")
+    for owner in without_bundle:
+        print(f"fnplane: {owner} was restored without its whole bundle.", file=sys.stderr)
+    if without_bundle:
+        print(
+            "fnplane: A bundle is incomplete if it was deleted during the backup, or its files were lost. "
+            "Delete each of these, or deploy the same folder again.",
+            file=sys.stderr,
+        )
 
 
 def _verify(frames: encrypted_file.FrameReader) -> _BackupSummary:

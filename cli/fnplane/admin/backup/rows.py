@@ -13,6 +13,7 @@ from fnplane.admin.backup.encrypted_file import FrameWriter
 from fnplane.admin.backup.frames import decode_page, encode_page
 from fnplane_api.accounts.store import Account
 from fnplane_api.assets.store import Asset
+from fnplane_api.bundles.store import Bundle, Chunk
 from fnplane_api.registries.model import published_paths, value_path
 from fnplane_api.registries.store import RegistryCredentials
 from fnplane_api.telemetries.store import AccountTelemetries
@@ -47,7 +48,7 @@ def _codecs_by_table(*records: tuple[str, type[Record]]) -> dict[str, RecordCode
     return {codec.layout.name: codec for codec in (RecordCodec(service, record) for service, record in records)}
 
 
-_TABLES_WITH_BLOBS = _codecs_by_table(("api", Asset), ("tasks", TaskResult))
+_TABLES_WITH_BLOBS = _codecs_by_table(("api", Asset), ("api", Bundle), ("api", Chunk), ("tasks", TaskResult))
 _TABLES_WITH_SECRETS = _codecs_by_table(
     ("api", FunctionVersion), ("api", RegistryCredentials), ("api", AccountTelemetries), ("tasks", Task)
 )
@@ -64,6 +65,9 @@ _READ_FIRST = list(
         ("tasks", TaskResult),
         ("api", AuditRow),
         ("invocation", PendingCall),
+        # A bundle is complete before a version or task names it, and its chunks are stored before it is complete.
+        ("api", Bundle),
+        ("api", Chunk),
     )
 )
 # Data keys are read last, because each is created before any secret that it encrypts.

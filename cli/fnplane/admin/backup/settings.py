@@ -26,7 +26,7 @@ class BackupSettings(BackendSettings, TelemetrySettings):
     data_dir: Path = Field(default_factory=lambda: local_paths.default_data_dir(os.environ))
     """The data directory of `fnplane up`, which holds the embedded store, vault and blobs."""
     blobs: str | None = None
-    """Where large results, assets and task results are kept. The default is `blobs` in the data directory."""
+    """Where bundles, large results, assets and task results are kept. The default is `blobs` in the data directory."""
     passphrase: SecretStr | None = None
     """The passphrase that encrypts the backup. If unset, the command prompts for it."""
 

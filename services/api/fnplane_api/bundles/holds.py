@@ -1,17 +1,22 @@
 """Checks the bundle that a new version or task names, and keeps it until that version or task is stored."""
 
-from collections.abc import AsyncIterator, Collection
+import asyncio
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
-from datetime import datetime, timedelta
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 from uuid import UUID
+from weakref import WeakValueDictionary
 
+from fnplane_api.bundles.manifests import ManifestReader
 from fnplane_api.bundles.store import Bundle, BundleStore, require_bundle
 from fnplane_contracts.bundles import LOCK_FILE, BundleReference
-from fnplane_contracts.errors import Invalid, NotFound, Unavailable
+from fnplane_contracts.errors import DomainError, Invalid, NotFound, Retryable, Unavailable
 from fnplane_core.clock import Clock
+from fnplane_core.store.expiry import ExpiryClock
 
 _MAX_HOLD = timedelta(minutes=10)
+_LONG_AGO = datetime.fromtimestamp(0, UTC)
 
 
 def live_holds(bundle: Bundle, now: datetime) -> dict[str, datetime]:
@@ -27,7 +32,11 @@ class BundleHolds:
     """
 
     store: BundleStore
+    manifests: ManifestReader
     clock: Clock
+    _expiry: ExpiryClock = field(default_factory=ExpiryClock)
+    _locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = field(default_factory=WeakValueDictionary)
+    """Keeps many tasks that are launched from one folder at once from all retrying their writes of its record."""
 
     @asynccontextmanager
     async def holding(
@@ -40,25 +49,27 @@ class BundleHolds:
         await self.hold(account, holder, reference, secret_names)
         try:
             yield
-        except Invalid:  # After any other error, the version may yet be stored, so the hold is left to expire.
-            await self.release(account, reference.digest, holder, is_used=False)
+        except Retryable:
+            raise  # The version may yet be stored, so the hold is left to expire.
+        except DomainError:
+            with suppress(Unavailable):
+                await self.release(account, reference.digest, holder, is_used=False)
             raise
         with suppress(Unavailable):
             await self.release(account, reference.digest, holder, is_used=True)
 
     async def hold(self, account: str, holder: UUID, reference: BundleReference, secret_names: Collection[str]) -> None:
         """Hold a bundle. Raise `Invalid` if it is not complete, or if its environment could not be installed."""
-        now = self.clock()
 
         def add(current: Bundle | None) -> Bundle:
             bundle = require_bundle(current, reference.digest)
             if not bundle.is_complete:
                 raise Invalid(f"bundle.digest: the upload of {bundle.digest} has not finished.")
-            return bundle.changed(holds=live_holds(bundle, now) | {str(holder): now})
+            return bundle.changed(holds=live_holds(bundle, self._expiry.now()) | {str(holder): self.clock()})
 
         try:
             await self._check_environment(await self.store.get(account, reference.digest), reference, secret_names)
-            await self.store.bundles.update((account, reference.digest), add)
+            await self._update(account, reference.digest, add)
         except NotFound as error:
             raise Invalid(f"bundle.digest: {error}") from None
 
@@ -70,10 +81,14 @@ class BundleHolds:
             if str(holder) not in bundle.holds:
                 return bundle
             holds = {other: since for other, since in bundle.holds.items() if other != str(holder)}
-            return bundle.changed(holds=holds, grace_ends_at=bundle.created_at if is_used else bundle.grace_ends_at)
+            return bundle.changed(holds=holds, grace_ends_at=_LONG_AGO if is_used else bundle.grace_ends_at)
 
         with suppress(NotFound):
-            await self.store.bundles.update((account, digest), remove)
+            await self._update(account, digest, remove)
+
+    async def _update(self, account: str, digest: str, change: Callable[[Bundle | None], Bundle]) -> None:
+        async with self._locks.setdefault((account, digest), asyncio.Lock()):
+            await self.store.bundles.update((account, digest), change)
 
     async def _check_environment(
         self, bundle: Bundle, reference: BundleReference, secret_names: Collection[str]
@@ -83,7 +98,5 @@ class BundleHolds:
         for login in environment.logins:
             if unknown := login.secret_names.difference(secret_names):
                 raise Invalid(f"bundle.environment.logins: {login.host} needs the secret {min(unknown)}.")
-        if environment.lock:
-            lock = (await self.store.manifest(bundle)).file(LOCK_FILE)
-            if lock is None or lock.chunks != [environment.lock]:
-                raise Invalid(f"bundle.environment.lock: the bundle has no {LOCK_FILE} with this hash.")
+        if environment.lock and (await self.manifests.summary(bundle)).lock_chunks != [environment.lock]:
+            raise Invalid(f"bundle.environment.lock: the bundle has no {LOCK_FILE} with this hash.")

@@ -7,19 +7,19 @@ from uuid import UUID
 from fastapi import Path, Query, Request, Response
 from starlette.responses import StreamingResponse
 
+from fnplane_api.bundles.chunks import BundleChunks
 from fnplane_api.bundles.garbage_collector import BundleCollector
 from fnplane_api.bundles.holds import BundleHolds
 from fnplane_api.bundles.runtime_choice import RuntimeChooser
+from fnplane_api.bundles.store import BundleStore
 from fnplane_api.bundles.uploads import BundleUploads
 from fnplane_contracts.accounts import AccountId
 from fnplane_contracts.api.bundles import BundleHold, BundleList, Pruned, RuntimeChoice, RuntimeRequest, UploadStatus
-from fnplane_contracts.bundles import MAX_MANIFEST_BYTES
 from fnplane_contracts.errors import Forbidden
 from fnplane_contracts.scopes import Scope
 from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.identity import Principal
 from fnplane_core.service import provided, requires, router
-from fnplane_core.service.bodies import read_body
 from fnplane_core.service.routing import unaudited
 
 routes = router("/v2/nvcf")
@@ -32,34 +32,38 @@ Digest = Annotated[str, Path(pattern=r"^[0-9a-f]{64}$", description="The SHA-256
 ChunkHash = Annotated[str, Path(pattern=r"^[0-9a-f]{64}$", description="The SHA-256 hash of the chunk.")]
 CanUpload = Annotated[Principal, requires(Scope.REGISTER_FUNCTION, Scope.LAUNCH_TASK)]
 Uploads = Annotated[BundleUploads, provided(BundleUploads)]
+Chunks = Annotated[BundleChunks, provided(BundleChunks)]
+Store = Annotated[BundleStore, provided(BundleStore)]
 Holds = Annotated[BundleHolds, provided(BundleHolds)]
 Collector = Annotated[BundleCollector, provided(BundleCollector)]
 
 
-def _raw_body(media_type: str, description: str) -> dict[str, Any]:
-    return {"requestBody": {"required": True, "description": description, "content": {media_type: {"schema": {}}}}}
+_MANIFEST: dict[str, Any] = {"content": {"application/json": {"schema": {"type": "object"}}}}
+_CHUNK: dict[str, Any] = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
 
 
-@routes.put(BUNDLE_PATH, openapi_extra=_raw_body("application/json", "The manifest, of at most 16 MiB."))
+def _raw_body(content: dict[str, Any], description: str) -> dict[str, Any]:
+    return {"requestBody": {"required": True, "description": description, **content}}
+
+
+@routes.put(BUNDLE_PATH, openapi_extra=_raw_body(_MANIFEST, "The manifest, of at most 16 MiB."))
 async def begin_upload(digest: Digest, caller: CanUpload, request: Request, uploads: Uploads) -> UploadStatus:
     """Begin or resume the upload of a bundle, by sending its manifest.
 
     The response lists the chunks that the account does not have yet. Returns 413 if they would exceed its quota.
     """
-    return await uploads.begin(caller.account, digest, await read_body(request, MAX_MANIFEST_BYTES, "for a manifest"))
+    return await uploads.begin(caller.account, digest, request.stream())
 
 
 @routes.put(
     BUNDLE_PATH + CHUNK_PATH,
     status_code=204,
-    openapi_extra=_raw_body("application/octet-stream", "The chunk, of at most 8 MiB."),
+    openapi_extra=_raw_body(_CHUNK, "The chunk, of at most 8 MiB."),
 )
 @unaudited
-async def upload_chunk(
-    digest: Digest, sha256: ChunkHash, caller: CanUpload, request: Request, uploads: Uploads
-) -> None:
+async def upload_chunk(digest: Digest, sha256: ChunkHash, caller: CanUpload, request: Request, chunks: Chunks) -> None:
     """Upload one chunk of a bundle's files. Returns 400, with the file's name, if the content has another hash."""
-    await uploads.put_chunk(caller.account, digest, sha256, request.stream())
+    await chunks.put(caller.account, digest, sha256, request.stream())
 
 
 @routes.post(BUNDLE_PATH + "/completion")
@@ -71,16 +75,16 @@ async def finish_upload(digest: Digest, caller: CanUpload, uploads: Uploads) -> 
     return await uploads.finish(caller.account, digest)
 
 
-@routes.get(BUNDLE_PATH)
-async def download_manifest(digest: Digest, caller: CanUpload, uploads: Uploads) -> Response:
+@routes.get(BUNDLE_PATH, responses={200: _MANIFEST})
+async def download_manifest(digest: Digest, caller: CanUpload, store: Store) -> Response:
     """Download a bundle's manifest."""
-    return _download(await uploads.read_manifest(caller.account, digest), "application/json")
+    return _download(await store.open_blob(await store.get(caller.account, digest)), "application/json")
 
 
-@routes.get(BUNDLE_PATH + CHUNK_PATH)
-async def download_chunk(digest: Digest, sha256: ChunkHash, caller: CanUpload, uploads: Uploads) -> Response:
+@routes.get(BUNDLE_PATH + CHUNK_PATH, response_class=Response, responses={200: _CHUNK})
+async def download_chunk(digest: Digest, sha256: ChunkHash, caller: CanUpload, chunks: Chunks) -> Response:
     """Download one chunk of a bundle's files."""
-    return _download(await uploads.read_chunk(caller.account, digest, sha256))
+    return _download(await chunks.read(caller.account, digest, sha256))
 
 
 @routes.get("/bundles")
@@ -116,15 +120,15 @@ async def choose_runtime(
 
 
 @internal.get("", dependencies=[requires(Scope.READ_BUNDLES)])
-async def read_manifest(account: AccountId, digest: Digest, uploads: Uploads) -> Response:
+async def read_manifest(account: AccountId, digest: Digest, store: Store) -> Response:
     """Read a bundle's manifest, for a cluster that runs the bundle."""
-    return _download(await uploads.read_manifest(account, digest), "application/json")
+    return _download(await store.open_blob(await store.get(account, digest)), "application/json")
 
 
-@internal.get(CHUNK_PATH, dependencies=[requires(Scope.READ_BUNDLES)])
-async def read_chunk(account: AccountId, digest: Digest, sha256: ChunkHash, uploads: Uploads) -> Response:
+@internal.get(CHUNK_PATH, response_class=Response, responses={200: _CHUNK}, dependencies=[requires(Scope.READ_BUNDLES)])
+async def read_chunk(account: AccountId, digest: Digest, sha256: ChunkHash, chunks: Chunks) -> Response:
     """Read a chunk of a bundle, for a cluster that runs the bundle."""
-    return _download(await uploads.read_chunk(account, digest, sha256))
+    return _download(await chunks.read(account, digest, sha256))
 
 
 @internal.put("/holds/{task_id}", status_code=204, dependencies=[requires(Scope.HOLD_BUNDLES)])

@@ -90,6 +90,11 @@ class DeploymentReconciler:
         fleet = await self._put_workloads(version, version.deployment)
         if fleet is None:
             return _RECHECK_SECONDS
+        if version.definition.bundle and not all(workload.spec.launch.bundle for workload in fleet):
+            # A replica of release 0.1 has sent a workload without its bundle. A new generation replaces that workload.
+            resent = version.deployment.changed(generation=version.deployment.generation + 1)
+            await self._write(version.changed(deployment=resent))
+            return _RECHECK_SECONDS
         self.gauges.record(version, version.deployment, fleet)
         pins = next((view.image_pins for view in fleet if view.image_pins), version.image_pins)
         if pins != version.image_pins:  # The version keeps them for a rollback, as `icms` forgets an ended deployment.

@@ -1,9 +1,23 @@
-// The form fields that functions and tasks share: the program to run, and its hardware.
+// The form fields and details that functions and tasks share: the program to run, and its hardware.
 
 import { loadClusters } from "./clusters.js";
 import { fieldRow, input, select, textarea } from "./forms.js";
 import { hardwareName } from "./functions.js";
 import { hasScope } from "./session.js";
+import { code } from "./widgets.js";
+
+/** Returns the entries of a definition list that say what a version or a task runs. */
+export function programEntries({ bundle, containerImage, containerArgs, helmChart }) {
+  if (!bundle) return { Image: code(containerImage), Chart: code(helmChart), Arguments: code(containerArgs) };
+  const isProcess = containerImage === "process://";
+  return {
+    Bundle: code(bundle.digest.slice(0, 12)),
+    Runtime: isProcess ? "Process" : "Container",
+    "Base image": isProcess ? null : code(containerImage),
+    Python: bundle.environment?.python,
+    Command: code(containerArgs),
+  };
+}
 
 export const nameField = (value) =>
   input("Name", "name", {
@@ -18,17 +32,18 @@ export const nameField = (value) =>
  * Returns the image and argument fields, prefilled from `previous`, which needs no image if it has a chart or models.
  */
 export const programFields = (previous) => [
-  input("Image", "containerImage", {
+  input(previous?.bundle ? "Base image" : "Image", "containerImage", {
     value: previous?.containerImage,
     required: !previous,
     placeholder: "registry.example.com/team/model:1.0",
-    hint:
-      hasScope("run_process") &&
-      "Or process:// and a directory on the cluster's machine, to run the arguments there as a command.",
+    hint: previous?.bundle
+      ? "The new version runs the same uploaded folder. To change its files, use fnplane deploy."
+      : hasScope("run_process") &&
+        "Or process:// and a directory on the cluster's machine, to run the arguments there as a command.",
   }),
-  input("Arguments", "containerArgs", {
+  input(previous?.bundle ? "Command" : "Arguments", "containerArgs", {
     value: previous?.containerArgs,
-    hint: "Optional. Split as a shell would, but not run by one.",
+    hint: `${previous?.bundle ? "" : "Optional. "}Split as a shell would, but not run by one.`,
   }),
 ];
 

@@ -7,6 +7,7 @@ import { confirm } from "../forms.js";
 import { hardwareName } from "../functions.js";
 import { live } from "../live.js";
 import { logs } from "../logs.js";
+import { programEntries } from "../program.js";
 import { href, navigate } from "../router.js";
 import { may } from "../session.js";
 import {
@@ -92,9 +93,7 @@ const definition = (task) =>
     Id: code(task.id),
     Launched: relativeTime(task.createdAt),
     Hardware: hardwareName(task.gpuSpecification),
-    Image: code(task.containerImage),
-    Chart: code(task.helmChart),
-    Arguments: code(task.containerArgs),
+    ...programEntries(task),
     "Time limit": task.maxRuntimeDuration && duration(task.maxRuntimeDuration),
     Secrets: code(task.secrets?.join(", ")),
   });

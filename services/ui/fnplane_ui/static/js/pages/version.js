@@ -8,6 +8,7 @@ import { confirm } from "../forms.js";
 import { boundsOf, errorOf, hardwareOf, isDeployed, pathOf } from "../functions.js";
 import { live } from "../live.js";
 import { logs } from "../logs.js";
+import { programEntries } from "../program.js";
 import { href, navigate } from "../router.js";
 import { may } from "../session.js";
 import {
@@ -106,9 +107,7 @@ const definition = (version) =>
     "Function id": code(version.id),
     "Version id": code(version.versionId),
     Created: relativeTime(version.createdAt),
-    Image: code(version.containerImage),
-    Chart: code(version.helmChart),
-    Arguments: code(version.containerArgs),
+    ...programEntries(version),
     Path: code(version.inferenceUrl),
     "Health path": code(version.healthUri),
     Models: version.models?.map((it) => it.name).join(", "),
