@@ -1,15 +1,19 @@
-"""The `fnplane init` command."""
+"""The `fnplane init` command, which copies one of the templates in the folder `starter`.
+
+A template's Python files end in `.py-tpl`, so that installers and linters do not take them for modules of fnplane.
+"""
 
 import re
 import shlex
 import sys
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fnplane.commands import output
-from fnplane.commands.deploy import FILE_NAME
+from fnplane.commands.common import ErrorReportingCommand
 from fnplane.commands.options import argument
 
 _STARTER_DIR = Path(__file__).with_name("starter")
@@ -17,33 +21,78 @@ _STARTER_DIR = Path(__file__).with_name("starter")
 app = typer.Typer()
 
 
-@app.command()
+class Template(StrEnum):
+    DEFAULT = "default"
+    FASTAPI = "fastapi"
+    LITSERVE = "litserve"
+    VLLM = "vllm"
+    TASK = "task"
+
+
+@app.command(cls=ErrorReportingCommand)
 def init(
     directory: Annotated[
-        Path, argument("The directory, which also names the function. Default: the current one.")
+        Path, argument("The directory, which also names the function or task. Default: the current one.")
     ] = Path(),
+    template: Annotated[
+        Template,
+        typer.Option(
+            help="What to create: a server that needs only Python (`default`), a FastAPI app (`fastapi`), a LitServe "
+            "server with dynamic batching (`litserve`), an LLM on a GPU (`vllm`), or a batch job (`task`).",
+            metavar="NAME",
+            show_default=False,
+        ),
+    ] = Template.DEFAULT,
 ) -> None:
-    """Create a small example function that is ready to deploy."""
-    name = re.sub(r"[^A-Za-z0-9]+", "-", directory.resolve().name).strip("-")[:128] or "hello"
-    files = {
-        directory / file_name: (_STARTER_DIR / file_name).read_text(encoding="utf-8")
-        for file_name in (FILE_NAME, "server.py")
+    """Create a small function or task that is ready to run. No file is overwritten."""
+    from fnplane.bundling.exclusions import Exclusions, real_path
+
+    root = real_path(directory)
+    Exclusions(root, ignore=(), skip=()).check_root()
+    name = re.sub(r"[^A-Za-z0-9]+", "-", root.name).strip("-")[:128] or "hello"
+    files = _render(template, name)
+    _write_new_files(directory, files)
+    steps = _next_steps(template, name)
+    if root != real_path(Path()):
+        steps.insert(0, f"cd {_quote(directory)}")
+    output.print_line("\n  ".join([f"Wrote {', '.join(files)}. Next:", *steps]))
+
+
+def _render(template: Template, name: str) -> dict[str, str]:
+    """Return the text of each of a template's files, by file name."""
+    field = f'name: "{name}"' if name.lower() == "null" else f"name: {name}"
+    return {
+        file.name.removesuffix("-tpl"): file.read_text(encoding="utf-8").replace("name: hello", field)
+        for file in sorted((_STARTER_DIR / template).iterdir())
     }
-    if existing := [str(path) for path in files if path.exists() or path.is_symlink()]:
-        output.fail(f"Nothing was written, so as not to overwrite {' and '.join(existing)}.")
+
+
+def _write_new_files(directory: Path, files: dict[str, str]) -> None:
+    """Write `files` into a directory. If any of them exists, write none, and exit."""
+    paths = [directory / file_name for file_name in files]
     try:
+        if existing := [str(path) for path in paths if path.exists() or path.is_symlink()]:
+            output.fail(f"Nothing was written, so as not to overwrite {' and '.join(existing)}.")
         directory.mkdir(parents=True, exist_ok=True)
-        for path, text in files.items():
+        for path in paths:
             with path.open("x", encoding="utf-8", newline="\n") as file:
-                file.write(
-                    text.replace("name: hello", f'name: "{name}"' if name.lower() == "null" else f"name: {name}")
-                )
+                file.write(files[path.name])
     except OSError as error:
-        output.fail(f"{error.filename} cannot be written: {error.strerror}.")
-    if sys.platform == "win32":
-        output.print_line(f"Wrote {' and '.join(map(str, files))}. Next, build an image that runs server.py.")
-        output.print_line(f"Name it in {FILE_NAME} as `image`, in place of `command`, and run `fnplane deploy`.")
-        return
-    directory_argument = "" if directory == Path() else f" {shlex.quote(str(directory))}"
-    output.print_line(f"Wrote {' and '.join(map(str, files))}. Next:\n  fnplane deploy{directory_argument}")
-    output.print_line(f"""  fnplane invoke {name} '{{"name": "world"}}'""")
+        output.fail(f"{error.filename or directory} cannot be written: {error.strerror}.")
+
+
+def _next_steps(template: Template, name: str) -> list[str]:
+    """Return the commands that run a new function or task, from its directory."""
+    if template is Template.TASK:
+        return [f"fnplane task run {name} -- python3 job.py", f"fnplane task download {name}"]
+    if template is not Template.DEFAULT:
+        body = ' "@request.json"'  # PowerShell needs the quotes.
+    elif sys.platform == "win32":
+        body = ""  # No way of quoting JSON works in both cmd and PowerShell.
+    else:
+        body = """ '{"name": "world"}'"""
+    return ["fnplane deploy", f"fnplane invoke {name}{body}"]
+
+
+def _quote(path: Path) -> str:
+    return f'"{path}"' if sys.platform == "win32" else shlex.quote(str(path))

@@ -1,5 +1,5 @@
 name: hello
-command: python3 server.py # Or run a container, with `image: registry.example.com/team/app:1.0`.
+command: python3 server.py # It runs in a copy of this folder, with the packages of any requirements.txt.
 concurrency: 8 # The calls that an instance takes at once.
 minInstances: 0 # When it is idle, nothing runs.
 maxInstances: 2
