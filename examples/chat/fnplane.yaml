@@ -1,5 +1,6 @@
 name: chat
-command: .llama/bin/llama-server --model model.gguf --alias smollm2 --port $PORT --parallel 4 --ctx-size 8192
+command: sh start.sh --alias smollm2 --parallel 4 --ctx-size 8192
+runtime: process # llama.cpp is not a Python package, so the function uses the one on its machine.
 concurrency: 4 # As --parallel.
 maxInstances: 2
 llm:
@@ -7,3 +8,5 @@ llm:
   routes: [/v1/chat/completions, /v1/completions, /v1/responses]
   routing: prefix-aware
   tokenLimit: 100000-M
+env:
+  HF_HUB_DISABLE_TELEMETRY: 1

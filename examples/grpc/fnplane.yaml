@@ -1,4 +1,4 @@
 name: grpc
-command: .venv/bin/python server.py
+command: python server.py
 path: /grpc
 concurrency: 8

@@ -1,5 +1,5 @@
 name: websocket
-command: .venv/bin/python server.py
+command: python server.py
 path: /add
 health: /v2/health/ready
 concurrency: 16

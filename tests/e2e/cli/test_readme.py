@@ -1,39 +1,46 @@
-"""Runs the README's quick-start script exactly as it is written."""
+"""Runs the README's quick start and the first tutorial exactly as they are written."""
 
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from fnplane.client import Client
-from tests.support.commands import environment
-from tests.support.waiting import DEADLINE, until
+from tests.support.manual import Terminal, code_blocks, delete_function
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
 
 GREETING = re.compile(r'\{"greeting".*?\}')
+TUTORIAL = "docs/tutorials/first-function.md"
 
 
-def test_a_new_user_deploys_calls_tries_a_canary_and_rolls_back(embedded):
-    readme = (Path(__file__).parents[3] / "README.md").read_text()
-    (script,) = (it for it in re.findall(r"```sh\n(.*?)```", readme, re.DOTALL) if "fnplane init" in it)
-    (home := embedded.directory / "home").mkdir()
-    (home / ".venv").symlink_to(sys.prefix)
-    # Other tests run control planes at the same time, so select this one by its data directory.
-    settings = environment(HOME=home, XDG_DATA_HOME="", XDG_CONFIG_HOME="", data_dir=embedded.data_dir)
+@pytest.fixture
+def terminal(embedded, tmp_path):
+    yield Terminal(tmp_path / "home", data_dir=embedded.data_dir)
+    with Client(embedded.plane.url, embedded.plane.token) as api:
+        delete_function(api, "hello")
 
-    ran = subprocess.run(
-        ["bash", "-ec", script], cwd=home, env=settings, capture_output=True, text=True, timeout=3 * DEADLINE
-    )
 
-    assert ran.returncode == 0, ran.stdout + ran.stderr
-    assert GREETING.findall(ran.stdout) == GREETING.findall(script) != []
-    assert "takes 10% of the calls" in ran.stdout
+def test_a_new_user_deploys_calls_tries_a_canary_and_rolls_back(embedded, terminal):
+    (script,) = (it for it in code_blocks("README.md") if "fnplane init ~/hello" in it)
+
+    printed = terminal.run(script)
+
+    assert GREETING.findall(printed) == GREETING.findall(script) != []
+    assert "takes 10% of the calls" in printed
     with Client(embedded.plane.url, embedded.plane.token) as api:
         old, new = api.function("hello").versions
         assert (old.status, new.status) == ("ACTIVE", "INACTIVE")
         until(lambda: "Greeting world" in [it.line for it in api.logs(old)])
-        api.delete(old)
-        api.delete(new)
+
+
+def test_the_first_tutorial_prints_what_it_shows(terminal):
+    start_fnplane, *steps = code_blocks(TUTORIAL)
+    assert "fnplane up" in start_fnplane
+
+    # Each of the twenty calls to the canary starts a Python process, and two show as well that the loop works.
+    printed = terminal.run("".join(steps).replace("seq 20", "seq 2"))
+
+    first, _, _, *last = GREETING.findall(printed)
+    assert [first, *last] == GREETING.findall("".join(code_blocks(TUTORIAL, "text")))
+    assert "Runtime: process." in printed

@@ -1,6 +1,8 @@
-"""Tests of a new user's first steps with the example functions, using only curl or plain HTTP."""
+"""Tests of a new user's first steps with the example functions, using curl or `fnplane deploy`."""
 
 import json
+import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -10,7 +12,9 @@ from pathlib import Path
 import httpx2 as httpx
 import pytest
 
+from fnplane.client import Client
 from fnplane_core.identity.keys import FUNCTIONS_SERVICE
+from tests.support.manual import Terminal, code_blocks, delete_function
 from tests.support.plane import CPU, in_days, policy, processes_in
 from tests.support.waiting import until
 
@@ -64,8 +68,39 @@ def test_make_a_key_register_deploy_call_and_undeploy(plane):
     assert processes_in(directory) == []
 
 
-def test_the_streaming_example_sends_an_event_for_each_word(plane):
-    function = plane.register(example(plane, "streaming", "/stream")[1]).deploy()
-    response = plane.http.post(function.pexec_path, json={"text": "one two"}, headers={"accept": "text/event-stream"})
-    assert response.headers["content-type"] == "text/event-stream"
-    assert response.text == 'data: {"word": "one"}\n\ndata: {"word": "two"}\n\n'
+@pytest.fixture
+def terminal(embedded, tmp_path):
+    """A terminal in a directory with a copy of the examples."""
+    terminal = Terminal(tmp_path / "home", data_dir=embedded.data_dir)
+    shutil.copytree(EXAMPLES, terminal.home / "examples", ignore=shutil.ignore_patterns(".*"))
+    yield terminal
+    with Client(embedded.plane.url, embedded.plane.token) as api:
+        for folder in EXAMPLES.iterdir():
+            delete_function(api, folder.name)
+
+
+@pytest.mark.slow
+def test_the_streaming_example_sends_an_event_for_each_word(terminal):
+    printed = terminal.run(code_blocks("examples/README.md")[0])
+    events = [f'data: {{"word": "{word}"}}\n\n' for word in ("one", "word", "at", "a", "time")]
+    assert printed.endswith("".join(events))
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("name", ["grpc", "websocket"])
+def test_an_example_with_requirements_deploys_with_one_command(terminal, name):
+    assert f"of {name} takes all calls" in terminal.run(f"fnplane deploy examples/{name}")
+
+
+@pytest.mark.real
+def test_the_embeddings_example_finds_the_similar_sentence(terminal):
+    with (terminal.home / "examples/embeddings/fnplane.yaml").open("a") as file:  # The file ends with `env`.
+        for name in filter(re.compile(r"HF_HUB_(?!DISABLE_TEL)|HF_HOME|SSL_CERT_|(?i:https_proxy)").match, os.environ):
+            file.write(f"  {name}: {json.dumps(os.environ[name])}\n")
+    terminal.run("fnplane deploy examples/embeddings")
+
+    texts = {"texts": ["A cat sits on the mat.", "A kitten rests on a rug.", "Interest rates rose again."]}
+    cat, *others = json.loads(terminal.run("fnplane invoke embeddings -", input=json.dumps(texts)))["embeddings"]
+
+    kitten, rates = (sum(a * b for a, b in zip(cat, other, strict=True)) for other in others)
+    assert (len(cat), kitten > 0.5 > rates) == (384, True)

@@ -1,4 +1,4 @@
-"""Installs the server and the model of examples/chat, following its README."""
+"""Installs the server of examples/chat, following its README, and downloads its model."""
 
 import sys
 from pathlib import Path
@@ -10,16 +10,19 @@ CHAT_EXAMPLE = Path(__file__).parents[3] / "examples" / "chat"
 
 
 def chat_example() -> Path:
-    """Return a cached directory with the llama.cpp server and the model file that the chat example needs.
-
-    On first use, both are prepared with the steps in the example's README.
-    """
+    """Return a cached home directory for the chat example, which holds llama.cpp and the downloaded model."""
 
     def install(home: Path) -> None:
-        conda_create(home / ".llama", f"llama.cpp={LLAMA_VERSION}=cpu*")
-        python = str(home / ".venv" / "bin" / "python")
-        run_installer(home, sys.executable, "-m", "venv", ".venv")
-        run_installer(home, python, "-m", "pip", "install", "--requirement", str(CHAT_EXAMPLE / "requirements.txt"))
-        run_installer(home, python, str(CHAT_EXAMPLE / "convert.py"), "model.gguf")
+        conda_create(home / "llama.cpp", f"llama.cpp={LLAMA_VERSION}=cpu*")
+        uv_run = ["-m", "uv", "run", "--no-project", "--python", sys.executable]
+        convert = [
+            "--with-requirements",
+            f"{CHAT_EXAMPLE}/requirements.txt",
+            f"{CHAT_EXAMPLE}/convert.py",
+            "model.gguf",
+        ]
+        variables = {"HF_HOME": str(home / ".cache" / "huggingface"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        run_installer(home, sys.executable, *uv_run, *convert, **variables)
+        (home / "model.gguf").unlink()
 
-    return install_once(f"chat-{LLAMA_VERSION}", install)
+    return install_once(f"chat-home-{LLAMA_VERSION}", install)
