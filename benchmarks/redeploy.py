@@ -5,6 +5,7 @@ runs as a process, and has one dependency, which a local index serves.
 """
 
 import os
+import re
 import shutil
 import socket
 import socketserver
@@ -31,14 +32,14 @@ DESCRIPTION = "name: {name}\ncommand: python main.py\nclusters: box\n"
 
 
 class CountingProxy(socketserver.ThreadingTCPServer):
-    """A TCP proxy that counts the bytes that its clients send, including HTTP headers."""
+    """A TCP proxy that records what its clients send."""
 
     daemon_threads = True
 
     def __init__(self, port: int) -> None:
         super().__init__(("127.0.0.1", 0), socketserver.BaseRequestHandler)
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
-        self.sent: list[int] = []
+        self.sent: list[bytes] = []
         self._port = port
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -50,10 +51,10 @@ class CountingProxy(socketserver.ThreadingTCPServer):
             _copy(request, upstream, self.sent)
 
 
-def _copy(source: socket.socket, destination: socket.socket, sizes: list[int]) -> None:
+def _copy(source: socket.socket, destination: socket.socket, record: list[bytes]) -> None:
     with suppress(OSError):
         while data := source.recv(MIB):
-            sizes.append(len(data))
+            record.append(data)
             destination.sendall(data)
         destination.shutdown(socket.SHUT_WR)
 
@@ -131,12 +132,15 @@ def main() -> None:
             proxy.sent.clear()
             stored = disk_bytes(agent_dir)
             seconds, _, output = deploy(folder, proxy.url, token)
-            rounds.append((seconds, sum(proxy.sent), disk_bytes(agent_dir) - stored, output.count("Installed")))
-        seconds, sent, written, installs = zip(*rounds, strict=True)
+            traffic = b"".join(proxy.sent)
+            bodies = sum(map(int, re.findall(rb"(?i)\r\ncontent-length: (\d+)", traffic)))
+            rounds.append((seconds, bodies, len(traffic), disk_bytes(agent_dir) - stored, output.count("Installed")))
+        seconds, uploaded, sent, written, installs = zip(*rounds, strict=True)
         boot = statistics.median(boot_seconds(harness, folder) for _ in range(ROUNDS))
         print(f"\n| One-line change, {ROUNDS} rounds | Median | Most |\n|---|---|---|")
         for name, values, unit in (
-            ("Sent by the client, with all headers", [it / 1024 for it in sent], "KiB"),
+            ("Uploaded, in the bodies of all requests", [it / 1024 for it in uploaded], "KiB"),
+            ("Sent, with the headers of all requests and polls", [it / 1024 for it in sent], "KiB"),
             ("Added to the agent's disk", [it / 1024 for it in written], "KiB"),
             (f"`fnplane deploy`, beyond the function's own boot of {boot:.2f} s", [it - boot for it in seconds], "s"),
         ):
