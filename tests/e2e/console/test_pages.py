@@ -13,11 +13,12 @@ from contextlib import ExitStack
 import pytest
 
 from fnplane_launcher import catalog
+from tests.support.bundles import Bundle
 from tests.support.code_flow_provider import CLIENT_ID, CLIENT_SECRET, CodeFlowProvider
 from tests.support.commands import Daemon, Up
 from tests.support.console import FUNCTIONS, PROOF_HEADER
 from tests.support.llms import COMPLETION_TEXT, llm
-from tests.support.plane import PROBE, Function, bearer, ok, refused
+from tests.support.plane import CONTAINER, PROBE, Function, bearer, ok, refused
 from tests.support.servers import free_port
 from tests.support.tasks import EXAMPLE
 from tests.support.waiting import until
@@ -321,3 +322,15 @@ def let_the_token_expire(tab, provider):
     until(lambda: tab.page.evaluate(renew))
     provider.lifetime = 600
     until(lambda: time.time() > provider.expires)
+
+
+def test_a_version_with_a_bundle_shows_its_folder_and_runtime(up, tab):
+    bundle = Bundle({"main.py": "serve()"}).upload(up.plane.http)
+    function = up.plane.register(CONTAINER | bundle.program(image="process://", python="3.12"))
+    tab.page.goto(console := up.until_output_matches(r"The console is at (\S+)\.")[1])
+    tab.press("Continue as local admin")
+    tab.visit("Functions")
+    tab.page.goto(f"{console.rstrip('/')}/{function.ids}")
+    tab.expect_text(bundle.digest[:12], "Process", "python main.py")
+    assert "process://" not in tab.page.inner_text("main")
+    up.plane.clear()
