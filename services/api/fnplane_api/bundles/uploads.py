@@ -7,6 +7,7 @@ one account only, so that nobody learns what another account has stored.
 
 import asyncio
 from collections.abc import AsyncIterable, Mapping
+from datetime import timedelta
 from weakref import WeakValueDictionary
 
 from fnplane_api.bundles.manifests import ManifestReader
@@ -26,6 +27,12 @@ from fnplane_contracts.api.bundles import UploadStatus
 from fnplane_contracts.bundles import MAX_MANIFEST_BYTES
 from fnplane_contracts.errors import Invalid, NotFound, TooLarge
 from fnplane_core.clock import Clock
+
+_REUSE_GRACE = timedelta(minutes=15)
+"""How long a complete bundle is kept after its manifest is sent again.
+
+It is short because a deploy that changes nothing registers no version, which would have ended the grace period.
+"""
 
 
 class BundleUploads:
@@ -92,7 +99,7 @@ class BundleUploads:
         )
 
     async def _record(self, new: Bundle) -> Bundle:
-        """Store a new bundle's record, or restart a known bundle's grace period. Return the stored record.
+        """Store a new bundle's record, or extend a known bundle's grace period. Return the stored record.
 
         A known bundle keeps its blob, which other requests may be reading, unless that is lost or damaged.
         """
@@ -103,7 +110,10 @@ class BundleUploads:
             if current is None:
                 return new
             blob = new.blob if lost and current.blob == lost.blob else current.blob
-            return current.changed(grace_ends_at=new.grace_ends_at, blob=blob)
+            grace = _REUSE_GRACE if current.is_complete else UPLOAD_GRACE
+            # The time moves even within a longer grace period, so that a removal which is under way sees a change.
+            ends_at = max(new.created_at + grace, current.grace_ends_at + timedelta(milliseconds=1))
+            return current.changed(grace_ends_at=ends_at, blob=blob)
 
         bundle = await self._store.bundles.update((new.account, new.digest), renew)
         for unused in (new, lost):
