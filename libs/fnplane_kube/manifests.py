@@ -40,3 +40,11 @@ def lost_node_tolerations(after_seconds: int) -> list[Manifest]:
     return [
         {"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": after_seconds} for key in keys
     ]
+
+
+def extended(manifest: Manifest, **lists: list[Manifest]) -> Manifest:
+    """Return a copy of a Kubernetes manifest with items appended to some of its list fields.
+
+    Each keyword argument names a field, and gives the items to append to it.
+    """
+    return manifest | {name: [*(manifest.get(name) or ()), *extra] for name, extra in lists.items()}

@@ -10,7 +10,7 @@ AGENT = "nvca"
 AGENT_LABELS = {"app.kubernetes.io/name": AGENT}
 AGENT_PORT = 8000
 WORKER = "worker"
-"""The service account of the pods that run a worker or clean up the model cache.
+"""The service account of the pods that run a worker or clean up a cache.
 
 It has no permissions in the cluster. A Helm chart's own pods use their namespace's `default` account instead.
 """
@@ -19,6 +19,11 @@ INSTANCE_LABEL = "fnplane/instance"
 MANAGED = {"app.kubernetes.io/managed-by": "fnplane"}
 CHART_LABEL = "fnplane/chart"
 """The label on the namespace, pods and worker of a Helm chart instance. Its value is the instance's id."""
+
+BUNDLE_CACHE_DIR = "/var/cache/fnplane-bundles"
+"""The path at which fnplane's own containers see a cache of bundles."""
+BUNDLE_CACHE_EMPTY = "The cache is empty."
+"""The termination message of a pod that has swept a node's cache of bundles, and has left nothing in it."""
 
 
 def chart_namespace(instance_id: str) -> str:

@@ -66,6 +66,7 @@ class ContainerState(ApiModel):
     message: str = ""
     exit_code: int = 0
     started_at: datetime | None = None
+    finished_at: datetime | None = None
 
 
 class ContainerStatus(ApiModel):
@@ -205,7 +206,7 @@ class NetworkPolicy(Object):
 
 
 class ConfigMap(Object):
-    pass
+    data: dict[str, str] = Field(default_factory=dict)
 
 
 class Secret(Object):

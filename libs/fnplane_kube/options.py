@@ -1,4 +1,4 @@
-"""The options that a Kubernetes cluster's administrator sets for instances: pods, networks, charts and models."""
+"""The options that a Kubernetes cluster's administrator sets for instances: pods, networks, charts and caches."""
 
 import re
 from datetime import timedelta
@@ -58,6 +58,17 @@ class ModelCacheOptions(StrictOptions):
         if provisioner in self.catalog:
             return "ReadWriteMany" in self.catalog[provisioner]
         return provisioner in _SHARED_FILE_SYSTEMS
+
+
+class BundleCacheOptions(StrictOptions):
+    """The options of the cache of bundles and Python environments that each node keeps on its own disk."""
+
+    enabled: bool = True
+    """Whether nodes keep the cache. If not, each instance downloads its bundle and installs its environment."""
+    host_path: Annotated[str, Field(pattern=r"^(/[\w-][\w.-]*){2,}$")] = "/var/lib/fnplane/bundles"
+    """The cache's directory on each node. It must hold nothing else."""
+    idle_timeout: Timeout = IDLE_TIMEOUT
+    """How long an unused bundle or environment stays in the cache, as an ISO 8601 duration."""
 
 
 def _check_quantity(value: Any) -> str:
@@ -206,6 +217,8 @@ class PodOptions(StrictOptions):
     """The network policies that apply to instances."""
     model_cache: ModelCacheOptions = ModelCacheOptions()
     """The options of model downloads and their cache."""
+    bundle_cache: BundleCacheOptions = BundleCacheOptions()
+    """The options of the nodes' caches of bundles and Python environments."""
     helm_validation_policy: ChartOptions = ChartOptions()
     """The most permissive Helm chart validation policy that a deployment may request on this cluster."""
     kai_scheduler: bool = False

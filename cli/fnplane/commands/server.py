@@ -157,3 +157,19 @@ def evict_models() -> None:
     from fnplane_launcher.cluster.model_cache import evict
 
     run_async(evict())
+
+
+@app.command(cls=LinuxCommand, hidden=True)
+def fetch_bundle() -> None:
+    """Download the bundle of the instance in this pod. The agent starts this as an init container."""
+    from fnplane_launcher.cluster.bundle_cache import fetch
+
+    run_async(fetch())
+
+
+@app.command(cls=LinuxCommand, hidden=True)
+def evict_bundles() -> None:
+    """Remove unused bundles and Python environments from a node's cache. The agent starts this in a pod."""
+    from fnplane_launcher.cluster.bundle_cache import evict
+
+    run_async(evict())

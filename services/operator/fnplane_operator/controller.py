@@ -3,6 +3,7 @@
 It reports the agent's health in that resource's status, and uninstalls the agent when the resource is deleted.
 """
 
+import asyncio
 import logging
 from contextlib import suppress
 from datetime import datetime, timedelta
@@ -13,7 +14,7 @@ from pydantic import ValidationError
 
 from fnplane_contracts.agents import AgentHealth
 from fnplane_contracts.cluster_options import Maintenance
-from fnplane_contracts.errors import Invalid, NotFound, Unavailable
+from fnplane_contracts.errors import DomainError, Invalid, NotFound, Unavailable
 from fnplane_core.clock import Clock, age
 from fnplane_core.loops import Reconciler, background
 from fnplane_kube.client import KubernetesClient
@@ -30,6 +31,7 @@ from fnplane_kube.names import (
     OPERATOR_NAMESPACE,
     WORKLOAD_NAMESPACE,
 )
+from fnplane_kube.node_caches import INDEX, Eviction, Sweeper, node_caches
 from fnplane_kube.objects import ConfigMap, Deployment, Namespace, NetworkPolicy, Pod, Service
 from fnplane_operator.backend import FORCED_ROLLOUT_ANNOTATION, BackendSpec, NVCFBackend, effective_spec
 from fnplane_operator.manifests import agent_manifests
@@ -41,6 +43,7 @@ _HEALTHY = "healthy"
 _DRAIN_TIMEOUT = timedelta(seconds=540)
 _UNHEALTHY_TIMEOUT = timedelta(seconds=30)
 _TERMINATION_TIMEOUT = timedelta(seconds=20)
+_PURGE_TIMEOUT = timedelta(minutes=2)
 _RESYNC_SECONDS = 15
 _REQUEUE_SECONDS = 1.0
 
@@ -124,8 +127,8 @@ class BackendController:
 
         This method is called repeatedly until the agent is gone. First the agent drains the cluster, so that the
         control plane moves the instances elsewhere. The drain ends when no instances are left, when the agent stays
-        unhealthy, or after a timeout. Then any remaining instances and the agent are deleted, and the `NVCFBackend`'s
-        finalizer is removed.
+        unhealthy, or after a timeout. Then any remaining instances, the agent and the nodes' caches of bundles are
+        deleted, and the `NVCFBackend`'s finalizer is removed.
         """
         assert backend.metadata.deletion_timestamp
         kubernetes, workload_namespace = self._kubernetes, {"namespace": WORKLOAD_NAMESPACE}
@@ -156,6 +159,7 @@ class BackendController:
             await kubernetes.delete(kind, AGENT, AGENT_NAMESPACE)
         if (await kubernetes.find(Pod, namespace=AGENT_NAMESPACE, labels=AGENT_LABELS))[0] and not drain_timed_out:
             return health  # A running agent would recreate the objects that are deleted below.
+        await self._purge_bundle_caches(backend)
         for managed_kind in (NetworkPolicy, ConfigMap):
             for item in (await kubernetes.find(managed_kind, labels=MANAGED, **workload_namespace))[0]:
                 await kubernetes.delete(managed_kind, item.metadata.name, WORKLOAD_NAMESPACE)
@@ -163,6 +167,24 @@ class BackendController:
         self._unhealthy_since = None
         log.info("The agent of %s has been removed", backend.metadata.name)
         return health
+
+    async def _purge_bundle_caches(self, backend: NVCFBackend) -> None:
+        """Empty every node's cache of bundles. A node that is down, or a refusal, does not prevent the uninstall."""
+        if (index := await self._kubernetes.get(ConfigMap, INDEX, WORKLOAD_NAMESPACE)) is None:
+            return
+        # The time is in the future, in case a node's clock is ahead.
+        everything = Eviction(frozenset(), self._clock() + timedelta(days=1), timedelta())
+
+        async def purge(node: str, path: str) -> None:
+            try:
+                spec = effective_spec(backend.applied_spec or backend.spec)
+                secrets = spec.agent_config.image_pull_secrets
+                sweeper = Sweeper(self._kubernetes, index, spec.image, secrets, _PURGE_TIMEOUT)
+                await sweeper.sweep(node, path, everything)
+            except DomainError as error:
+                log.warning("The bundle cache %s is left on node %s. %s", path, node, error)
+
+        await asyncio.gather(*(purge(node, path) for node, cache in node_caches(index).items() for path in cache.paths))
 
     def _stays_unhealthy(self, health: AgentHealth) -> bool:
         """Record the agent's latest health, and return whether it has been unhealthy for `_UNHEALTHY_TIMEOUT`.

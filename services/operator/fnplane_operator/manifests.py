@@ -102,7 +102,8 @@ def _agent_environment(spec: BackendSpec, maintenance: Maintenance) -> dict[str,
         "volumes": config.volumes,
         "worker_image": spec.image,
         "worker_pull_secrets": config.image_pull_secrets,
-        "pods": spec.pod_options,
+        # The agent may be an older release, which would refuse the options that it does not know.
+        "pods": spec.pod_options.model_dump(mode="json", exclude_defaults=True),
     }
     return {
         f"FNPLANE_{name.upper()}": value if isinstance(value, str) else json.dumps(value)

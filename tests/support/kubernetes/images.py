@@ -47,9 +47,12 @@ def fnplane(source=ROOT):
     Dockerfile's image, and its entry point is `python3 -m fnplane`.
     """
     libraries = libraries_layer()
-    wheel = layer(lambda files: _pip_install(files, "/app", "--no-deps", source))
+    wheel = layer(lambda files: _pip_install(files, "/fnplane", "--no-deps", source))
     return ContainerImage(
-        [libraries, wheel], ["python3", "-m", "fnplane"], user="10001", environment={"PYTHONPATH": "/app:/libraries"}
+        [libraries, wheel],
+        ["python3", "-m", "fnplane"],
+        user="10001",
+        environment={"PYTHONPATH": "/fnplane:/libraries"},
     )
 
 

@@ -6,10 +6,11 @@ The cluster connects out to the control plane, and the control plane never conne
 import json
 import shlex
 from contextlib import closing, contextmanager
-from functools import partial
+from functools import cached_property, partial
 
 from tests.support import waiting
 from tests.support.commands import fnplane
+from tests.support.containers.python_image import PYTHON_VERSION, python_image
 from tests.support.containers.registry import Registry
 from tests.support.containers.stand_in import stand_in_image
 from tests.support.kubernetes import images
@@ -76,6 +77,7 @@ class KubernetesRig(ManagedStack):
         up = TlsUp(self.directory)
         up.settings |= {"scaling_step_seconds": 1, "scaling_sample_seconds": 1, "cluster_silence": "PT15S"}
         up.settings["allowed_hosts"] = PLANE_ADDRESS
+        up.settings |= {"base_image": f"{registry.host}/library/python:{{python}}", "base_python": PYTHON_VERSION}
         self.charts = self.enter_context(charts)
         up.settings |= helm | {"PATH": f"{up.settings['PATH']}:{helm_program().parent}"}
         self.up = self.enter_context(up)
@@ -113,6 +115,15 @@ class KubernetesRig(ManagedStack):
         Both have private addresses, which the agent blocks by default.
         """
         return "--allowed-hosts", f"{self.registry.host},{PLANE_ADDRESS}:{TELEMETRY_PORT}"
+
+    def push_image(self, image, name):
+        with self.host.entered():
+            return self.registry.push(image, name)
+
+    @cached_property
+    def base_image(self):
+        """The default base image of bundles. It is pushed on first use, and an account needs a credential for it."""
+        return self.push_image(python_image(), f"library/python:{PYTHON_VERSION}")
 
     def view(self, name=CLUSTER_NAME):
         """Return the cluster as the control plane's API lists it."""

@@ -21,7 +21,9 @@ from fnplane_core.settings import Settings
 ROOT = Path(__file__).parents[3]
 NOT_SET_BY_USERS = {
     # The operator, the agent or the Helm chart sets these on the pods that it creates.
+    "EvictBundlesSettings",
     "EvictSettings",
+    "FetchBundleSettings",
     "FetchSettings",
     "KubernetesSettings",
     "OpenBaoBootstrapSettings",

@@ -68,7 +68,7 @@ async def _run_sidecar(settings: SidecarSettings) -> str | None:
         if settings.secrets_only:
             await function_sidecar.fetch_initial_secrets(secrets, stop)
             return None
-        config = function_sidecar.read_sidecar_config()
+        config = contract.read_sidecar_config()
         with closing(bind(settings.host, config.worker_port)) as listener:
             if isinstance(config.assignment.launch, TaskLaunch):
                 tasks = TaskWorkerClient(http, secrets.credential(config.assignment, AssertionPurpose.TASK))

@@ -14,6 +14,7 @@ from fnplane_agent.instances.base import Instance, StartFailed
 from fnplane_agent.instances.identity import ClusterLocation
 from fnplane_agent.instances.secrets import SecretSource
 from fnplane_agent.runtimes.driver import ClusterDriver, ClusterMembership
+from fnplane_agent.runtimes.kubernetes.bundle_cache import NodeBundleCaches
 from fnplane_agent.runtimes.kubernetes.charts.function import ChartFunction
 from fnplane_agent.runtimes.kubernetes.charts.installer import ChartInstaller
 from fnplane_agent.runtimes.kubernetes.charts.instance import ChartContext
@@ -27,7 +28,7 @@ from fnplane_agent.runtimes.kubernetes.pods.task import PodTask
 from fnplane_agent.runtimes.kubernetes.prerequisites import ControlPlaneEndpoints, Prerequisites
 from fnplane_agent.runtimes.kubernetes.settings import KubernetesSettings
 from fnplane_agent.runtimes.kubernetes.sidecars.contract import SidecarConfig
-from fnplane_agent.runtimes.kubernetes.specs.plan import InstancePlan, plan_class
+from fnplane_agent.runtimes.kubernetes.specs.plan import InstancePlan, bundle_cache_dir, plan_class
 from fnplane_contracts.agents import AgentOffer, Assignment
 from fnplane_contracts.enums import RuntimeKind
 from fnplane_contracts.errors import Unavailable
@@ -82,6 +83,7 @@ class KubernetesDriver:
         self._pods = informer(Pod, namespace=WORKLOAD_NAMESPACE, labels={INSTANCE_LABEL: exists()})
         self._pod_events = informer(Event, namespace=WORKLOAD_NAMESPACE, fields={"involvedObject.kind": "Pod"})
         self._node_events = informer(Event, namespace=client.ALL_NAMESPACES, fields={"involvedObject.kind": "Node"})
+        self._bundle_caches = NodeBundleCaches(kubernetes, settings, self._pods, self._nodes)
         self._cluster = KubernetesContext(
             kubernetes,
             self._pods,
@@ -114,6 +116,7 @@ class KubernetesDriver:
         async with background(
             self._prerequisites.run(on_new_offer),
             self._cluster.model_cache.run_sweeps(self._launches),
+            self._bundle_caches.loop.run(),
             self._nodes.run(self._on_devices_changed),
             self._slices.run(self._on_devices_changed),
             self._pods.run(self._on_pod),
@@ -265,7 +268,14 @@ class KubernetesDriver:
         if shape.nodes > 1 and not assignment.launch.chart:
             raise StartFailed(f"{shape.type.name} spans {shape.nodes} nodes, which only a Helm chart can use.")
         return plan_class(assignment.launch)(
-            assignment, location, shape, self._attributes, self._settings, self._prerequisites.worker_environment
+            assignment,
+            location,
+            shape,
+            self._attributes,
+            self._settings,
+            self._prerequisites.worker_environment,
+            bundle_cache_dir(assignment.launch, self._attributes, self._settings.pods.bundle_cache),
+            self._bundle_caches.likely_nodes(assignment.launch),
         )
 
     def _on_devices_changed(self, changed: object) -> None:
@@ -273,6 +283,7 @@ class KubernetesDriver:
         self._offer_stale.set()
 
     def _on_pod(self, pod: Pod) -> None:
+        self._bundle_caches.on_pod(pod)
         if instance := self._cluster.instances.get(pod.metadata.name):
             instance.wake()
         if self._is_on_unusable_node(pod):

@@ -23,4 +23,4 @@ class KubernetesSettings(AgentSettings):
     attributes: Attributes = Field(default_factory=list)
     """Cluster attributes, such as `AccountIsolation`. They are added to those set when the cluster was registered."""
     pods: PodOptions = PodOptions()
-    """The options for instances' pods, as JSON: scheduling, resources, network policies and the model cache."""
+    """The options for instances' pods, as JSON: scheduling, resources, network policies and caches."""

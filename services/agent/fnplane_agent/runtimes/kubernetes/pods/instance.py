@@ -7,10 +7,12 @@ from fnplane_agent.instances.base import StartFailed
 from fnplane_agent.instances.identity import ClusterLocation
 from fnplane_agent.runtimes.kubernetes.pods import image_pins, pod_status
 from fnplane_agent.runtimes.kubernetes.pods.base import FAILED_GRACE_SECONDS, KubernetesContext, KubernetesInstance
+from fnplane_agent.runtimes.kubernetes.pods.bundles import InstallProgress, create_pod
 from fnplane_agent.runtimes.kubernetes.pods.container_log import ContainerLog
 from fnplane_agent.runtimes.kubernetes.pods.telemetry import PodTelemetry
 from fnplane_agent.runtimes.kubernetes.sidecars.contract import SidecarConfig
 from fnplane_agent.runtimes.kubernetes.specs import manifests
+from fnplane_agent.runtimes.kubernetes.specs.bundle_volumes import INSTALL_INIT_CONTAINER
 from fnplane_agent.runtimes.kubernetes.specs.manifests import SCHEDULING_GATE
 from fnplane_agent.runtimes.kubernetes.specs.plan import FUNCTION_CONTAINER, grace_seconds
 from fnplane_agent.runtimes.registries import check_registry
@@ -18,6 +20,7 @@ from fnplane_contracts.agents import Assignment, RuntimeEvent
 from fnplane_contracts.errors import DomainError, Unavailable
 from fnplane_contracts.workloads import Failure, InstanceState
 from fnplane_core.clock import utc_now
+from fnplane_core.loops import background
 from fnplane_kube.names import WORKLOAD_NAMESPACE
 from fnplane_kube.objects import Namespace, Pod
 
@@ -34,6 +37,12 @@ class PodInstance(KubernetesInstance):
         super().__init__(assignment, location, cluster, adopted=adopted)
         self._log = ContainerLog(cluster.kubernetes, cluster.pods, self._secrets, self._id, self._CONTAINER)
         self._telemetry = PodTelemetry(assignment, self._new_exporter(), self._log)
+        install_log = ContainerLog(cluster.kubernetes, cluster.pods, self._secrets, self._id, INSTALL_INIT_CONTAINER)
+        self._install = InstallProgress(install_log, self._secrets.masker, self.record_event, adopted=adopted)
+
+    async def _run(self) -> None:
+        async with background(self._install.run()):
+            await super()._run()
 
     async def _force_stop(self) -> None:
         await self._retry(partial(self._delete_own_pod, FAILED_GRACE_SECONDS))
@@ -44,6 +53,7 @@ class PodInstance(KubernetesInstance):
         self._exists |= pod is not None
         await self._secrets.update(pod)
         self._telemetry.check_started()
+        self._install.check_started()
         self._ship_logs({"": self._log})
         is_wanted = not (self._stop_requested.is_set() or self._failure)
         if pod is None and (self._exists or not is_wanted):
@@ -75,9 +85,8 @@ class PodInstance(KubernetesInstance):
                     raise StartFailed(f"The cluster has no namespace {WORKLOAD_NAMESPACE}.")
                 # Only the pod gets this plan. Its image may be a bare id, which names no registry for pull secrets.
                 pinned = self._cluster.plan(await self._with_pinned_image(), self._location)
-                pod = Pod.model_validate(
-                    await self._kubernetes.apply(manifests.instance_pod(pinned, namespace, credentials))
-                )
+                build = partial(manifests.instance_pod, namespace=namespace, credentials=credentials)
+                pod = await create_pod(self._kubernetes, pinned, build, self.record_event)
             self._exists = True
             if SCHEDULING_GATE in pod.spec.scheduling_gates and self._may_start():
                 for manifest in manifests.owned_objects(plan, pod, credentials):
@@ -158,7 +167,8 @@ class PodInstance(KubernetesInstance):
         await self._force_delete_if_stranded(pod)
 
     async def _last_log_lines(self) -> str:
-        return await self._tail_log(WORKLOAD_NAMESPACE, self._id, self._CONTAINER)
+        container = INSTALL_INIT_CONTAINER if self._install.has_failed else self._CONTAINER
+        return await self._tail_log(WORKLOAD_NAMESPACE, self._id, container)
 
     async def _delete_own_pod(self, grace: int | None) -> None:
         await self._kubernetes.delete(Pod, self._id, WORKLOAD_NAMESPACE, grace=grace)

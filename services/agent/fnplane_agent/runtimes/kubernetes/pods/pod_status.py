@@ -3,16 +3,23 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from fnplane_agent.bundles.install_log import INSTALL_FAILED
 from fnplane_agent.runtimes.kubernetes.sidecars.contract import FAILURE_EXIT_CODE
+from fnplane_agent.runtimes.kubernetes.specs.bundle_volumes import (
+    BUNDLE_INIT_CONTAINER,
+    INSTALL_INIT_CONTAINER,
+    UV_CANNOT_RUN_EXIT_CODE,
+)
 from fnplane_agent.runtimes.kubernetes.specs.manifests import SECRETS_INIT_CONTAINER
 from fnplane_agent.runtimes.kubernetes.specs.model_volumes import MODELS_INIT_CONTAINER
 from fnplane_agent.runtimes.kubernetes.specs.worker import SIDECAR_CONTAINER
 from fnplane_agent.runtimes.registries import REGISTRY_OUTAGE
-from fnplane_kube.objects import ContainerStatus, Event, Pod
+from fnplane_kube.objects import ContainerState, ContainerStatus, Event, Pod
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _CREATION_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError", "StartError")
 _BLOCKER_REASONS = ("FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox", "FailedPrepareDynamicResources")
+_WORKER_CONTAINERS = (SIDECAR_CONTAINER, SECRETS_INIT_CONTAINER, MODELS_INIT_CONTAINER, BUNDLE_INIT_CONTAINER)
 _PULL_TIMEOUT = timedelta(seconds=60)
 _BLOCKER_TIMEOUT = timedelta(seconds=90)
 
@@ -60,7 +67,10 @@ def find_failure(
     if status.phase == "Failed" and status.reason:
         return PodFailure(f"Kubernetes ended the pod ({status.reason}): {status.message}")
     scheduled = status.condition("PodScheduled")
-    is_young = now - (scheduled.last_transition_time or pod.metadata.creation_timestamp) < _PULL_TIMEOUT
+    # An image is pulled only after the init containers before it have finished, which can take hours.
+    finishes = [state.finished_at for each in status.init_container_statuses for state in each.state.values()]
+    pulling_since = max(filter(None, [pod.metadata.creation_timestamp, scheduled.last_transition_time, *finishes]))
+    is_young = now - pulling_since < _PULL_TIMEOUT
     # Check the function before the sidecar, whose own failure may only be a result of the function's.
     containers = sorted(status.container_statuses, key=lambda container: container.name == SIDECAR_CONTAINER)
     for container in status.init_container_statuses:
@@ -77,9 +87,7 @@ def find_failure(
 
 
 def _container_failure(container: ContainerStatus, *, may_finish: bool, may_retry_pull: bool) -> PodFailure | None:
-    role = (
-        "worker" if container.name in (SIDECAR_CONTAINER, SECRETS_INIT_CONTAINER, MODELS_INIT_CONTAINER) else "function"
-    )
+    role = "worker" if container.name in _WORKER_CONTAINERS else "function"
     for stage, state in container.state.items():
         if state.reason in _PULL_FAILURES:
             # During a pull backoff, an older kubelet does not include the original error.
@@ -87,6 +95,8 @@ def _container_failure(container: ContainerStatus, *, may_finish: bool, may_retr
             if may_retry_pull and (is_unexplained or REGISTRY_OUTAGE.search(state.message)):
                 continue
             return PodFailure(f"The {role}'s image cannot be pulled: {state.message}", "pull")
+        if container.name == INSTALL_INIT_CONTAINER and (cause := _install_failure(state)) is not None:
+            return PodFailure(f"{INSTALL_FAILED} {cause}".strip())
         if state.reason in _CREATION_FAILURES:
             return PodFailure(f"The {role}'s container cannot be started: {state.message}")
         if stage != "terminated" or (may_finish and state.exit_code == 0):
@@ -97,3 +107,14 @@ def _container_failure(container: ContainerStatus, *, may_finish: bool, may_retr
             return PodFailure(state.message)
         return PodFailure(f"The {role} exited with code {state.exit_code}.", "crash")
     return None
+
+
+def _install_failure(state: ContainerState) -> str | None:
+    """Return None unless the installer has failed, and otherwise whatever the installer's own log cannot tell."""
+    if state.reason in _CREATION_FAILURES:
+        return "Its base image has no /bin/sh." if "/bin/sh" in state.message else None
+    if state.reason == "OOMKilled":
+        return "The installer ran out of memory."
+    if state.exit_code == UV_CANNOT_RUN_EXIT_CODE:
+        return "Its base image cannot run uv. Use an image that has glibc, such as Debian or Ubuntu, and not Alpine."
+    return "" if state.exit_code else None

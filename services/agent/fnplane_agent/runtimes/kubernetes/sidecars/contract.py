@@ -90,3 +90,8 @@ class SidecarConfig(ApiModel):
         It is chosen to differ from the function's ports, because all containers of a pod share one network namespace.
         """
         return next(port for port in (18010, 18011, 18012) if port not in self.assignment.launch.ports)
+
+
+def read_sidecar_config() -> SidecarConfig:
+    """Return the config of the pod that this process runs in."""
+    return SidecarConfig.model_validate_json((PRIVATE_DIR / CONFIG_FILE).read_bytes())

@@ -21,7 +21,7 @@ from fnplane_agent.instances.metrics import CallbackCollector, worker_metrics
 from fnplane_agent.instances.monitor import InstanceMonitor
 from fnplane_agent.instances.secrets import SecretFiles, SecretSource, write_secret_files
 from fnplane_agent.runtimes.kubernetes.sidecars import contract
-from fnplane_agent.runtimes.kubernetes.sidecars.contract import SidecarConfig
+from fnplane_agent.runtimes.kubernetes.sidecars.contract import SidecarConfig, read_sidecar_config
 from fnplane_agent.telemetry.exporter import TelemetryExporter
 from fnplane_agent.telemetry.sources import MetricsAndSpans
 from fnplane_agent.worker_settings import WorkerSettings
@@ -36,10 +36,6 @@ _UNREACHABLE_MESSAGE = (
     "The pod could not reach {} within its startupTimeout. Check the cluster's network policies and DNS."
 )
 _FLUSH_SECONDS = 2
-
-
-def read_sidecar_config() -> SidecarConfig:
-    return SidecarConfig.model_validate_json((contract.PRIVATE_DIR / contract.CONFIG_FILE).read_bytes())
 
 
 async def fetch_initial_secrets(source: SecretSource, stop: asyncio.Event) -> None:

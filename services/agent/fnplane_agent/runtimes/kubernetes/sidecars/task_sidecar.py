@@ -14,8 +14,8 @@ from fnplane_agent.bundles.sandbox import CONTAINER_WORKING_DIR
 from fnplane_agent.instances.identity import TASK_RESULTS_DIR
 from fnplane_agent.instances.secrets import SecretSource
 from fnplane_agent.runtimes.kubernetes.sidecars import processes
-from fnplane_agent.runtimes.kubernetes.sidecars.contract import SidecarConfig
-from fnplane_agent.runtimes.kubernetes.sidecars.function_sidecar import read_sidecar_config, write_secrets
+from fnplane_agent.runtimes.kubernetes.sidecars.contract import SidecarConfig, read_sidecar_config
+from fnplane_agent.runtimes.kubernetes.sidecars.function_sidecar import write_secrets
 from fnplane_agent.tasks.changed_files import WorkingDir
 from fnplane_agent.tasks.reporter import TaskReporter
 from fnplane_agent.tasks.uploads import UploadAbandoned

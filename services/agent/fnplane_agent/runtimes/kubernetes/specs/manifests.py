@@ -9,6 +9,7 @@ from fnplane_agent.instances.secrets import RegistryLogin
 from fnplane_agent.runtimes.kubernetes.sidecars import contract
 from fnplane_agent.runtimes.kubernetes.sidecars.contract import SidecarConfig
 from fnplane_agent.runtimes.kubernetes.specs import worker
+from fnplane_agent.runtimes.kubernetes.specs.bundle_volumes import cache_annotations, with_bundle
 from fnplane_agent.runtimes.kubernetes.specs.model_volumes import MODELS_INIT_CONTAINER, with_models
 from fnplane_agent.runtimes.kubernetes.specs.plan import InstancePlan, object_metadata
 from fnplane_contracts.workloads import canonical_registry, registry_of
@@ -62,12 +63,15 @@ def instance_pod(plan: InstancePlan, namespace: Namespace, credentials: Sequence
             *plan.named_volumes(),
         ],
     }
+    spec = with_bundle(spec, plan)
     fetcher = worker.container(plan, MODELS_INIT_CONTAINER, [])
     spec = with_models(spec, launch, fetcher, (plan.container_name,), plan.settings.pods.model_cache)
     meta = object_metadata(
         instance_id,
         labels=MANAGED | plan.labels,
-        annotations=plan.annotations | {contract.CONFIG_ANNOTATION: sidecar_config.model_dump_json()},
+        annotations=plan.annotations
+        | cache_annotations(plan)
+        | {contract.CONFIG_ANNOTATION: sidecar_config.model_dump_json()},
         ownerReferences=[namespace.owner_reference],  # `kubectl drain` refuses to evict a pod with no controller.
     )
     return {"apiVersion": "v1", "kind": "Pod", "metadata": meta, "spec": spec}

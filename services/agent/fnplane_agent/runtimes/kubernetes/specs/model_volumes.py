@@ -9,7 +9,7 @@ from pathlib import Path
 from fnplane_agent.artifacts.cache import CONTAINER_MOUNT_ROOT, directory_variables, mount_paths
 from fnplane_contracts.launches import Launch
 from fnplane_kube.client import Manifest
-from fnplane_kube.manifests import env_entries
+from fnplane_kube.manifests import env_entries, extended
 from fnplane_kube.options import ModelCacheOptions
 
 MODELS_INIT_CONTAINER = "fnplane-models"
@@ -47,7 +47,7 @@ def with_models(
         for mount_path, cache_path in mount_paths(launch).items()
     ]
     limit = env_entries({"FNPLANE_MAX_MODEL_BYTES": str(options.max_model_bytes)})
-    fetcher = _extended(worker, env=limit, volumeMounts=[CACHE_MOUNT]) | {
+    fetcher = extended(worker, env=limit, volumeMounts=[CACHE_MOUNT]) | {
         "name": MODELS_INIT_CONTAINER,
         "args": ["fetch-models"],
     }
@@ -57,18 +57,10 @@ def with_models(
         env = env_entries(directory_variables(launch))
         listed = spec.get(field) or ()
         return [
-            _extended(container, env=env, volumeMounts=mounts) if container["name"] in readers else container
+            extended(container, env=env, volumeMounts=mounts) if container["name"] in readers else container
             for container in listed
         ]
 
     # The download runs first, as the kubelet would create an empty directory for a `subPath` that does not exist yet.
     containers = {"initContainers": [fetcher, *with_mounts("initContainers")], "containers": with_mounts("containers")}
-    return _extended(spec, volumes=[volume]) | containers
-
-
-def _extended(manifest: Manifest, **lists: list[Manifest]) -> Manifest:
-    """Return a copy of a Kubernetes manifest with items appended to some of its list fields.
-
-    Each keyword argument names a field, and gives the items to append to it.
-    """
-    return manifest | {name: [*(manifest.get(name) or ()), *extra] for name, extra in lists.items()}
+    return extended(spec, volumes=[volume]) | containers

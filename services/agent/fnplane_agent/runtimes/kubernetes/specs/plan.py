@@ -3,7 +3,7 @@
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, ClassVar
@@ -22,6 +22,7 @@ from fnplane_contracts.workloads import Isolation
 from fnplane_kube.client import Manifest
 from fnplane_kube.manifests import as_manifest, lost_node_tolerations
 from fnplane_kube.names import INSTANCE_LABEL, MANAGED, WORKLOAD_NAMESPACE
+from fnplane_kube.options import BundleCacheOptions
 
 _HOSTNAME_LABEL = "kubernetes.io/hostname"
 _NODE_LOST_SECONDS = 60
@@ -83,6 +84,10 @@ class InstancePlan(ABC):
     attributes: Set[str]
     settings: KubernetesSettings
     worker_environment: Mapping[str, str]
+    bundle_cache_dir: str | None = None
+    """The directory in which the pod's node caches the instance's bundle, or None if the pod uses no such cache."""
+    preferred_nodes: Sequence[str] = ()
+    """The nodes that probably have the instance's bundle in their caches."""
 
     @property
     def launch(self) -> Launch:
@@ -131,7 +136,7 @@ class InstancePlan(ABC):
         """The affinity rules of the instance's pods.
 
         The pods must run on nodes that suit the instance type. They prefer nodes that already run instances with the
-        same GPU model, which leaves other nodes wholly free for large instances.
+        same GPU model, which leaves other nodes wholly free for large instances. They also prefer `preferred_nodes`.
 
         If the cluster is configured to isolate instances, the pods may not share a node with another instance. If it is
         configured to isolate accounts, they may not share a node with another account's instance.
@@ -155,7 +160,13 @@ class InstancePlan(ABC):
             for isolation, label in isolation_labels.items()
             if isolation in self.attributes
         ]
-        nodes = {"nodeAffinity": {REQUIRED_AFFINITY: {"nodeSelectorTerms": terms}}} if all(self.shape.selectors) else {}
+        node_rules: Manifest = {REQUIRED_AFFINITY: {"nodeSelectorTerms": terms}} if all(self.shape.selectors) else {}
+        if self.preferred_nodes:  # A term can name only one node.
+            node_rules[PREFERRED_AFFINITY] = [
+                {"weight": 50, "preference": {"matchFields": [_label_requirement("metadata.name", node)]}}
+                for node in self.preferred_nodes
+            ]
+        nodes = {"nodeAffinity": node_rules} if node_rules else {}
         # By default the scheduler would spread small instances over all nodes, and leave none free for a large one.
         same_gpu = {
             "topologyKey": _HOSTNAME_LABEL,
@@ -306,6 +317,15 @@ class TaskPlan(InstancePlan):
 def plan_class(launch: Launch) -> type[FunctionPlan | TaskPlan]:
     """Return the class that describes an instance's pods: `TaskPlan` for a task, or `FunctionPlan` for a function."""
     return TaskPlan if isinstance(launch, TaskLaunch) else FunctionPlan
+
+
+def bundle_cache_dir(launch: Launch, attributes: Set[str], options: BundleCacheOptions) -> str | None:
+    """Return the directory in which nodes cache an instance's bundle, or None if they should not.
+
+    Kata's pods use no such cache. They are meant to share no files with their node, and file locks do not reach from
+    one virtual machine to another.
+    """
+    return options.host_path if launch.bundle and options.enabled and Isolation.KATA not in attributes else None
 
 
 def _label_requirement(label: str, value: str | None) -> Manifest:

@@ -1,0 +1,208 @@
+"""Tests of folders that a team deploys to Kubernetes, and of the nodes' caches of them."""
+
+import json
+import shutil
+from contextlib import chdir
+from copy import copy
+
+import httpx2 as httpx
+import pytest
+import yaml
+
+from fnplane_kube.node_caches import INDEX
+from tests.support.cli_runner import home, run  # noqa: F401
+from tests.support.containers.agent_host import add_registry_credential
+from tests.support.containers.python_image import python_image
+from tests.support.folders import PROBE
+from tests.support.kubernetes.rig import REGISTRY_USERS, TELEMETRY_PORT, until
+from tests.support.plane import Function, ok
+from tests.support.second_machine import PLANE_ADDRESS
+from tests.support.servers.package_index import PackageIndex
+from tests.support.teams import Team
+from tests.support.waiting import DEADLINE
+
+pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]
+
+TOKEN = "t0ken-of-the-index"
+WEIGHTS = "w" * (11 << 20)  # It is large enough to be linked, and not copied.
+# This build writes what it can see into the wheel that it builds.
+OBSERVING_BUILD = """\
+import glob, json, os, zipfile
+
+seen = {
+    "variables": dict(os.environ),
+    "secrets": json.load(open("/var/secrets/secrets.json")),
+    "has_token": os.path.exists("/var/run/fnplane"),
+    "writable": [path for path in ("/app", "/var/fnplane/bundle", "/var/fnplane/tools") if os.access(path, os.W_OK)],
+}
+with zipfile.ZipFile(*glob.glob("*.whl"), "a") as wheel:
+    wheel.writestr("observer.py", f"SEEN = {seen!r}")
+"""
+
+
+class Project:
+    """A folder whose function evaluates the expressions that it is sent, and a new team that deploys it."""
+
+    def __init__(self, rig, directory, http):
+        self.rig, self.directory, self.team = rig, directory, Team(rig.plane)
+        self.plane = copy(rig.plane)
+        self.plane.http = http
+        http.headers.update(self.team.headers)
+        add_registry_credential(self.plane, rig.registry, "dev", REGISTRY_USERS["dev"])
+        directory.mkdir()
+        shutil.copy(PROBE, directory / "main.py")
+
+    def write(self, name, text):
+        (self.directory / name).write_text(text)
+
+    def require(self, index, *packages):
+        self.write("requirements.txt", "\n".join([f"--index-url {index.url_with('ci:${TOKEN}')}", *packages]))
+
+    def run(self, *arguments, code=0):
+        variables = {"FNPLANE_SERVER": self.plane.url, "FNPLANE_TOKEN": self.team.key["value"]}
+        variables |= {"FNPLANE_CA_FILE": str(self.rig.up.certificates.ca_file), "TOKEN": TOKEN, "OTHER": "other-secret"}
+        with chdir(self.directory):
+            return run(*arguments, code=code, env=variables).output
+
+    def describe(self, **fields):
+        description = {"name": "probe", "command": "python main.py", "gpu": "H100", "minInstances": 1}
+        self.write("fnplane.yaml", yaml.safe_dump(description | {"drainTimeout": "1s"} | fields))
+
+    @property
+    def function(self):
+        """The newest version."""
+        versions = ok(self.team.get("/v2/nvcf/functions"))["functions"]
+        return Function(self.plane, max(versions, key=lambda it: it["createdAt"]), None)
+
+    def evaluate(self, expression):
+        response = self.function.call("/", json={"eval": expression})
+        assert response.status_code == 200, response.text
+        return response.json()["value"]
+
+
+@pytest.fixture
+def project(rig, tmp_path):
+    assert rig.base_image
+    with httpx.Client(base_url=rig.plane.url, timeout=DEADLINE, trust_env=False, verify=rig.trust) as http:
+        yield Project(rig, tmp_path / "project", http)
+
+
+@pytest.fixture
+def index(rig):
+    # The telemetry port is the only spare port that pods may reach.
+    with PackageIndex((PLANE_ADDRESS, TELEMETRY_PORT), login=("ci", TOKEN)) as index:
+        index.add_wheel("greeter")
+        yield index
+
+
+def cached_on_node(rig, pattern):
+    return list((rig.cluster.directory / "lib/fnplane/bundles").glob(f"*/{pattern}"))
+
+
+def test_a_folder_is_fetched_and_installed_once_and_never_changed(rig, project, index):
+    index.add_sdist("observer", on_build=OBSERVING_BUILD)
+    project.require(index, "greeter", "observer")
+    project.write("weights", WEIGHTS)
+    project.write("note", "uploaded")
+    command = "python main.py $PORT '$(PORT) $$'"
+    project.describe(command=command, port=9000, secrets=["TOKEN", "OTHER"], env={"COLOUR": "red"})
+    assert "Runtime: container" in project.run("deploy")
+    until(lambda: project.function.events("Installed"))
+    assert project.function.events("Downloaded")
+
+    seen = project.evaluate("__import__('observer').SEEN")
+    assert (seen["secrets"], seen["has_token"], seen["writable"]) == ({"TOKEN": TOKEN}, False, [])
+    assert seen["variables"]["NVIDIA_VISIBLE_DEVICES"] == "void"
+    assert "COLOUR" not in seen["variables"]
+    started = project.evaluate("[os.getcwd(), os.environ['COLOUR'], *__import__('sys').argv]")
+    assert started == ["/app", "red", "main.py", "9000", "$(PORT) $$"]
+
+    assert project.evaluate("open('note', 'w').write('changed')") == 7
+    for path in ("'weights'", "__import__('greeter').__file__"):
+        assert project.evaluate(f"open({path}, 'a').write('x')") == "OSError"
+
+    index.requests.clear()
+    project.write("main.py", PROBE.read_text().replace('"one"', '"two"'))
+    project.run("deploy")
+    state = "[GREETING, open('note').read(), os.path.getsize('weights'), __import__('greeter').VERSION]"
+    assert project.evaluate(state) == ["two", "uploaded", len(WEIGHTS), "1.0"]
+    assert not index.requests
+    assert not project.function.events("Installing")
+    assert project.function.events("Downloading")[0]["message"] == "Downloading 1 of the bundle's files."
+
+
+def test_a_slow_install_is_not_timed_out_and_its_failure_is_explained(rig, project, index):
+    # The build waits for a file on the index, and then fails with the index's password in its output.
+    wait = f"""\
+import json, sys, time, urllib.request
+while True:
+    try:
+        urllib.request.urlopen("http://{PLANE_ADDRESS}:{TELEMETRY_PORT}/files/go")
+        break
+    except OSError:
+        time.sleep(0.2)
+sys.exit("no compiler for " + json.load(open("/var/secrets/secrets.json"))["TOKEN"])
+"""
+    index.add_sdist("broken", on_build=wait)
+    project.require(index, "broken")
+    project.describe(secrets=["TOKEN"], startupTimeout="1s")
+    deploying = rig.plane.threads.submit(_in_host, rig.home, project.run, "deploy", code=1)
+    until(lambda: deploying.done() or sum(it.path == "/files/go" for it in index.requests) > 15)
+    assert not deploying.done(), deploying.result()
+    index.login = None
+    index.add_file("go", b"")
+
+    output = deploying.result()
+    assert "The function's Python environment cannot be installed." in output
+    assert "no compiler for" in output
+    assert TOKEN not in output + json.dumps(project.function.events())
+    assert "exited" not in output
+
+
+def _in_host(host, work, *arguments, **options):
+    with host.entered():
+        return work(*arguments, **options)
+
+
+def test_a_task_runs_as_its_images_user_where_host_paths_are_refused(rig, project, index):
+    image = rig.push_image(python_image(user="999"), "library/python:non-root")
+    project.require(index, "greeter")
+    project.write("weights", WEIGHTS)
+    project.write(
+        "job.py", "import greeter, os\nprint('Ran', os.getuid(), greeter.VERSION, os.path.getsize('weights'))"
+    )
+    (token := project.directory.with_name("token")).write_text(TOKEN)
+    options = ["--gpu", "H100", "--base-image", image, "--secret", f"TOKEN={token}"]
+
+    def run_task():
+        assert f"Ran 999 1.0 {len(WEIGHTS)}" in project.run("task", "run", "job", *options, "--", "python", "job.py")
+
+    trees, label = cached_on_node(rig, "trees/*"), "pod-security.kubernetes.io/enforce"
+    rig.cluster.kubectl("label", "namespace", "nvcf-backend", f"{label}=baseline")
+    try:
+        run_task()
+    finally:
+        rig.cluster.kubectl("label", "namespace", "nvcf-backend", f"{label}-")
+    assert cached_on_node(rig, "trees/*") == trees
+    run_task()
+    assert len(cached_on_node(rig, "trees/*")) == len(trees) + 1
+
+
+def test_a_restarted_agent_evicts_what_is_idle_until_the_node_has_nothing(rig, project):
+    project.write("weights", WEIGHTS)
+    project.describe(python="3.11")
+    project.run("deploy")
+    idle = set(cached_on_node(rig, "trees/*"))
+    project.write("note", "a second bundle")
+    project.run("deploy")
+    (in_use,) = set(cached_on_node(rig, "trees/*")) - idle
+    try:
+        rig.override({"agentConfig": {"workload": {"bundleCache": {"idleTimeout": "PT2S"}}}}, until_healthy=False)
+        until(lambda: cached_on_node(rig, "trees/*") == [in_use])
+        assert project.evaluate("len(open('weights').read())") == len(WEIGHTS)
+
+        project.team.clear()
+        until(lambda: not rig.cluster.get("configmap", INDEX).get("data"))
+        assert not cached_on_node(rig, "*/*")
+    finally:
+        rig.override({})
