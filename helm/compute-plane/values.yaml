@@ -28,6 +28,7 @@ selfManaged:
 #   workload:
 #     workerResources: {limits: {memory: 2Gi}}
 #     modelCache: {enabled: true, storageClasses: [nfs], size: 2Ti}
+#     bundleCache: {hostPath: /mnt/nvme/fnplane, idleTimeout: PT72H}
 agent: {}
 
 networkPolicy:

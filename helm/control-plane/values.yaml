@@ -66,6 +66,11 @@ defaults:
   volumeMounts: []
 
 api:
+  # The image that an uploaded folder runs in unless it names one. `{python}` stands for the Python version, as in
+  # mirror.example.com/library/python:{python}. The default is the official Python image.
+  baseImage: ""
+  # The Python version of that image unless a folder asks for another, in quotes, such as "3.12".
+  basePython: ""
   # A shorthand that makes every service trust one more token issuer.
   jwt: {issuerUri: "", jwkSetUri: "", audience: fnplane}
 nvctApi:
@@ -101,8 +106,9 @@ addons:
   vanityGateway: {enabled: false, config: {}}
   nvcfUi: {enabled: false}
 
-# The storage for assets, large results and tasks' results. Set at most one of size, existingClaim and url.
-# If none is set, the chart creates a ReadWriteOnce claim of 20Gi.
+# The storage for uploaded folders, assets, large results and tasks' results. Set at most one of size, existingClaim and
+# url. If none is set, the chart creates a ReadWriteOnce claim of 20Gi, which is too small for folders with large
+# weights. To enlarge that claim, set size, and set accessMode to ReadWriteOnce.
 blobs:
   size: ""
   storageClass: ""

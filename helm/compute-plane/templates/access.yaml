@@ -117,7 +117,7 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [secrets], verbs: [get, create, patch]}
-  - {apiGroups: [""], resources: [configmaps], verbs: [create, patch]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, create, patch]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [create, patch]}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, create, patch, delete]}
 ---
@@ -170,7 +170,9 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: nvca-operator, namespace: nvcf-backend}
 rules:
-  - {apiGroups: [""], resources: [configmaps], verbs: [list, delete]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, list, delete]}
+  # These pods empty the nodes' caches of bundles.
+  - {apiGroups: [""], resources: [pods], verbs: [get, create, patch]}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, delete]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -51,6 +51,13 @@ The services' FNPLANE_ environment variables, as JSON. Secrets are not included:
 {{- $root := index . 0 }}{{ $name := (index . 1).name }}{{ $values := $root.Values }}
 {{- if eq $name "apikeys" }}
 FNPLANE_OPEN_ADMIN: {{ $values.apikeys.openAdmin }}
+{{- else if eq $name "api" }}
+  {{- with $values.api.baseImage }}
+FNPLANE_BASE_IMAGE: {{ quote . }}
+  {{- end }}
+  {{- with $values.api.basePython }}
+FNPLANE_BASE_PYTHON: {{ quote . }}
+  {{- end }}
 {{- else if eq $name "icms" }}
 FNPLANE_AGENT_BUS: {{ $values.global.workerEndpoints.nats | default (include "plane.busUrl" $root) | quote }}
 {{- else if eq $name "invocation" }}

@@ -125,6 +125,10 @@ class KubernetesRig(ManagedStack):
         """The default base image of bundles. It is pushed on first use, and an account needs a credential for it."""
         return self.push_image(python_image(), f"library/python:{PYTHON_VERSION}")
 
+    def cached_bundles(self, pattern):
+        """Return the paths that match a glob pattern in any account's part of the node's cache of bundles."""
+        return list((self.cluster.directory / "lib/fnplane/bundles").glob(f"*/{pattern}"))
+
     def view(self, name=CLUSTER_NAME):
         """Return the cluster as the control plane's API lists it."""
         listed = ok(self.plane.http.get("/v1/accounts/nvcf-default/clusters"))

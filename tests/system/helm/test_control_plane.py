@@ -13,6 +13,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.hazmat.primitives.hashes import SHA256
 
+from fnplane_api.bundles.runtime_choice import BaseImageSettings
 from fnplane_contracts.errors import Misconfigured
 from fnplane_core.clock import utc_now
 from fnplane_core.service.scaffold import ServiceSettings
@@ -73,6 +74,12 @@ def test_both_helms_render_the_same_and_the_programs_can_read_it(profile):
                 assert getattr(settings, field) == default.default
                 assert default.default.removeprefix("http://").partition(".svc")[0] in services
     assert not of_kind(manifests, "Secret")
+
+
+def test_the_default_base_image_of_folders_can_be_set():
+    values = {"api": {"baseImage": "mirror.example/python:{python}", "basePython": "3.10"}}
+    settings = settings_of(BaseImageSettings, of_kind(render(values), "Deployment")["api"])
+    assert (settings.base_image, settings.base_python) == ("mirror.example/python:{python}", "3.10")
 
 
 def test_production_example_tolerates_losing_one_replica_of_anything():

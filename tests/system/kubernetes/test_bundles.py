@@ -95,10 +95,6 @@ def index(rig):
         yield index
 
 
-def cached_on_node(rig, pattern):
-    return list((rig.cluster.directory / "lib/fnplane/bundles").glob(f"*/{pattern}"))
-
-
 def test_a_folder_is_fetched_and_installed_once_and_never_changed(rig, project, index):
     index.add_sdist("observer", on_build=OBSERVING_BUILD)
     project.require(index, "greeter", "observer")
@@ -121,12 +117,12 @@ def test_a_folder_is_fetched_and_installed_once_and_never_changed(rig, project, 
     for path in ("'weights'", "__import__('greeter').__file__"):
         assert project.evaluate(f"open({path}, 'a').write('x')") == "OSError"
 
-    index.requests.clear()
+    index.asked.clear()
     project.write("main.py", PROBE.read_text().replace('"one"', '"two"'))
     project.run("deploy")
     state = "[GREETING, open('note').read(), os.path.getsize('weights'), __import__('greeter').VERSION]"
     assert project.evaluate(state) == ["two", "uploaded", len(WEIGHTS), "1.0"]
-    assert not index.requests
+    assert not index.asked
     assert not project.function.events("Installing")
     assert project.function.events("Downloading")[0]["message"] == "Downloading 1 of the bundle's files."
 
@@ -147,7 +143,7 @@ sys.exit("no compiler for " + json.load(open("/var/secrets/secrets.json"))["TOKE
     project.require(index, "broken")
     project.describe(secrets=["TOKEN"], startupTimeout="1s")
     deploying = rig.plane.threads.submit(_in_host, rig.home, project.run, "deploy", code=1)
-    until(lambda: deploying.done() or sum(it.path == "/files/go" for it in index.requests) > 15)
+    until(lambda: deploying.done() or sum(it.path == "/files/go" for it in index.asked) > 15)
     assert not deploying.done(), deploying.result()
     index.login = None
     index.add_file("go", b"")
@@ -177,32 +173,32 @@ def test_a_task_runs_as_its_images_user_where_host_paths_are_refused(rig, projec
     def run_task():
         assert f"Ran 999 1.0 {len(WEIGHTS)}" in project.run("task", "run", "job", *options, "--", "python", "job.py")
 
-    trees, label = cached_on_node(rig, "trees/*"), "pod-security.kubernetes.io/enforce"
+    trees, label = rig.cached_bundles("trees/*"), "pod-security.kubernetes.io/enforce"
     rig.cluster.kubectl("label", "namespace", "nvcf-backend", f"{label}=baseline")
     try:
         run_task()
     finally:
         rig.cluster.kubectl("label", "namespace", "nvcf-backend", f"{label}-")
-    assert cached_on_node(rig, "trees/*") == trees
+    assert rig.cached_bundles("trees/*") == trees
     run_task()
-    assert len(cached_on_node(rig, "trees/*")) == len(trees) + 1
+    assert len(rig.cached_bundles("trees/*")) == len(trees) + 1
 
 
 def test_a_restarted_agent_evicts_what_is_idle_until_the_node_has_nothing(rig, project):
     project.write("weights", WEIGHTS)
     project.describe(python="3.11")
     project.run("deploy")
-    idle = set(cached_on_node(rig, "trees/*"))
+    idle = set(rig.cached_bundles("trees/*"))
     project.write("note", "a second bundle")
     project.run("deploy")
-    (in_use,) = set(cached_on_node(rig, "trees/*")) - idle
+    (in_use,) = set(rig.cached_bundles("trees/*")) - idle
     try:
         rig.override({"agentConfig": {"workload": {"bundleCache": {"idleTimeout": "PT2S"}}}}, until_healthy=False)
-        until(lambda: cached_on_node(rig, "trees/*") == [in_use])
+        until(lambda: rig.cached_bundles("trees/*") == [in_use])
         assert project.evaluate("len(open('weights').read())") == len(WEIGHTS)
 
         project.team.clear()
         until(lambda: not rig.cluster.get("configmap", INDEX).get("data"))
-        assert not cached_on_node(rig, "*/*")
+        assert not rig.cached_bundles("*/*")
     finally:
         rig.override({})

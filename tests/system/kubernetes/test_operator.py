@@ -7,6 +7,7 @@ import yaml
 from joserfc.jwk import KeySet
 
 from fnplane_core.identity.tokens import new_signing_key
+from tests.support.bundles import Bundle
 from tests.support.commands import error_line
 from tests.support.helm.cli import CHARTS, HELM_VERSIONS, install_helm, run
 from tests.support.kubernetes.charts import chart_namespaces, pod_template, register_chart_function, workload
@@ -102,6 +103,11 @@ def test_bad_specification_is_refused_by_field_and_the_agent_keeps_running(rig):
 
 def test_command_and_chart_each_install_and_uninstall_leaving_only_claims(rig):
     function = rig.function().deploy(**H100)
+    bundle = Bundle({"note": "cached"}).upload(rig.plane.http)
+    folder = rig.function(**bundle.program("python3 -S /dev/null", rig.image))
+    folder.try_deploy(**H100)
+    until(lambda: rig.cached_bundles(f"trees/{bundle.digest}/note"))
+    folder.undeploy()
     chart = register_chart_function(rig, workload("Deployment", "front", pod_template("front", rig.image))).deploy(
         **H100
     )
@@ -113,6 +119,7 @@ def test_command_and_chart_each_install_and_uninstall_leaving_only_claims(rig):
 
     assert not function.instances()
     assert not chart.instances()
+    assert not rig.cached_bundles("*/*")
     assert not chart_namespaces(rig)
     chart.undeploy()
     assert not rig.cluster.get("pods,networkpolicies,roles,secrets")

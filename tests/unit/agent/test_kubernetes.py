@@ -3,13 +3,20 @@
 They need no cluster. tests/system/kubernetes tests the runtime on a real one.
 """
 
+from dataclasses import replace
 from datetime import timedelta
+from uuid import uuid4
 
 import pytest
 
+from fnplane_agent.instances.identity import ClusterLocation
 from fnplane_agent.runtimes.kubernetes.pods import pod_status
+from fnplane_agent.runtimes.kubernetes.settings import KubernetesSettings
+from fnplane_agent.runtimes.kubernetes.specs.manifests import instance_pod
 from fnplane_agent.runtimes.kubernetes.specs.network import base_policies
-from fnplane_kube.objects import Event, Pod, ResourceSlice
+from fnplane_agent.runtimes.kubernetes.specs.plan import PREFERRED_AFFINITY, bundle_cache_dir, plan_class
+from fnplane_contracts.agents import Assignment
+from fnplane_kube.objects import Event, Namespace, Pod, ResourceSlice
 from fnplane_kube.options import NetworkOptions
 from tests.support.kubernetes.objects import H100, NOW, catalog_of, meta, node
 
@@ -122,6 +129,12 @@ def container(name, **state):
 UNSCHEDULABLE = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "0/3 nodes"}
 PULL_UNAVAILABLE = container("task", waiting={"reason": "ErrImagePull", "message": "HEAD: 503 Service Unavailable"})
 SIDECAR_EXITED = container("utils", terminated={"exitCode": 3, "message": "It was never healthy."})
+NO_SHELL = {"reason": "StartError", "exitCode": 128, "message": 'exec: "/bin/sh": stat /bin/sh: no such file'}
+FETCHED_AFTER_AN_HOUR = container("fnplane-bundle", terminated={"finishedAt": NOW + timedelta(hours=1)})
+
+
+def installer(**state):
+    return {"initContainerStatuses": [FETCHED_AFTER_AN_HOUR, container("fnplane-install", **state)]}
 
 
 @pytest.mark.parametrize(
@@ -141,6 +154,14 @@ SIDECAR_EXITED = container("utils", terminated={"exitCode": 3, "message": "It wa
         ({"containerStatuses": [container("utils", waiting={"reason": "ErrImagePull"})]}, 0, "worker's image"),
         ({"containerStatuses": [PULL_UNAVAILABLE]}, 59, None),
         ({"containerStatuses": [PULL_UNAVAILABLE]}, 60, "503 Service Unavailable"),
+        (installer(running={}), 9000, None),
+        (installer(terminated={"exitCode": 0}), 9000, None),
+        (installer(terminated={"exitCode": 2}), 9000, "Python environment cannot be installed."),
+        (installer(terminated={"exitCode": 86}), 9000, "base image cannot run uv"),
+        (installer(terminated={"exitCode": 137, "reason": "OOMKilled"}), 9000, "installer ran out of memory"),
+        (installer(terminated=NO_SHELL), 9000, "base image has no /bin/sh"),
+        (installer(**PULL_UNAVAILABLE["state"]), 3659, None),
+        (installer(**PULL_UNAVAILABLE["state"]), 3660, "503 Service Unavailable"),
         ({"phase": "Failed", "reason": "Evicted", "message": "The disk is full."}, 0, "(Evicted): The disk is full."),
     ],
 )
@@ -169,3 +190,102 @@ def test_closing_every_network_leaves_no_rule_that_allows_all():
     # Only DNS is left. A rule with no peers, or with the block 0.0.0.0/0, would allow everything.
     assert rule["to"] == [{"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "kube-system"}}}]
     assert {port["port"] for port in rule["ports"]} == {53}
+
+
+LOGIN = {"host": "packages.example", "username": "ci", "password": "${TOKEN}"}
+
+
+def bundle_plan(environment=(), attributes=(), options=(), memory="1000Gi", **fields):
+    """Return the plan of a function, or of a task if `fields` has `task`. `environment` may be None."""
+    host = node()
+    host.status.allocatable["memory"] = memory
+    shape, id = catalog_of(host).shapes["NCP.GPU.H100_1x"], uuid4()
+    bundle = {
+        "digest": "d" * 64,
+        "environment": None if environment is None else {"python": "3.12", **dict(environment)},
+    }
+    launch = {"account": "team", "functionId": id, "versionId": id, "functionName": "f", "drainTimeout": "PT1S"}
+    launch |= {"image": "python:3.12", "args": "serve $PORT '$(HOME)'", "bundle": bundle}
+    launch |= {"environment": {"COLOUR": "red", "PORT": "1"}, "secretsPath": "secrets"}
+    if "task" not in fields:
+        launch |= {"port": 8000, "health": {"uri": "/", "port": 8000, "timeout": "PT1S", "expectedStatus": 200}}
+    hardware = {"gpu": "H100", "gpuCount": 1, "instanceType": shape.type.name}
+    assignment = Assignment.model_validate(
+        {"instanceId": "i", "state": "PENDING", "launch": launch | fields} | hardware
+    )
+    settings = KubernetesSettings(cluster_id=uuid4(), cluster_token_file="t", worker_image="w", pods=dict(options))
+    cache_dir = bundle_cache_dir(assignment.launch, set(attributes), settings.pods.bundle_cache)
+    return plan_class(assignment.launch)(assignment, ClusterLocation(), shape, set(attributes), settings, {}, cache_dir)
+
+
+def spec_and_containers(plan):
+    spec = instance_pod(plan, Namespace.model_validate({"metadata": meta()}), [])["spec"]
+    return spec, {it["name"]: it for it in (*spec["initContainers"], *spec["containers"])}
+
+
+def writable_paths(container_spec):
+    return {it["mountPath"] for it in container_spec["volumeMounts"] if not it.get("readOnly")}
+
+
+def test_a_bundles_command_replaces_the_entry_point_and_is_not_expanded():
+    _, containers = spec_and_containers(bundle_plan(environment=None))
+    assert list(containers) == ["secrets", "fnplane-bundle", "inference", "utils"]
+    main = containers["inference"]
+    assert (main["command"], main["args"], main["workingDir"]) == (["serve", "8000", "$$(HOME)"], [], "/app")
+    assert [it["value"] for it in main["env"] if it["name"] == "PORT"] == ["8000"]
+    assert main["imagePullPolicy"] == "Always"
+
+
+@pytest.mark.parametrize("logins", [[], [LOGIN]])
+def test_the_installer_gets_the_instances_image_and_share_but_no_gpu_token_or_variables(logins):
+    _, containers = spec_and_containers(bundle_plan({"logins": logins}))
+    assert list(containers) == ["secrets", "fnplane-bundle", "fnplane-install", "inference", "utils"]
+    install, main = containers["fnplane-install"], containers["inference"]
+    assert (install["image"], install["imagePullPolicy"]) == ("python:3.12", "Always")
+    assert install["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": []}
+    assert install["resources"]["requests"] | {"nvidia.com/gpu": "1"} == main["resources"]["requests"]
+    assert "nvidia.com/gpu" not in install["resources"]["limits"]
+    variables = {it["name"]: it["value"] for it in install["env"]}
+    assert (variables["NVIDIA_VISIBLE_DEVICES"], variables.get("COLOUR")) == ("void", None)
+    volumes = {it["name"] for it in install["volumeMounts"]}
+    assert volumes == {"workdir", "fnplane-tools", "fnplane-bundle", *["fnplane-logins"] * len(logins)}
+    assert writable_paths(install) == {"/var/fnplane/python"}
+    assert writable_paths(main) == {"/app", "/dev/shm", "/var/inf"}
+
+
+def test_a_small_instances_installer_may_use_more_memory_than_it_requests():
+    resources = spec_and_containers(bundle_plan(memory="8Gi"))[1]["fnplane-install"]["resources"]
+    assert (resources["requests"]["memory"], resources["limits"]["memory"]) == ("793Mi", "4Gi")
+
+
+def test_a_pod_mounts_only_its_accounts_part_of_the_nodes_cache():
+    paths = set()
+    for fields in ({}, {"account": "other"}, {"accountGeneration": 1}):
+        spec, containers = spec_and_containers(bundle_plan(**fields))
+        (path,) = (it["hostPath"]["path"] for it in spec["volumes"] if "hostPath" in it)
+        paths.add(path)
+        for name in ("fnplane-install", "inference"):
+            mounted = [it["subPath"] for it in containers[name]["volumeMounts"] if it["name"] == "fnplane-bundle"]
+            assert [it.rpartition("/")[0] for it in mounted] == ["trees", "python"]
+    assert [path.rpartition("/")[0] for path in paths] == ["/var/lib/fnplane/bundles"] * 3
+
+
+@pytest.mark.parametrize(
+    "cluster", [{"attributes": ["KataRuntimeIsolation"]}, {"options": {"bundleCache": {"enabled": False}}}]
+)
+def test_without_the_cache_a_pod_has_no_host_path_and_no_sub_path(cluster):
+    spec, containers = spec_and_containers(bundle_plan(**cluster))
+    assert not any("hostPath" in it for it in spec["volumes"])
+    assert not any("subPath" in mount for it in containers.values() for mount in it["volumeMounts"])
+    assert writable_paths(containers["fnplane-install"]) == {"/var/fnplane/python"}
+
+
+def test_only_a_tasks_sidecar_mounts_the_working_directory():
+    working_dir = {"name": "workdir", "mountPath": "/app"}
+    assert working_dir in spec_and_containers(bundle_plan(task={}))[1]["utils"]["volumeMounts"]
+    assert working_dir not in spec_and_containers(bundle_plan())[1]["utils"]["volumeMounts"]
+
+
+def test_a_pod_prefers_the_nodes_that_ran_its_function():
+    terms = replace(bundle_plan(), preferred_nodes=["a", "b"]).affinity["nodeAffinity"][PREFERRED_AFFINITY]
+    assert [term["preference"]["matchFields"][0]["values"] for term in terms] == [["a"], ["b"]]

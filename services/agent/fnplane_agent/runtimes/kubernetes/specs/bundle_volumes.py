@@ -7,7 +7,7 @@ the instance does, except that it may write to the account's environments for th
 
 import shlex
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import PurePath, PurePosixPath
 from typing import Self
 
 from lightkube.utils.quantity import parse_quantity
@@ -171,5 +171,5 @@ def _installer_resources(plan: InstancePlan) -> Manifest:
     return {"requests": as_manifest(plan.settings.pods.worker_resources.requests) | share, "limits": limits}
 
 
-def _mount(volume: str, path: PurePosixPath, **fields: object) -> Manifest:
+def _mount(volume: str, path: PurePath, **fields: object) -> Manifest:
     return {"name": volume, "mountPath": str(path), **fields}
