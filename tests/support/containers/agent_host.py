@@ -82,8 +82,9 @@ class AgentHost(ManagedStack):
             ip("link", *arguments)
 
 
-def add_registry_credential(plane, registry, user, password, **request):
-    """Add a credential for a container registry to the account that `plane` acts for, and return its JSON."""
+def add_registry_credential(plane, registry, user, password, *, team=None, **request):
+    """Add a credential for a container registry to a team's account, or else to the admin's, and return its JSON."""
     secret = {"name": user, "value": base64.b64encode(f"{user}:{password}".encode()).decode()}
     body = {"registryHostname": registry.host, "secret": secret, "artifactTypes": ["CONTAINER"]}
-    return ok(plane.http.post("/v2/nvcf/registry-credentials", json=body, **request))["registryCredential"]
+    path = f"{team.path if team else '/v2/nvcf'}/registry-credentials"
+    return ok(plane.http.post(path, json=body, **request))["registryCredential"]

@@ -48,7 +48,7 @@ class Project:
         self.plane = copy(rig.plane)
         self.plane.http = http
         http.headers.update(self.team.headers)
-        add_registry_credential(self.plane, rig.registry, "dev", REGISTRY_USERS["dev"])
+        add_registry_credential(rig.plane, rig.registry, "dev", REGISTRY_USERS["dev"], team=self.team)
         directory.mkdir()
         shutil.copy(PROBE, directory / "main.py")
 
