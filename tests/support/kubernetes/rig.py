@@ -10,6 +10,7 @@ from functools import cached_property, partial
 
 from tests.support import waiting
 from tests.support.commands import fnplane
+from tests.support.containers.agent_host import add_registry_credential
 from tests.support.containers.python_image import PYTHON_VERSION, python_image
 from tests.support.containers.registry import Registry
 from tests.support.containers.stand_in import stand_in_image
@@ -20,6 +21,7 @@ from tests.support.network import NamespaceHost, ip
 from tests.support.plane import ok
 from tests.support.reval.charts import helm_program, helm_settings
 from tests.support.second_machine import AGENT_ADDRESS, PLANE_ADDRESS, TlsUp
+from tests.support.teams import Team
 
 CLUSTER_NAME = "gpu-a"
 IMAGE, NEXT_IMAGE = "localhost/fnplane:1", "localhost/fnplane:2"
@@ -124,6 +126,14 @@ class KubernetesRig(ManagedStack):
     def base_image(self):
         """The default base image of bundles. It is pushed on first use, and an account needs a credential for it."""
         return self.push_image(python_image(), f"library/python:{PYTHON_VERSION}")
+
+    def new_team(self):
+        """Return a new team that may use the cluster, and pull from its registry."""
+        team, view = Team(self.plane), self.view()
+        path = f"/v1/accounts/nvcf-default/clusters/{view['clusterId']}"
+        ok(self.plane.http.patch(path, json={"authorizedNCAIds": [*view["authorizedNCAIds"], team.id]}))
+        add_registry_credential(self.plane, self.registry, "dev", REGISTRY_USERS["dev"], team=team)
+        return team
 
     def cached_bundles(self, pattern):
         """Return the paths that match a glob pattern in any account's part of the node's cache of bundles."""

@@ -11,14 +11,12 @@ import yaml
 
 from fnplane_kube.node_caches import INDEX
 from tests.support.cli_runner import home, run  # noqa: F401
-from tests.support.containers.agent_host import add_registry_credential
 from tests.support.containers.python_image import python_image
 from tests.support.folders import PROBE
-from tests.support.kubernetes.rig import REGISTRY_USERS, TELEMETRY_PORT, until
+from tests.support.kubernetes.rig import TELEMETRY_PORT, until
 from tests.support.plane import Function, ok
 from tests.support.second_machine import PLANE_ADDRESS
 from tests.support.servers.package_index import PackageIndex
-from tests.support.teams import Team
 from tests.support.waiting import DEADLINE
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]
@@ -44,11 +42,10 @@ class Project:
     """A folder whose function evaluates the expressions that it is sent, and a new team that deploys it."""
 
     def __init__(self, rig, directory, http):
-        self.rig, self.directory, self.team = rig, directory, Team(rig.plane)
+        self.rig, self.directory, self.team = rig, directory, rig.new_team()
         self.plane = copy(rig.plane)
         self.plane.http = http
         http.headers.update(self.team.headers)
-        add_registry_credential(rig.plane, rig.registry, "dev", REGISTRY_USERS["dev"], team=self.team)
         directory.mkdir()
         shutil.copy(PROBE, directory / "main.py")
 
@@ -95,36 +92,10 @@ def index(rig):
         yield index
 
 
-def test_a_folder_is_fetched_and_installed_once_and_never_changed(rig, project, index):
-    index.add_sdist("observer", on_build=OBSERVING_BUILD)
-    project.require(index, "greeter", "observer")
-    project.write("weights", WEIGHTS)
-    project.write("note", "uploaded")
-    command = "python main.py $PORT '$(PORT) $$'"
-    project.describe(command=command, port=9000, secrets=["TOKEN", "OTHER"], env={"COLOUR": "red"})
-    assert "Runtime: container" in project.run("deploy")
-    until(lambda: project.function.events("Installed"))
-    assert project.function.events("Downloaded")
-
-    seen = project.evaluate("__import__('observer').SEEN")
-    assert (seen["secrets"], seen["has_token"], seen["writable"]) == ({"TOKEN": TOKEN}, False, [])
-    assert seen["variables"]["NVIDIA_VISIBLE_DEVICES"] == "void"
-    assert "COLOUR" not in seen["variables"]
-    started = project.evaluate("[os.getcwd(), os.environ['COLOUR'], *__import__('sys').argv]")
-    assert started == ["/app", "red", "main.py", "9000", "$(PORT) $$"]
-
-    assert project.evaluate("open('note', 'w').write('changed')") == 7
-    for path in ("'weights'", "__import__('greeter').__file__"):
-        assert project.evaluate(f"open({path}, 'a').write('x')") == "OSError"
-
-    index.asked.clear()
-    project.write("main.py", PROBE.read_text().replace('"one"', '"two"'))
-    project.run("deploy")
-    state = "[GREETING, open('note').read(), os.path.getsize('weights'), __import__('greeter').VERSION]"
-    assert project.evaluate(state) == ["two", "uploaded", len(WEIGHTS), "1.0"]
-    assert not index.asked
-    assert not project.function.events("Installing")
-    assert project.function.events("Downloading")[0]["message"] == "Downloading 1 of the bundle's files."
+@pytest.fixture
+def non_root(rig):
+    """A base image whose user is not root."""
+    return rig.push_image(python_image(user="999"), "library/python:non-root")
 
 
 def test_a_slow_install_is_not_timed_out_and_its_failure_is_explained(rig, project, index):
@@ -160,42 +131,59 @@ def _in_host(host, work, *arguments, **options):
         return work(*arguments, **options)
 
 
-def test_a_task_runs_as_its_images_user_where_host_paths_are_refused(rig, project, index):
-    image = rig.push_image(python_image(user="999"), "library/python:non-root")
+def test_a_task_runs_without_the_cache_where_host_paths_are_refused(rig, project, index, non_root):
     project.require(index, "greeter")
     project.write("weights", WEIGHTS)
-    project.write(
-        "job.py", "import greeter, os\nprint('Ran', os.getuid(), greeter.VERSION, os.path.getsize('weights'))"
-    )
+    project.write("job.py", "import greeter, os\nprint(os.getuid(), greeter.VERSION, os.path.getsize('weights'))")
     (token := project.directory.with_name("token")).write_text(TOKEN)
-    options = ["--gpu", "H100", "--base-image", image, "--secret", f"TOKEN={token}"]
-
-    def run_task():
-        assert f"Ran 999 1.0 {len(WEIGHTS)}" in project.run("task", "run", "job", *options, "--", "python", "job.py")
-
-    trees, label = rig.cached_bundles("trees/*"), "pod-security.kubernetes.io/enforce"
+    options = ["--gpu", "H100", "--base-image", non_root, "--secret", f"TOKEN={token}"]
+    label = "pod-security.kubernetes.io/enforce"
     rig.cluster.kubectl("label", "namespace", "nvcf-backend", f"{label}=baseline")
     try:
-        run_task()
+        output = project.run("task", "run", "job", *options, "--", "python", "job.py")
     finally:
         rig.cluster.kubectl("label", "namespace", "nvcf-backend", f"{label}-")
-    assert rig.cached_bundles("trees/*") == trees
-    run_task()
-    assert len(rig.cached_bundles("trees/*")) == len(trees) + 1
+    assert f"999 1.0 {len(WEIGHTS)}" in output
+    assert "NotCached" in output
 
 
-def test_a_restarted_agent_evicts_what_is_idle_until_the_node_has_nothing(rig, project):
+def test_a_folder_is_fetched_and_installed_once_never_changed_and_evicted_when_idle(rig, project, index, non_root):
+    index.add_sdist("observer", on_build=OBSERVING_BUILD)
+    project.require(index, "greeter", "observer")
     project.write("weights", WEIGHTS)
-    project.describe(python="3.11")
+    project.write("note", "uploaded")
+    command = "python main.py $PORT '$(PORT) $$'"
+    project.describe(command=command, port=9000, baseImage=non_root, secrets=["TOKEN", "OTHER"], env={"COLOUR": "red"})
+    assert "Runtime: container" in project.run("deploy")
+    until(lambda: project.function.events("Installed"))
+    assert project.function.events("Downloaded")
+
+    seen = project.evaluate("__import__('observer').SEEN")
+    assert (seen["secrets"], seen["has_token"], seen["writable"]) == ({"TOKEN": TOKEN}, False, [])
+    assert seen["variables"]["NVIDIA_VISIBLE_DEVICES"] == "void"
+    assert "COLOUR" not in seen["variables"]
+    started = project.evaluate("[os.getcwd(), os.environ['COLOUR'], *__import__('sys').argv]")
+    assert started == ["/app", "red", "main.py", "9000", "$(PORT) $$"]
+
+    assert project.evaluate("open('note', 'w').write('changed')") == 7
+    for path in ("'weights'", "__import__('greeter').__file__"):
+        assert project.evaluate(f"os.chmod({path}, 0o666)") == "OSError"  # The file system is read-only.
+
+    index.asked.clear()
+    earlier = set(rig.cached_bundles("trees/*"))
+    project.write("main.py", PROBE.read_text().replace('"one"', '"two"'))
     project.run("deploy")
-    idle = set(rig.cached_bundles("trees/*"))
-    project.write("note", "a second bundle")
-    project.run("deploy")
-    (in_use,) = set(rig.cached_bundles("trees/*")) - idle
-    try:
+    state = "[GREETING, open('note').read(), os.path.getsize('weights'), __import__('greeter').VERSION]"
+    assert project.evaluate(state) == ["two", "uploaded", len(WEIGHTS), "1.0"]
+    assert not index.asked
+    assert not project.function.events("Installing")
+    assert project.function.events("Downloading")[0]["message"] == "Downloading 1 of the bundle's files."
+
+    (in_use,) = set(rig.cached_bundles("trees/*")) - earlier
+    try:  # The agent restarts, and so must find the node in its record.
         rig.override({"agentConfig": {"workload": {"bundleCache": {"idleTimeout": "PT2S"}}}}, until_healthy=False)
-        until(lambda: rig.cached_bundles("trees/*") == [in_use])
-        assert project.evaluate("len(open('weights').read())") == len(WEIGHTS)
+        until(lambda: rig.cached_bundles("trees/*") == [in_use] and not rig.cached_bundles("python/*/work"))
+        assert project.evaluate("[len(open('weights').read()), len(__import__('observer').SEEN)]") == [len(WEIGHTS), 4]
 
         project.team.clear()
         until(lambda: not rig.cluster.get("configmap", INDEX).get("data"))

@@ -12,7 +12,7 @@ from uv import find_uv_bin
 
 from fnplane_agent.bundles.cache import BundleCache, CachedBundle
 from fnplane_agent.bundles.install_log import INSTALL_FAILED
-from fnplane_agent.bundles.sandbox import CONTAINER_WORKING_DIR, INSTALLER, Sandbox
+from fnplane_agent.bundles.sandbox import CONTAINER_TREE, CONTAINER_WORKING_DIR, INSTALLER, Sandbox
 from fnplane_agent.bundles.working_dir import populate
 from fnplane_agent.instances.base import StartFailed
 from fnplane_agent.instances.secrets import SECRETS_FILE, SecretSource, write_secret_files
@@ -73,7 +73,8 @@ async def _download(
         raise
     try:
         await populate(Path(CONTAINER_WORKING_DIR), bundle, settings.bundle_tree)
-        (bundle.root / bundle.paths.account).chmod(0o700)  # This keeps the node's other users out.
+        if settings.bundle_tree == CONTAINER_TREE:  # Otherwise the instance's own path leads through this directory.
+            (bundle.root / bundle.paths.account).chmod(0o700)  # This keeps the node's other users out.
         if environment := bundle.paths.environment:
             _provide_tools(bundle)
             if names := {name for login in environment.logins for name in login.secret_names}:
