@@ -8,6 +8,7 @@ from fnplane_contracts.launches import HealthCheck
 from fnplane_relay.protocol.http1_client import ConnectionBroken, ConnectionPool
 
 _CHECK_INTERVAL_SECONDS = 10.0
+NOT_LISTENING = "nothing listens on its port"
 
 
 class HealthChecker:
@@ -60,7 +61,7 @@ class HealthChecker:
         except TimeoutError:
             self.failure_reason = f"{name} timed out"
         except OSError:
-            self.failure_reason = "nothing listens on its port"
+            self.failure_reason = NOT_LISTENING
         except ConnectionBroken as error:
             self.failure_reason = f"{name} failed: {error}"
         else:

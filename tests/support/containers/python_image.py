@@ -4,8 +4,8 @@ import tarfile
 from pathlib import Path
 
 from tests.support.compose.images import add_system
-from tests.support.containers.images import ContainerImage, cached_layer
-from tests.support.servers.programs import install_debian_packages
+from tests.support.containers.images import ContainerImage, cached_layer, layer
+from tests.support.servers.programs import install_debian_packages, require_program
 
 PYTHON_VERSION = "3.11"
 IMAGE_PACKAGES = f"/usr/local/lib/python{PYTHON_VERSION}/dist-packages"
@@ -33,11 +33,18 @@ def _add_python(files):
         files.entry(path, type=tarfile.SYMTYPE, linkname=target)
 
 
+def _add_debian_tools(files):
+    """Add what an environment's scripts start with. They run `realpath --`, which BusyBox's own shell gets wrong."""
+    files.copy(require_program("dash"), "/bin/sh")
+    for tool in ("dirname", "realpath"):
+        files.copy(require_program(tool), f"/usr/bin/{tool}")
+
+
 def python_image(*extra_layers, **changes):
     """Return an image with a shell, CA certificates, the libraries that manylinux wheels need, and Python.
 
     As in the official image, Python is in /usr/local, and the user is root. The image also has the user 999. `changes`
     replace fields of the `ContainerImage`.
     """
-    layers = [cached_layer("python", _add_python, PYTHON_VERSION), *extra_layers]
+    layers = [cached_layer("python", _add_python, PYTHON_VERSION), layer(_add_debian_tools), *extra_layers]
     return ContainerImage(layers, **{"command": ["python3"], "environment": {"LANG": "C.UTF-8"}} | changes)

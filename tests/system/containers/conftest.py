@@ -11,6 +11,7 @@ from joserfc.jwk import ECKey, KeySet
 
 from tests.support.containers.agent_host import AgentHost, add_registry_credential
 from tests.support.containers.engine import DockerEngine, PodmanEngine
+from tests.support.containers.python_image import PYTHON_VERSION
 from tests.support.containers.registry import Registry
 from tests.support.containers.rig import (
     CONTROL_PLANE_ADDRESS,
@@ -58,6 +59,7 @@ def shared_rig(request, tmp_path_factory):
         # The control plane resolves the public registry's tags. Only the agent may reach the private one.
         up.settings |= {"resolve_image_tags": True, "plain_http_registries": public.host}
         up.settings["allowed_hosts"] = f"{public.host},{CONTROL_PLANE_ADDRESS}:{TELEMETRY_PORT}"
+        up.settings |= {"base_image": f"{public.host}/library/python:{{python}}", "base_python": PYTHON_VERSION}
         agent_host = stack.enter_context(
             AgentHost(host, directory, engine=request.param, registries=[private.host, public.host])
         )

@@ -15,7 +15,7 @@ from secrets import token_hex
 from filelock import FileLock
 
 from fnplane_agent.artifacts.files import run_in_thread
-from fnplane_agent.bundles.download import ReadBundle, TreeDownload
+from fnplane_agent.bundles.download import ReadBundle, TreeDownload, make_public_directory
 from fnplane_agent.bundles.layout import WORK_DIR, BundlePaths
 from fnplane_agent.bundles.progress import StepProgress
 from fnplane_agent.instances.base import StartFailed
@@ -77,6 +77,12 @@ class BundleCache:
             raise StartFailed(f"The function's bundle cannot be stored: {error.strerror}.") from error
         return CachedBundle(self.root, paths, manifest)
 
+    async def for_image(self, bundle: CachedBundle, image_id: str) -> CachedBundle:
+        """Return a fetched bundle with the environments of one exact image. `entries_in_use` does not list those."""
+        paths = bundle.paths.for_image(image_id)
+        await run_in_thread(self._record_use, paths)
+        return CachedBundle(self.root, paths, bundle.manifest)
+
     async def evict(self, in_use: Set[str], unused_since: datetime) -> None:
         """Delete the bundles and environments that were last used before `unused_since`, and what only they needed.
 
@@ -107,7 +113,7 @@ class BundleCache:
         with FileLock(account / "lock"):
             self._touch(paths.entries)
             if paths.environment:
-                (self.root / paths.python).mkdir(parents=True, exist_ok=True)
+                make_public_directory(self.root / paths.python)
                 self._touch_if_installing(paths.python / paths.environment_key)
 
     def _touch(self, entries: Iterable[PurePosixPath]) -> None:

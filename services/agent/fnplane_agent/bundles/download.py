@@ -65,7 +65,7 @@ class TreeDownload:
     def _link_cached(self, manifest: Manifest) -> list[BundleFile]:
         """Link the files that are cached into the tree, and return the others."""
         for directory in (self._files, self._parts, self._tree):
-            directory.mkdir(parents=True, exist_ok=True)
+            make_public_directory(directory)
         return [file for file in manifest.files if file.size and not self._link_if_cached(file)]
 
     def _link_if_cached(self, file: BundleFile) -> bool:
@@ -131,7 +131,7 @@ class TreeDownload:
 
     def _link(self, source: Path, file: BundleFile) -> None:
         destination, temporary = self._tree / file.path, self._parts / token_hex(16)
-        destination.parent.mkdir(parents=True, exist_ok=True)
+        make_public_directory(destination.parent)
         try:
             try:
                 temporary.hardlink_to(source)
@@ -146,6 +146,15 @@ class TreeDownload:
 
     def _part(self, file: BundleFile) -> Path:
         return self._parts / self._cached(file).name
+
+
+def make_public_directory(path: Path) -> None:
+    """Create a directory and its missing parents, readable by any user of a container whatever the agent's umask."""
+    if not path.is_dir():
+        make_public_directory(path.parent)
+        with suppress(FileExistsError):
+            path.mkdir()
+            path.chmod(0o755)
 
 
 def _mode(file: BundleFile) -> int:

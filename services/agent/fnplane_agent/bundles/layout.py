@@ -20,7 +20,7 @@ that directory itself may be mounted in a container, and the agent must never fo
 import hashlib
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Self
 
@@ -48,6 +48,10 @@ class BundlePaths:
         return cls(
             PurePosixPath(_key(launch.tenant)), launch.bundle.digest, _key(launch.image), launch.bundle.environment
         )
+
+    def for_image(self, image_id: str) -> Self:
+        """Return these paths with the environments of one exact image, in place of those of the image's name."""
+        return replace(self, image_key=_key(image_id))
 
     @property
     def tree(self) -> PurePosixPath:

@@ -18,8 +18,10 @@ from fnplane_contracts.workloads import InstanceState
 from fnplane_core.bus import Bus
 from fnplane_relay.protocol.tracing import OwnerSpanSampler
 from fnplane_relay.worker import HealthChecker, Upstream, Worker
+from fnplane_relay.worker.health import NOT_LISTENING
 
 _MIN_STARTUP_TIMEOUT = timedelta(seconds=1)
+_LISTEN_HINT = " In a container, a server must listen on 0.0.0.0, not on 127.0.0.1 or localhost."
 
 
 class FunctionEndpoint(Protocol):
@@ -55,6 +57,7 @@ class InstanceMonitor:
         launch = assignment.launch.as_function()
         self.assignment = assignment
         self._unhealthy_timeout = settings.unhealthy_timeout
+        self._is_on_loopback = endpoint.host == "127.0.0.1"
         telemetries = launch.telemetries
         self.sampler = (
             OwnerSpanSampler(telemetries.sample_ratio) if telemetries and telemetries.traces_telemetry_id else None
@@ -99,7 +102,8 @@ class InstanceMonitor:
                 async with asyncio.timeout(timeout.total_seconds()):
                     await health.wait_until_healthy()
             except TimeoutError:
-                return f"The function {timeout_reason}: {health.failure_reason}."
+                may_be_hidden = health.failure_reason == NOT_LISTENING and not (has_been_ready or self._is_on_loopback)
+                return f"The function {timeout_reason}: {health.failure_reason}.{_LISTEN_HINT * may_be_hidden}"
             has_been_ready = True
             self.worker.set_accepting(True)
             set_state(InstanceState.RUNNING)

@@ -110,6 +110,9 @@ class Runtime(Protocol):
         starts instances only for the account that owns the cluster.
         """
 
+    def bundle_entries(self) -> set[str]:
+        """Return the directories of the bundle cache that instances need, if their launches alone do not tell."""
+
     async def watch(self, on_change: Callable[[], None]) -> None:
         """Run the runtime's background work, such as checking that the container engine responds.
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from pydantic import Field
 
 from fnplane_agent.instances.identity import TASK_RESULTS_DIR
 from fnplane_agent.instances.secrets import SecretDirectory, SecretFiles
@@ -19,7 +20,7 @@ from fnplane_agent.runtimes.docker import podman_log
 from fnplane_agent.runtimes.docker.engine import ContainerEngine, EngineError, EngineNotFound
 from fnplane_agent.runtimes.docker.permissions import make_accessible
 from fnplane_agent.runtimes.docker.progress_bars import ProgressBarWatcher
-from fnplane_agent.runtimes.docker.spec import LOOPBACK, BindMount
+from fnplane_agent.runtimes.docker.spec import LOOPBACK, BindMount, Relabel
 from fnplane_contracts.agents import Assignment
 from fnplane_contracts.base import ApiModel
 from fnplane_contracts.errors import Unavailable
@@ -44,6 +45,8 @@ class ContainerRecord(ApiModel):
     port: int = 0
     health_port: int = 0
     started_at: datetime
+    bundle_entries: list[str] = Field(default_factory=list)
+    """The directories of the bundle cache that the container uses."""
 
 
 class ContainerDir:
@@ -59,21 +62,29 @@ class ContainerDir:
         self.record = path / "instance.json"
         self.podman_log = path / "podman.log"
         self.output = path / "output"
+        self.working_dir = path / "app"
+        """The instance's own copy of its bundle, if it has one."""
         self.assets = path / ASSETS_DIR_NAME
         self._secrets = path / "secrets"
         self.secrets = SecretDirectory(self._secrets, path, mode=0o644)
 
     def create(self, *, is_task: bool) -> list[BindMount]:
         """Create the host directory for one container's output, assets and secrets, and return its bind mounts."""
-        self.path.mkdir(mode=0o700)
-        for mounted in (self.output, self.assets, self._secrets):
+        secrets = self.create_with_secrets()
+        for mounted in (self.output, self.assets):
             mounted.mkdir()
             mounted.chmod(0o777 if is_task and mounted == self.output else 0o755)
-        return [
-            BindMount(self._secrets, "/var/secrets", writable=False, private=True),
-            BindMount(self.output, TASK_RESULTS_DIR if is_task else _OUTPUT_DIR, writable=True, private=True),
-            *([] if is_task else [BindMount(self.assets, f"/var/inf/{ASSETS_DIR_NAME}", writable=False, private=True)]),
-        ]
+        output_target = TASK_RESULTS_DIR if is_task else _OUTPUT_DIR
+        output = BindMount(self.output, output_target, writable=True, relabel=Relabel.PRIVATE)
+        assets = BindMount(self.assets, f"/var/inf/{ASSETS_DIR_NAME}", writable=False, relabel=Relabel.PRIVATE)
+        return [secrets, output] if is_task else [secrets, output, assets]
+
+    def create_with_secrets(self) -> BindMount:
+        """Create the host directory with only its subdirectory for secrets, and return the bind mount of that."""
+        self.path.mkdir(mode=0o700)
+        self._secrets.mkdir()
+        self._secrets.chmod(0o755)
+        return BindMount(self._secrets, "/var/secrets", writable=False, relabel=Relabel.PRIVATE)
 
 
 def container_address(inspected: Mapping[str, Any], port: int) -> tuple[str, int]:
@@ -180,10 +191,11 @@ class DockerContainer:
         Return None if the container engine failed to answer, or if the container is still running. The caller should
         then call this again.
         """
-        name = self._directory.name
+        name, inspected = self._directory.name, None
         try:
+            inspected = await self._engine.inspect(name)
             # A container that was never started misleadingly has exit code 0.
-            if (await self._engine.inspect(name))["State"]["Status"] in _NOT_STARTED_STATUSES:
+            if inspected["State"]["Status"] in _NOT_STARTED_STATUSES:
                 return "The function was not started, as its agent stopped while making its container."
             with suppress(EngineError):
                 await self._engine.wait(name)
@@ -194,13 +206,20 @@ class DockerContainer:
                 self._log_tail = log_excerpt(
                     await self._engine.tail_log(name, EXCERPT_LINES), self._directory.secrets.masker
                 )
-            await make_accessible(self._engine, name, inspected, self._directory.output)
+            await self._make_files_accessible(inspected)
         except EngineNotFound:
+            if inspected:
+                with suppress(Unavailable):
+                    await self._make_files_accessible(inspected)
             return "The function's container was removed from its host."
         except (Unavailable, EngineError):
             return None
         self.has_succeeded = inspected["State"]["ExitCode"] == 0
         return _exit_cause(inspected)
+
+    async def _make_files_accessible(self, inspected: Mapping[str, Any]) -> None:
+        for writable in (self._directory.output, self._directory.working_dir):
+            await make_accessible(self._engine, self._directory.name, inspected, writable)
 
     async def _send_signal_on_request(self, signal: str) -> None:
         """Wait until the method `terminate` or `kill` asks for `signal` to be sent, then send it to the container.

@@ -8,7 +8,7 @@ cancelled start, and a crash of the agent. Objects without the label are never t
 import asyncio
 import hashlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from uuid import UUID
@@ -40,6 +40,8 @@ class GarbageCollector:
         self._cluster_id = cluster_id
         self._retained: dict[str, str] = {}
         """The name of each container that is in use or about to be created, mapped to the name of its network."""
+        self.bundle_entries: dict[str, Collection[str]] = {}
+        """The directories of the bundle cache that each container in use needs, by the container's name."""
         self._lock = asyncio.Lock()
         self._sweep_requested = asyncio.Event()
 
@@ -59,6 +61,7 @@ class GarbageCollector:
         from which a restarted agent would take the container over.
         """
         del self._retained[container_dir.name]
+        self.bundle_entries.pop(container_dir.name, None)
         self._sweep_requested.set()
         container_dir.secrets.remove_files()
         container_dir.record.unlink(missing_ok=True)

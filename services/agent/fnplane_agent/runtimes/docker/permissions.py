@@ -18,7 +18,7 @@ _HELPER_TIMEOUT_SECONDS = 120
 async def make_accessible(
     engine: ContainerEngine, container: str, inspected: Mapping[str, Any], directory: Path
 ) -> None:
-    """Let the agent read and delete the files in the output directory of a container that has exited.
+    """Let the agent read and delete the files in a directory to which a container, now exited, could write.
 
     If the agent lacks permission, this runs `chmod` as root in a helper container that is made from the same image. The
     tenant controls that image, and so the `chmod` program. The helper therefore gets no network, and mounts only this

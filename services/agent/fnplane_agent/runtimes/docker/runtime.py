@@ -14,12 +14,16 @@ from typing import Self
 from pydantic import ValidationError
 
 from fnplane_agent.artifacts.cache import CONTAINER_MOUNT_ROOT, directory_variables
+from fnplane_agent.bundles.cache import BundleCache
+from fnplane_agent.bundles.sandbox import CONTAINER_TREE
+from fnplane_agent.bundles.working_dir import populate
 from fnplane_agent.gpus import GpuInventory
 from fnplane_agent.instances import identity
 from fnplane_agent.instances.base import StartFailed
 from fnplane_agent.instances.secrets import SecretSource
 from fnplane_agent.logs.reading import UNBUFFERED_ENV
 from fnplane_agent.runtimes.base import RunningProgram, StartRequest
+from fnplane_agent.runtimes.docker.bundles import EnvironmentInstaller, with_bundle
 from fnplane_agent.runtimes.docker.container import ContainerDir, ContainerRecord, DockerContainer, container_address
 from fnplane_agent.runtimes.docker.engine import ContainerEngine, EngineError
 from fnplane_agent.runtimes.docker.firewall import Firewall
@@ -27,6 +31,7 @@ from fnplane_agent.runtimes.docker.garbage_collector import GarbageCollector
 from fnplane_agent.runtimes.docker.images import ImagePuller
 from fnplane_agent.runtimes.docker.spec import BindMount, ContainerSpec, ResourceLimits, volume_mounts
 from fnplane_agent.settings import HostAgentSettings
+from fnplane_contracts.agents import Assignment
 from fnplane_contracts.enums import RuntimeKind
 from fnplane_contracts.errors import Unavailable
 from fnplane_contracts.launches import FunctionLaunch, TaskLaunch
@@ -60,10 +65,14 @@ class DockerRuntime:
         self._volumes = settings.volumes
         self._firewall = Firewall(self._engine, secrets.cluster_id, settings.allowed_hosts, settings.denied_networks)
         self._garbage_collector = GarbageCollector(self._engine, self._firewall, self._directory, secrets.cluster_id)
+        self._installer = EnvironmentInstaller(self._engine, self._garbage_collector)
 
     @property
     def firewall_error(self) -> str | None:
         return self._firewall.error
+
+    def bundle_entries(self) -> set[str]:
+        return {entry for entries in self._garbage_collector.bundle_entries.values() for entry in entries}
 
     async def __aenter__(self) -> Self:
         await self._ping(_FIRST_PING_TIMEOUT_SECONDS)
@@ -94,6 +103,7 @@ class DockerRuntime:
             with suppress(OSError, ValidationError):
                 record = ContainerRecord.model_validate_json(container_dir.record.read_bytes())
                 self._garbage_collector.retain(container_dir, record.assignment.launch.tenant)
+                self._garbage_collector.bundle_entries[container_dir.name] = record.bundle_entries
                 workloads.append(DockerContainer(self._engine, container_dir, record, self._garbage_collector.discard))
         return workloads
 
@@ -118,9 +128,7 @@ class DockerRuntime:
         ]
         image_id = await self._images.ensure_image(assignment, request.record_event)
         engine_info = await self._engine.info()
-        network = await self._garbage_collector.prepare_network(container_dir)
-        if self.firewall_error and assignment.is_foreign:
-            raise StartFailed(f"The cluster runs containers only for its owner. {self.firewall_error}")
+        network = await self._prepare_network(assignment, container_dir)
         spec = ContainerSpec(
             name=container_dir.name,
             labels=self._garbage_collector.labels
@@ -146,8 +154,22 @@ class DockerRuntime:
             podman_log=container_dir.podman_log,
         )
         container_dir.secrets.write(request.secrets)
+        bundle_entries = []
+        if bundle := request.bundle:
+            if "@" not in launch.image:  # A tag can come to name an image with another Python, or other libraries.
+                bundle = await BundleCache(bundle.root).for_image(bundle, image_id)
+            bundle_entries = [str(entry) for entry in bundle.paths.entries]
+            self._garbage_collector.bundle_entries[container_dir.name] = bundle_entries
+            container_dir.working_dir.mkdir()
+            await populate(container_dir.working_dir, bundle, CONTAINER_TREE)
+            spec = with_bundle(spec, launch, bundle, container_dir)
+            if bundle.needs_install:
+                await self._installer.install(request, bundle, spec, container_dir, engine_info)
+                await self._prepare_network(assignment, container_dir)  # The firewall may have failed meanwhile.
         await request.before_start()
-        record = ContainerRecord(assignment=assignment, devices=request.devices, started_at=utc_now())
+        record = ContainerRecord(
+            assignment=assignment, devices=request.devices, started_at=utc_now(), bundle_entries=bundle_entries
+        )
         if launch.runs_once:  # Save the record first, because a write after the start could fail.
             write_atomically(container_dir.record, record.model_dump_json())
         await self._engine.run(spec, engine_info)
@@ -160,6 +182,13 @@ class DockerRuntime:
             record = record.changed(host=host, port=port, health_port=health_port, started_at=utc_now())
             write_atomically(container_dir.record, record.model_dump_json(), durable=False)
         return DockerContainer(self._engine, container_dir, record, self._garbage_collector.discard)
+
+    async def _prepare_network(self, assignment: Assignment, container_dir: ContainerDir) -> str:
+        """Return the name of the account's network. Raises `StartFailed` if the account may not run code here."""
+        network = await self._garbage_collector.prepare_network(container_dir)
+        if self.firewall_error and assignment.is_foreign:
+            raise StartFailed(f"The cluster runs containers only for its owner. {self.firewall_error}")
+        return network
 
     async def _ping(self, seconds: float) -> None:
         """Check that Docker or Podman responds.

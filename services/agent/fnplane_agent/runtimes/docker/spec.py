@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, Self
 
@@ -54,6 +55,15 @@ class ResourceLimits:
         return int(self.cores * _CPU_PERIOD)
 
 
+class Relabel(StrEnum):
+    """The SELinux label that Podman gives a mounted directory. The values are Podman's mount options."""
+
+    PRIVATE = "Z"
+    """Only this container may use the directory."""
+    SHARED = "z"
+    """Every container that mounts the directory may use it."""
+
+
 @dataclass(frozen=True)
 class BindMount:
     """A host directory that is mounted in a container."""
@@ -61,8 +71,7 @@ class BindMount:
     source: Path
     target: str
     writable: bool
-    private: bool = False
-    """Whether only this container mounts the directory, so that SELinux may relabel it for this container."""
+    relabel: Relabel | None = None
 
 
 def volume_mounts(declared: list[Volume], launch: Launch) -> list[BindMount]:
@@ -98,6 +107,12 @@ class ContainerSpec:
     gpus: list[str]
     gpus_are_fake: bool
     podman_log: Path
+    entrypoint: list[str] | None = None
+    """A command that replaces the image's entry point and its default arguments."""
+    working_dir: str = ""
+    """The working directory, if it is not the image's."""
+    user: str = ""
+    """The user, as `UID:GID`, if it is not the image's."""
 
     def for_docker(self, cdi_devices: Collection[str]) -> dict[str, Any]:
         """Return the body of the Docker API request that creates the container.
@@ -135,7 +150,10 @@ class ContainerSpec:
         }
         return {
             "Image": self.image_id,
+            "Entrypoint": self.entrypoint,
             "Cmd": self.args or None,
+            "WorkingDir": self.working_dir,
+            "User": self.user,
             "Env": [f"{name}={value}" for name, value in self._environment(uses_cdi=uses_cdi).items()],
             "Labels": self.labels,
             "ExposedPorts": {f"{port}/tcp": {} for port in self.ports},
@@ -152,7 +170,10 @@ class ContainerSpec:
         return {
             "name": self.name,
             "image": self.image_id,
+            "entrypoint": self.entrypoint,
             "command": self.args or None,
+            "work_dir": self.working_dir,
+            "user": self.user,
             "env": self._environment(uses_cdi=bool(self._cdi_names)),
             "httpproxy": False,
             "labels": self.labels,
@@ -169,7 +190,7 @@ class ContainerSpec:
                     "type": "bind",
                     "source": str(mount.source),
                     "destination": mount.target,
-                    "options": ["rbind", "rw" if mount.writable else "ro", *(["Z"] if mount.private else [])],
+                    "options": ["rbind", "rw" if mount.writable else "ro", *([mount.relabel] if mount.relabel else [])],
                 }
                 for mount in self.mounts
             ],

@@ -187,7 +187,8 @@ class HostDriver:
         launches += [workload.assignment.launch for workload in self._unadopted]
         unused_since = utc_now() - self._model_idle_timeout
         await self._context.artifact_cache.evict(cache_keys(launches), unused_since)
-        await self._context.bundle_cache.evict(entries_in_use(launches), unused_since)
+        in_use = entries_in_use(launches).union(*(runtime.bundle_entries() for runtime in self._all_runtimes))
+        await self._context.bundle_cache.evict(in_use, unused_since)
 
     def _runtime_for(self, assignment: Assignment) -> Runtime | None:
         return next((runtime for runtime in self._enabled_runtimes if runtime.kind in assignment.launch.runtimes), None)

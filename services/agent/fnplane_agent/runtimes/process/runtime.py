@@ -60,6 +60,9 @@ class ProcessRuntime:
         self._directory = directory.resolve()
         self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
 
+    def bundle_entries(self) -> set[str]:
+        return set()
+
     async def watch(self, on_change: Callable[[], None]) -> None:
         pass
 
