@@ -10,6 +10,7 @@ import hashlib
 import posixpath
 import re
 from collections.abc import Iterator
+from pathlib import PurePosixPath
 from typing import Annotated
 
 from pydantic import Field, ValidationError
@@ -114,6 +115,12 @@ class Manifest(ApiModel):
     def chunk_sizes(self) -> dict[str, int]:
         """Return the size of each distinct chunk, by its hash."""
         return {chunk: size for file in self.files for chunk, _, size in file.sized_chunks()}
+
+    def all_directories(self) -> list[PurePosixPath]:
+        """Return all of the bundle's directories, including its root, with each after its parent."""
+        paths = [*(file.path for file in self.files), *(link.path for link in self.links)]
+        innermost = map(PurePosixPath, {"", *self.directories, *map(posixpath.dirname, paths)})
+        return sorted({each for path in innermost for each in (path, *path.parents)})
 
     def file(self, path: str) -> BundleFile | None:
         return next((file for file in self.files if file.path == path), None)

@@ -36,6 +36,14 @@ def specs_of(deployment: client.Deployment) -> Specs:
     return canonical_specs([GpuSpecFields.model_validate(spec) for spec in deployment.raw["deploymentSpecifications"]])
 
 
+def needed_versions(api: client.Client, function: client.Function) -> set[str]:
+    """Return the ids of a function's versions that are deployed, or that a rollback would return to."""
+    state = FunctionClient(api, function).observe()
+    deployed = [version for version in state.versions.values() if version.status is not FunctionStatus.INACTIVE]
+    ids = [id for it in deployed for id in (it.id, it.annotation.replaces, it.annotation.fallback)]
+    return {str(id) for id in (*ids, *state.shares, *(id for id, percent in state.previous.items() if percent)) if id}
+
+
 class FunctionClient:
     """Makes the API calls that a deploy or rollback needs for one function.
 

@@ -14,10 +14,10 @@ from fnplane import client
 from fnplane.bundling.folder import Folder
 from fnplane.deploy import rollout
 from fnplane.deploy.desired_state import read_desired_state
+from fnplane.deploy.function_client import needed_versions
 from fnplane.deploy.plan import RolloutOptions
 from fnplane.deploy.progress import ProgressReporter
 from fnplane.deploy.runner import RolloutHooks
-from fnplane_contracts.routing import FunctionStatus
 
 _POLL_SECONDS, _SETTLE_SECONDS = 0.25, 0.1
 _KEPT_VERSIONS = 3
@@ -93,11 +93,11 @@ def deploy_on_changes(
 
 
 def _delete_old_versions(api: client.Client, registered: list[client.Version]) -> None:
-    """Delete the undeployed versions that watching has made, except the newest few, as each counts against a quota."""
+    """Delete the unneeded versions that watching has made, except the newest few, as each counts against a quota."""
     for version in registered[:-_KEPT_VERSIONS]:
         with suppress(client.Error):  # The credential may not delete, or the control plane may be down for now.
             with suppress(client.NotFound):
-                if api.describe(version).status != FunctionStatus.INACTIVE:
+                if version.id in needed_versions(api, api.function(version.function_id)):
                     continue
                 api.delete(version)
             registered.remove(version)

@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 from contextlib import closing, nullcontext
+from pathlib import Path
 
 import pytest
 
@@ -258,3 +259,35 @@ def test_prune_frees_unfinished_uploads_and_with_keep_old_versions(plane, monkey
     assert pruned["bundles"] == [bundles[0].digest, bundles[1].digest]
     assert pruned["freedBytes"] // 2**20 == 2
     bundles[2].assert_stored(team)
+
+
+def test_process_listens_only_on_loopback_even_if_its_command_names_every_address(folder):
+    folder.describe(command="python main.py 0.0.0.0 --bind=0.0.0.0:$PORT ${HOST} 10.0.0.0 0.0.0.0/0 $HOSTNAME")
+    folder.deploy()
+    *arguments, port = folder.evaluate("[*__import__('sys').argv[1:], os.environ['PORT']]")
+    assert arguments == ["127.0.0.1", f"--bind=127.0.0.1:{port}", "127.0.0.1", "10.0.0.0", "0.0.0.0/0", "$HOSTNAME"]
+
+
+def test_prune_keeps_the_version_that_a_rollback_needs(folder):
+    folder.deploy()
+    folder.edit('"one"', '"two"')
+    folder.deploy()
+    folder.edit('"two"', "1 / 0")
+    folder.fails_to_deploy()
+    assert {it.id for it in folder.versions()}.isdisjoint(run_json("prune", "--keep", 1, "--dry-run")["versions"])
+
+
+def test_credential_of_an_index_goes_with_an_instance_that_is_stopped_while_installing(folder, index, tmp_path):
+    found = tmp_path / "netrc-path"
+    build = f"import os, time; open('{found}~', 'w').write(os.environ['NETRC']); os.rename('{found}~', '{found}')"
+    index.add_sdist("stuck", on_build=f"{build}; time.sleep(3600)")
+    require(folder, index, "stuck")
+    plane = folder.plane
+    deploying = Daemon(tmp_path, "deploy", folder.directory, server=plane.url, token=plane.token).start()
+    try:
+        until(found.exists)
+    finally:
+        deploying.kill()
+    assert "password" in (netrc := Path(found.read_text())).read_text()
+    folder.api.delete(folder.versions()[0])
+    until(lambda: not netrc.exists())

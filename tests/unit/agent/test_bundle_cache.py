@@ -105,6 +105,13 @@ async def test_weights_in_many_small_shards_are_not_all_copied(cache, tmp_path):
     assert not (directory / "z.py").is_symlink()
 
 
+async def test_onnx_graph_really_is_beside_its_weights_as_onnx_runtime_requires(cache, tmp_path):
+    source = Source({"big/model.onnx": b"1", "big/data/weights": WEIGHTS, "small/model.onnx": b"2"})
+    directory = await working_dir(await source.fetch(cache), tmp_path / "app")
+    assert (directory / "big/data/weights").resolve().is_relative_to((directory / "big/model.onnx").resolve().parent)
+    assert not (directory / "small/model.onnx").is_symlink()
+
+
 async def test_only_new_files_are_downloaded_and_accounts_share_none(cache):
     await Source({"main.py": b"1", "weights": WEIGHTS}).fetch(cache)
     changed, foreign = Source({"main.py": b"2", "moved": WEIGHTS}), Source({"weights": WEIGHTS}, account="b")

@@ -35,13 +35,19 @@ def write_netrc(path: Path, logins: list[list[str]], secrets_file: Path) -> None
     path.write_text("".join(lines), encoding="utf-8")
 
 
+def copy_for_build(source: str, destination: str) -> None:
+    """Copy a file so that it is newer than any in a `build` directory, whose stale copies setuptools would keep."""
+    (shutil.copy2 if "build" in Path(source).parts else shutil.copy)(source, destination)
+
+
 def install_packages(job: dict[str, Any], environment: Path) -> None:
     with tempfile.TemporaryDirectory() as home:
         write_netrc(Path(home, ".netrc"), job["logins"], Path(job["secrets_file"]))
         source, options = Path(), []
         if job["has_local_packages"]:
             # A build writes next to its source, which the instance must get unchanged.
-            source, options = Path(shutil.copytree(".", Path(home, "source"), symlinks=True)), ["--refresh"]
+            source, options = Path(home, "source"), ["--refresh"]
+            shutil.copytree(".", source, symlinks=True, copy_function=copy_for_build)
         sync = ["pip", "sync", f"--python={environment}", "--allow-empty-requirements", "--compile-bytecode"]
         variables = {**os.environ, "HOME": home, "NETRC": str(Path(home, ".netrc"))}
         command = [job["uv"], *sync, *options, job["lock"]]

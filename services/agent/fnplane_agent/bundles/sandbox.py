@@ -11,7 +11,7 @@ from pathlib import Path, PurePath, PurePosixPath
 
 from fnplane_agent.bundles.layout import INTERPRETERS_DIR, WORK_DIR, BundlePaths
 from fnplane_contracts.bundles import LOCK_FILE
-from fnplane_contracts.launches import Launch
+from fnplane_contracts.launches import FunctionLaunch, Launch
 
 INSTALLER = Path(__file__).with_name("installer.py")
 
@@ -25,6 +25,8 @@ CONTAINER_TOOLS_DIR = PurePosixPath("/var/fnplane/tools")
 
 _CONTAINER_SECRETS_FILE = PurePosixPath("/var/secrets/secrets.json")
 _PORT_IN_ARGS = re.compile(r"\$PORT\b|\$\{PORT\}")
+_HOST_IN_ARGS = re.compile(r"\$HOST\b|\$\{HOST\}")
+_ALL_ADDRESSES = re.compile(r"(?<![\w.])0\.0\.0\.0(?![\w./])")
 _ACTIVATE = 'PATH="$VIRTUAL_ENV/bin:$PATH"; export PATH; exec "$@"'
 
 
@@ -84,6 +86,10 @@ class Sandbox:
         With an environment, a shell first puts it on the `PATH`, because only the container knows its image's `PATH`.
         """
         command = command_with_port(launch, port)
+        if host := self._host(launch):
+            # A process that listened on every address could be called from the network, with no credential.
+            for pattern in (_HOST_IN_ARGS, *([] if self.is_container else [_ALL_ADDRESSES])):
+                command = [host.join(pattern.split(word)) for word in command]
         return ["/bin/sh", "-c", _ACTIVATE, "sh", *command] if BundlePaths.of(launch).environment else command
 
     def variables(self, launch: Launch, port: int | None) -> dict[str, str]:
@@ -91,8 +97,14 @@ class Sandbox:
         paths, variables = BundlePaths.of(launch), {}
         if port is not None:
             variables["PORT"] = str(port)
-            if "HOST" not in launch.environment:
-                variables["HOST"] = "0.0.0.0" if self.is_container else "127.0.0.1"
+        if (host := self._host(launch)) and "HOST" not in launch.environment:
+            variables["HOST"] = host
         if paths.environment:
             variables["VIRTUAL_ENV"] = str(self.python_dir / paths.environment_key)
         return variables
+
+    def _host(self, launch: Launch) -> str | None:
+        """Return the address on which a function should listen, or None for a task."""
+        if not isinstance(launch, FunctionLaunch):
+            return None
+        return launch.environment.get("HOST", "0.0.0.0" if self.is_container else "127.0.0.1")

@@ -7,6 +7,7 @@ instance starts without copying weights, and nothing that it writes changes the 
 import os
 import shutil
 from collections.abc import Generator
+from itertools import accumulate
 from pathlib import Path, PurePath
 
 from fnplane_agent.artifacts.files import run_steps
@@ -28,26 +29,35 @@ async def populate(directory: Path, bundle: CachedBundle, tree: PurePath) -> Non
 
 
 def _populate(directory: Path, bundle: CachedBundle, tree: PurePath) -> Generator[bool, None, None]:
-    manifest, copied = bundle.manifest, 0
-    for path in _directories(manifest):
+    manifest, linked = bundle.manifest, _linked_paths(bundle.manifest)
+    for path in manifest.all_directories():
         (directory / path).mkdir(exist_ok=True)
         (directory / path).chmod(0o777)
-    for count, file in enumerate(sorted(manifest.files, key=lambda file: file.size), 1):
-        if file.size <= MAX_COPIED_FILE_BYTES and (copied := copied + file.size) <= _MAX_COPIED_BYTES:
-            _copy(bundle.tree / file.path, directory / file.path, file)
-        else:
+    for count, file in enumerate(manifest.files, 1):
+        if file.path in linked:
             (directory / file.path).symlink_to(tree / file.path)
+        else:
+            _copy(bundle.tree / file.path, directory / file.path, file)
         if count % _FILES_PER_STEP == 0:
             yield True
     for link in manifest.links:
         (directory / link.path).symlink_to(link.target)
 
 
-def _directories(manifest: Manifest) -> list[PurePath]:
-    """Return all of a bundle's directories, including its root, with each after its parent."""
-    paths = [*(file.path for file in manifest.files), *(link.path for link in manifest.links)]
-    innermost = {PurePath(), *map(PurePath, manifest.directories), *(PurePath(path).parent for path in paths)}
-    return sorted({each for path in innermost for each in (path, *path.parents)})
+def _linked_paths(manifest: Manifest) -> set[str]:
+    """Return the paths of the files that are linked instead of copied."""
+    by_size = sorted(manifest.files, key=lambda file: file.size)
+    totals = accumulate(file.size for file in by_size)
+    linked = {
+        file.path
+        for file, total in zip(by_size, totals, strict=True)
+        if file.size > MAX_COPIED_FILE_BYTES or total > _MAX_COPIED_BYTES
+    }
+    # ONNX Runtime refuses external weights whose real path is not under the real directory of their graph.
+    parents = {parent for path in linked for parent in PurePath(path).parents}
+    return linked | {
+        file.path for file in by_size if file.path.endswith(".onnx") and PurePath(file.path).parent in parents
+    }
 
 
 def _copy(source: Path, destination: Path, file: BundleFile) -> None:

@@ -18,9 +18,7 @@ from fnplane_agent.runtimes.base import StartRequest
 
 WORKING_DIR = "app"
 
-_INSTALLER_INHERITS = re.compile(
-    r"HOME|TMPDIR|LANG|LC_\w+|SSL_CERT_(FILE|DIR)|(?i:(https?|all|no)_proxy)|UV_PYTHON_\w+"
-)
+_INSTALLER_INHERITS = re.compile(r"HOME|LANG|LC_\w+|SSL_CERT_(FILE|DIR)|(?i:(https?|all|no)_proxy)|UV_PYTHON_\w+")
 
 
 def host_sandbox(bundle: CachedBundle, instance_dir: Path) -> Sandbox:
@@ -39,10 +37,12 @@ async def prepare_bundle(request: StartRequest, bundle: CachedBundle, instance_d
     inherited = {name: value for name, value in os.environ.items() if _INSTALLER_INHERITS.fullmatch(name)}
     # The agent's own interpreter is the default for processes, and it need not be on the PATH.
     path = os.pathsep.join([str(Path(sys.executable).resolve().parent), os.environ.get("PATH", os.defpath)])
+    # The installer writes an index's credential to a temporary file, which must go with the instance if it is killed.
+    (scratch := instance_dir / "install").mkdir(mode=0o700)
     installer = await asyncio.create_subprocess_exec(
         *sandbox.install_command(request.assignment.launch),
         cwd=working_dir,
-        env=inherited | sandbox.install_variables | {"PATH": path},
+        env=inherited | sandbox.install_variables | {"PATH": path, "TMPDIR": str(scratch)},
         stdin=asyncio.subprocess.DEVNULL,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,

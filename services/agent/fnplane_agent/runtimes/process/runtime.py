@@ -33,6 +33,7 @@ from fnplane_agent.runtimes.process.workload import (
     INSTANCE_DIR_VARIABLE,
     ProcessRecord,
     SupervisedProcess,
+    remove_instance_dir,
     rlimit_marker,
 )
 from fnplane_contracts.enums import RuntimeKind
@@ -80,7 +81,7 @@ class ProcessRuntime:
             with socket.socket(socket.AF_UNIX) as port_lock:
                 return self._start(request, instance_dir, _reserve_port(port_lock), port_lock)
         except BaseException as error:
-            shutil.rmtree(instance_dir, ignore_errors=True)
+            remove_instance_dir(instance_dir)
             if isinstance(error, OSError):
                 raise StartFailed(f"The agent could not start a process: {error.strerror}.") from error
             raise
@@ -127,7 +128,9 @@ class ProcessRuntime:
         if bundle := request.bundle:
             sandbox = host_sandbox(bundle, instance_dir)
             directory, command = str(instance_dir / WORKING_DIR), sandbox.command(launch, port)
-            environment |= sandbox.variables(launch, port)
+            # The agent's own Python comes last, for a host that has no program called `python`.
+            path = os.pathsep.join([environment.get("PATH", os.defpath), str(Path(sys.executable).parent)])
+            environment |= sandbox.variables(launch, port) | {"PATH": path}
         read_only = str(bundle.root) if bundle else None
         supervisor_input = (directory, command, environment, rlimit_marker(instance_dir), read_only)
         (instance_dir / "log").touch()

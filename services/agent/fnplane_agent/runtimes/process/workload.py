@@ -11,10 +11,12 @@ import resource
 import shutil
 import signal
 import subprocess
+import threading
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
+from secrets import token_hex
 
 import psutil
 
@@ -23,6 +25,7 @@ from fnplane_agent.logs.lines import assemble_lines
 from fnplane_agent.logs.reading import LogLine
 from fnplane_agent.runtimes.base import log_excerpt
 from fnplane_agent.runtimes.process import log
+from fnplane_agent.runtimes.process.bundles import WORKING_DIR
 from fnplane_agent.runtimes.process.supervisor import RLIMIT_LOCKS, SUCCESS_MESSAGE
 from fnplane_contracts.agents import Assignment
 from fnplane_contracts.base import ApiModel
@@ -40,6 +43,20 @@ def rlimit_marker(instance_dir: Path) -> int:
     limit would equal it.
     """
     return 1 << 62 | int.from_bytes(hashlib.sha256(bytes(instance_dir)).digest()[:7])
+
+
+def remove_instance_dir(instance_dir: Path) -> None:
+    """Delete an instance's directory. A bundle's working directory, which can be large, is deleted in the background.
+
+    If the agent exits first, the next one deletes what is left, as it does any directory without an instance's record.
+    """
+    if (working_dir := instance_dir / WORKING_DIR).exists():
+        with suppress(OSError):
+            # It moves one level down, so that none of the bundle's files can be taken for a record.
+            (discarded := instance_dir.with_name(f"discarded-{token_hex(8)}")).mkdir()
+            working_dir.rename(discarded / WORKING_DIR)
+            threading.Thread(target=shutil.rmtree, args=(discarded, True), daemon=True).start()
+    shutil.rmtree(instance_dir, ignore_errors=True)
 
 
 class ProcessRecord(ApiModel):
@@ -115,7 +132,7 @@ class SupervisedProcess:
 
     def remove(self) -> None:
         os.close(self._liveness_pipe)
-        shutil.rmtree(self._directory, ignore_errors=True)
+        remove_instance_dir(self._directory)
 
     def _exit_message(self) -> str:
         """Return the sentence that the supervisor process wrote about how the function ended, or "" if there is none.
