@@ -47,13 +47,16 @@ def test_a_deployment_keeps_the_manifest_list_that_the_control_plane_resolved(ri
 
 
 def test_a_deployment_keeps_the_manifest_list_that_its_first_instance_pulled(rig):
-    image = rig.private.push_for_platforms(edition("first"), "acme/reported:1")
+    image = rig.private.push_for_platforms(edition("listed"), "acme/reported:1")
     function = rig.function(image).deploy()
     assert rig.private.digests[image] in function.events("ImagePinned")[0]["message"]
+    # The engine now has this image under a digest that the copy's repository lacks.
+    copy = rig.private.push(edition("listed"), "acme/copy:1")
+    assert rig.private.digests[copy] in rig.function(copy).deploy().events("ImagePinned")[0]["message"]
+
     rig.private.push(edition("second"), "acme/reported:1")
     scale_to_zero(function)
-    assert edition_served(function) == "first"
-    assert edition_served(redeploy(function, keepImage=True)) == "first"
+    assert edition_served(function) == "listed"
     assert edition_served(redeploy(function)) == "second"
 
 

@@ -171,10 +171,16 @@ class ContainerEngine:
         async with self._engine_call():
             return str((await self._docker.images.inspect(image))["Id"])
 
-    async def repository_digests(self, image: str) -> list[str]:
-        """Return the names of the form `repository@digest` under which the engine has pulled or pushed an image."""
+    async def digests_of(self, image_id: str) -> list[str]:
+        """Return the manifest digests that the engine knows for an image, in any repository.
+
+        Podman knows both a manifest list and the manifest for its own platform. The list then comes first.
+        """
+        is_podman = await self.is_podman()
         async with self._engine_call():
-            return list((await self._docker.images.inspect(image)).get("RepoDigests") or ())
+            image = await self._request("GET", f"{'/v4.0.0/libpod' if is_podman else ''}/images/{image_id}/json")
+        digests = [image.get("Digest"), *(name.partition("@")[2] for name in image.get("RepoDigests") or ())]
+        return list(dict.fromkeys(filter(None, digests)))
 
     async def list_networks(self, labels: Mapping[str, str]) -> list[str]:
         async with self._engine_call():

@@ -19,7 +19,7 @@ from fnplane_agent.instances.secrets import RegistryLogin, SecretSource
 from fnplane_agent.runtimes.docker.engine import ContainerEngine, EngineError, EngineNotFound
 from fnplane_agent.runtimes.registries import REGISTRY_OUTAGE, check_registry
 from fnplane_contracts.agents import Assignment, RuntimeEvent
-from fnplane_contracts.images import LOCAL_REGISTRY, FoundImage, ImageSource, by_digest, qualified_name, repository_of
+from fnplane_contracts.images import LOCAL_REGISTRY, FoundImage, ImageSource, by_digest, qualified_name
 from fnplane_contracts.workloads import registry_of
 from fnplane_core.clock import utc_now
 from fnplane_core.files import write_atomically
@@ -46,7 +46,7 @@ class _Image:
 
     id: str
     digest: str | None
-    """The image's digest in the repository that it was pulled from, or None if it has none."""
+    """The image's digest in the repository that it was pulled from, or None if that is not known."""
 
     @property
     def identity(self) -> FoundImage:
@@ -116,14 +116,16 @@ class ImagePuller:
         except EngineError as failure:
             error = str(failure)[:600]
         else:
-            image = await self._inspect(name, name, digest)
+            image_id = await self._engine.image_id(name)
+            if digest is None and assignment.launch.needs_image_pin and "@" not in name:
+                digest = await self._find_digest(name, image_id, credentials)
+            image = _Image(image_id, digest)
             self._record_pull(assignment, name, image)
             record_event(_event("Pulled", f"Pulled image {name} in {time.monotonic() - started_at:.1f} s."))
             return image
         if REGISTRY_OUTAGE.search(error):
             with suppress(FileNotFoundError, EngineError):
-                image = await self._inspect(name, self._last_pull(assignment, name).read_text(), None)
-                self._record_pull(assignment, name, image)
+                image = await self._last_pulled(assignment, name)
                 record_event(_event("Pulled", f"Using image {name} as it was last pulled, since: {error}."))
                 return image
         raise StartFailed(
@@ -143,13 +145,25 @@ class ImagePuller:
                 errors.append(error)
         raise errors[0]
 
-    async def _inspect(self, name: str, image: str, digest: str | None) -> _Image:
-        """Describe `image`, which was pulled as `name`. `digest` is the one that the pull reported, if any."""
-        if digest := digest or name.partition("@")[2]:
-            return _Image(await self._engine.image_id(image), digest)
-        image_id, repository = await self._engine.image_id(image), repository_of(name)
-        known = (each.partition("@") for each in await self._engine.repository_digests(image_id))
-        return _Image(image_id, next((it for where, _, it in known if qualified_name(where) == repository), None))
+    async def _find_digest(self, name: str, image_id: str, credentials: list[RegistryLogin]) -> str | None:
+        """Return a digest by which an image that was just pulled by its tag can be pulled again, if there is one.
+
+        Podman does not say which digest it pulled, and those that it lists may be from other repositories with the same
+        image. Each is therefore tried, which downloads no layer.
+        """
+        for digest in await self._engine.digests_of(image_id):
+            with suppress(EngineError):
+                await self._pull(by_digest(name, digest), credentials)
+                return digest
+        return None
+
+    async def _last_pulled(self, assignment: Assignment, name: str) -> _Image:
+        """Return the image that the account last pulled by a name. Raises `FileNotFoundError` or `EngineError`."""
+        image_id = await self._engine.image_id(self._last_pull(assignment, name).read_text())
+        digests = await self._engine.digests_of(image_id)
+        return _Image(
+            image_id, next((it for it in digests if self._last_pull(assignment, by_digest(name, it)).exists()), None)
+        )
 
     def _record_pull(self, assignment: Assignment, name: str, image: _Image) -> None:
         """Note that the account has pulled an image, under its name and under the digest that a pin will ask for."""
