@@ -6,6 +6,7 @@ The engine cannot reach outside networks, and leaves no firewall rule, mount or 
 import base64
 import json
 import os
+import shlex
 import subprocess
 import tempfile
 from contextlib import closing, contextmanager, suppress
@@ -172,6 +173,15 @@ class PodmanEngine(DockerEngine):
         options = ["--runtime", "runc", "--cgroup-manager", "cgroupfs", "--events-backend", "file"]
         service = ["podman", *options, "system", "service", "--time", "0", self.url]
         return ["env", f"CONTAINERS_REGISTRIES_CONF={registries}", *service]
+
+    def write_client(self, path):
+        """Write a script to `path` that runs Podman's own command-line program beside the service."""
+        daemon = until(self._find_daemon)
+        program = shlex.join(daemon.cmdline()[: daemon.cmdline().index("system")])
+        registries = f"CONTAINERS_REGISTRIES_CONF={self.directory / 'registries.conf'}"
+        variables = f"export PATH={shlex.quote(os.environ['PATH'])} {registries}"
+        path.write_text(f'#!/bin/sh\n{variables}\nexec nsenter -t {daemon.pid} -m -n -p {program} "$@"\n')
+        path.chmod(0o755)
 
     @contextmanager
     def logged_in(self, registry, user, password):
