@@ -58,5 +58,5 @@ def test_a_pod_that_got_another_image_takes_no_call_and_is_replaced(rig):
     assert pod["metadata"]["name"] not in [event["instanceId"] for event in function.events("Ready")]
     assert not function.events("Failed")
     function.undeploy()
-    other.report(elsewhere, "ENDED")
+    other.report(until(lambda: other.assignments("TERMINATING"))[0], "ENDED")
     ok(rig.plane.http.delete(other.path), 204)
