@@ -179,7 +179,7 @@ class PodmanEngine(DockerEngine):
         daemon = until(self._find_daemon)
         program = shlex.join(daemon.cmdline()[: daemon.cmdline().index("system")])
         registries = f"CONTAINERS_REGISTRIES_CONF={self.directory / 'registries.conf'}"
-        variables = f"export PATH={shlex.quote(os.environ['PATH'])} {registries}"
+        variables = f"unset DOCKER_CONFIG; export PATH={shlex.quote(os.environ['PATH'])} {registries}"
         path.write_text(f'#!/bin/sh\n{variables}\nexec nsenter -t {daemon.pid} -m -n -p {program} "$@"\n')
         path.chmod(0o755)
 

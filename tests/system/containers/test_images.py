@@ -165,11 +165,13 @@ def test_build_pushes_an_image_whose_digest_changes_only_with_the_build(rig, pro
     dockerfile.write_text(f"FROM {base}\nCOPY absent /\n")
     assert "needs Docker or Podman" in failure(PATH=project.directory)
     assert ("build` failed" in (error := failure()), "absent" in error) == (True, True), error
-    dockerfile.write_text(f"FROM {base}\nENV EDITION=first\n")
+    # Podman caches no step on top of the base image, which lacks a history.
+    steps = f"FROM scratch\nCOPY --from={base} / /\nENTRYPOINT {json.dumps(stand_in_image().entrypoint)}\n"
+    dockerfile.write_text(f"{steps}ENV EDITION=first\n")
     assert f"login {rig.private.host}`" in failure()
 
     project.describe(image=f"{rig.public.host}/acme/built:1", build=".")
     project.deploy()
     assert (project.deploy(), project.edition_served()) == (None, "first")
-    dockerfile.write_text(f"FROM {base}\nENV EDITION=second\n")
+    dockerfile.write_text(f"{steps}ENV EDITION=second\n")
     assert (project.deploy(), project.edition_served()) == (["containerImage"], "second")

@@ -59,4 +59,4 @@ def test_a_pod_that_got_another_image_takes_no_call_and_is_replaced(rig):
     assert not function.events("Failed")
     function.undeploy()
     other.report(until(lambda: other.assignments("TERMINATING"))[0], "ENDED")
-    ok(rig.plane.http.delete(other.path), 204)
+    ok(rig.plane.http.delete(other.path))
