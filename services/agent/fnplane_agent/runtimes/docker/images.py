@@ -116,7 +116,7 @@ class ImagePuller:
         except EngineError as failure:
             error = str(failure)[:600]
         else:
-            image_id = await self._engine.image_id(name)
+            image_id = await self._engine.image_id(by_digest(name, digest))  # Another pull may have moved the tag.
             if digest is None and assignment.launch.needs_image_pin and "@" not in name:
                 digest = await self._find_digest(name, image_id, credentials)
             image = _Image(image_id, digest)
