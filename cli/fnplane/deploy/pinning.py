@@ -32,6 +32,8 @@ def pin_contents(
             raise client.Invalid(f"{error}.") from None
     elif (image := definition.container_image) and desired.build_context:
         definition = definition.changed(container_image=build_and_push(desired.build_context, image, dry_run=dry_run))
+        if dry_run:
+            progress.print_line("A dry run builds nothing, so it takes the image to have changed.")
     elif image:
         pinned = pin_or_keep(api, image, previous.container_image if previous else None, progress)
         definition = definition.changed(container_image=pinned)

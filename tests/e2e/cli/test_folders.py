@@ -288,6 +288,7 @@ def test_credential_of_an_index_goes_with_an_instance_that_is_stopped_while_inst
         until(found.exists)
     finally:
         deploying.kill()
-    assert "password" in (netrc := Path(found.read_text())).read_text()
+    netrc = Path(found.read_text())
+    assert "password" in netrc.read_text()
     folder.api.delete(folder.versions()[0])
     until(lambda: not netrc.exists())
