@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import signal
+import time
 from contextlib import closing, nullcontext
 from pathlib import Path
 
@@ -20,8 +21,9 @@ from tests.support.cli_runner import (
     run,
     run_json,
 )
-from tests.support.commands import Daemon
+from tests.support.commands import Daemon, Up
 from tests.support.folders import UserFolder
+from tests.support.machine_faults import SmallDisk
 from tests.support.plane import ok
 from tests.support.servers.package_index import PackageIndex, source_tree
 from tests.support.teams import Team
@@ -292,3 +294,24 @@ def test_credential_of_an_index_goes_with_an_instance_that_is_stopped_while_inst
     assert "password" in netrc.read_text()
     folder.api.delete(folder.versions()[0])
     until(lambda: not netrc.exists())
+
+
+@pytest.mark.real
+def test_host_evicts_an_idle_bundle_to_make_room_for_a_new_one(tmp_path, home, monkeypatch):  # noqa: F811
+    with SmallDisk(tmp_path / "data" / "bundles") as disk, Up(tmp_path) as up:
+        monkeypatch.setenv("FNPLANE_SERVER", up.plane.url)
+        monkeypatch.setenv("FNPLANE_TOKEN", up.plane.token)
+        size = shutil.disk_usage(disk.path).free * 6 // 10
+        with closing(UserFolder(up.plane, tmp_path)) as folder:
+            folder.write("weights", b"a" * size)
+            folder.deploy()
+            folder.write("weights", b"b" * size)
+            assert "the disk has room for" in folder.fails_to_deploy()
+            assert folder.evaluate(FIRST_BYTE) == "a"
+
+            folder.api.undeploy(folder.versions()[0], graceful=False)
+            until(lambda: not any((up.data_dir / "instances").iterdir()))
+            for stamp in disk.path.glob("*/used/*"):
+                os.utime(stamp, (time.time() - 60,) * 2)
+            folder.deploy()
+            assert folder.evaluate(FIRST_BYTE) == "b"

@@ -42,11 +42,15 @@ class ContainerRig:
     """
 
     agent_host: AgentHost
-    plane: Plane
+    up: Up
     private: Registry
     public: Registry
     image: str
     """The name of the test function's image in the private registry. The default account has a credential for it."""
+
+    @property
+    def plane(self):
+        return self.up.plane
 
     def function(self, image=None, *, plane=None, environment=None, **fields):
         """Register a function that runs `image`, or by default the test function's image from the private registry."""

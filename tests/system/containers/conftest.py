@@ -80,7 +80,7 @@ def shared_rig(request, tmp_path_factory):
             volumes=json.dumps(volumes),
         )
         add_registry_credential(up.plane, private, "dev", "s3cret-pull")
-        yield ContainerRig(agent_host, up.plane, private, public, private.push(image, "acme/model:1"))
+        yield ContainerRig(agent_host, up, private, public, private.push(image, "acme/model:1"))
         agent_host.agent.stop()
 
 

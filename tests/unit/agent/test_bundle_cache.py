@@ -95,6 +95,8 @@ async def test_working_directory_has_everything_and_links_only_large_files(cache
     assert {path for path in files if (directory / path).stat().st_mode & 0o100} == {"run.sh"}
     assert (directory / "pkg/m/weights").read_bytes() == WEIGHTS
     assert (directory / "out/empty").is_dir()
+    real_root = (directory / "m/weights").resolve().parents[1]
+    assert {path: (real_root / path).read_bytes() for path in (*files, "pkg/m/same")} == files | {"pkg/m/same": WEIGHTS}
     assert source.reads.count(sha256_of(b"c" * 100)) == 1
 
 

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Set
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path, PurePosixPath
 from secrets import token_hex
 
@@ -25,6 +25,8 @@ from fnplane_contracts.errors import DomainError, Invalid, Unavailable
 from fnplane_contracts.launches import Launch
 from fnplane_core.clock import age, utc_now
 from fnplane_core.files import write_atomically
+
+_MIN_PART_AGE = timedelta(hours=1)  # A download that was written to more recently may only be slow.
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class BundleCache:
         for account in sorted(self.root.glob("*/used")):
             await run_in_thread(self._move_unused_to_trash, account.parent, in_use, unused_since)
             await _empty(account.with_name("trash"))
-            await run_in_thread(_remove_unlinked_files, account.parent, unused_since)
+            await run_in_thread(_remove_unlinked_files, account.parent, min(unused_since, utc_now() - _MIN_PART_AGE))
 
     async def _manifest(self, paths: BundlePaths, read: ReadBundle) -> Manifest:
         path = self.root / paths.manifest
@@ -109,7 +111,8 @@ class BundleCache:
 
     def _record_use(self, paths: BundlePaths) -> None:
         account = self.root / paths.account
-        (account / "used").mkdir(parents=True, exist_ok=True)
+        for name in ("trash", "used"):  # Eviction must need no new directory, as the disk may be full by then.
+            (account / name).mkdir(parents=True, exist_ok=True)
         with FileLock(account / "lock"):
             self._touch(paths.entries)
             if paths.environment:
@@ -125,8 +128,6 @@ class BundleCache:
             self._touch([environment.with_name(WORK_DIR)])
 
     def _move_unused_to_trash(self, account: Path, in_use: Set[str], unused_since: datetime) -> None:
-        (account / "trash").mkdir(exist_ok=True)
-
         def discard(path: Path) -> None:
             with suppress(FileNotFoundError):
                 path.rename(account / "trash" / token_hex(16))
@@ -154,9 +155,12 @@ def _is_older(seconds: float, limit: datetime) -> bool:
 async def _empty(trash: Path) -> None:
     """Delete a directory's contents, which an account's code has made. They can be too deep for `shutil`."""
     for command in (("rm", "-rf"), ("chmod", "-R", "u+rwX"), ("rm", "-rf")):
-        if trash.exists() and any(trash.iterdir()):
-            process = await asyncio.create_subprocess_exec(*command, "--", trash, stderr=asyncio.subprocess.DEVNULL)
-            await process.wait()
+        for entry in list(trash.iterdir()):
+            if entry.is_symlink():  # `chmod` would follow it.
+                entry.unlink(missing_ok=True)
+            else:
+                process = await asyncio.create_subprocess_exec(*command, "--", entry, stderr=asyncio.subprocess.DEVNULL)
+                await process.wait()
 
 
 def _remove_unlinked_files(account: Path, unused_since: datetime) -> None:

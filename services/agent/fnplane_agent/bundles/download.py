@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from fnplane_agent.artifacts.files import require_disk_space, run_in_thread
 from fnplane_agent.bundles.layout import FILE_TIME_NS
 from fnplane_agent.bundles.progress import StepProgress
+from fnplane_agent.instances.base import StartFailed
 from fnplane_contracts.bundles import BundleFile, Manifest, sha256_of
 from fnplane_contracts.errors import Invalid
 
@@ -23,6 +24,10 @@ _LOCK_POLL_SECONDS = 0.2
 
 ReadBundle = Callable[[str | None], Awaitable[bytes]]
 """A function that fetches the chunk with a given hash, or the bundle's manifest if it is given None."""
+
+
+class NoRoom(StartFailed):
+    """A bundle does not fit on the disk. It may once other bundles are evicted."""
 
 
 class TreeDownload:
@@ -39,13 +44,16 @@ class TreeDownload:
         self._received = self._total = 0
 
     async def run(self, manifest: Manifest) -> None:
-        """Raise `Invalid` for a chunk with the wrong hash, or if the disk is too full."""
+        """Raise `Invalid` for a chunk with the wrong hash, or `NoRoom` if the disk is too full."""
         missing = await run_in_thread(self._link_cached, manifest)
         if not missing:
             return
         self._total = sum({self._cached(file): file.size for file in missing}.values())
         resumed = sum(part.stat().st_size for file in missing if (part := self._part(file)).exists())
-        require_disk_space(self._parts, self._total - resumed)
+        try:
+            require_disk_space(self._parts, self._total - resumed)
+        except Invalid as error:
+            raise NoRoom(f"The function's bundle cannot be stored. {error}") from None
         self._progress.announce("Downloading", f"Downloading {len(missing):,} of the bundle's files.")
 
         async def fetch_each(files: Iterator[BundleFile]) -> None:
@@ -64,8 +72,17 @@ class TreeDownload:
 
     def _link_cached(self, manifest: Manifest) -> list[BundleFile]:
         """Link the files that are cached into the tree, and return the others."""
-        for directory in (self._files, self._parts, self._tree):
+        for directory in (self._files, self._parts, *(self._tree / path for path in manifest.all_directories())):
             make_public_directory(directory)
+        # A linked program finds its libraries from its real path, so the tree needs the links and empty files too.
+        for link in manifest.links:
+            with suppress(FileExistsError):
+                (self._tree / link.path).symlink_to(link.target)
+        for file in manifest.files:
+            if not (file.size or (self._tree / file.path).exists()):
+                with suppress(FileExistsError):
+                    (self._tree / file.path).touch(exist_ok=False)
+                    (self._tree / file.path).chmod(_mode(file))
         return [file for file in manifest.files if file.size and not self._link_if_cached(file)]
 
     def _link_if_cached(self, file: BundleFile) -> bool:
@@ -131,7 +148,6 @@ class TreeDownload:
 
     def _link(self, source: Path, file: BundleFile) -> None:
         destination, temporary = self._tree / file.path, self._parts / token_hex(16)
-        make_public_directory(destination.parent)
         try:
             try:
                 temporary.hardlink_to(source)

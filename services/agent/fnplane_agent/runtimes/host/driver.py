@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Set
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from datetime import datetime, timedelta
 from pathlib import Path
 from weakref import WeakSet
 
@@ -28,7 +30,7 @@ from fnplane_contracts.agents import AgentOffer, Assignment
 from fnplane_contracts.artifacts import sweep_seconds
 from fnplane_contracts.enums import RuntimeKind
 from fnplane_contracts.errors import Misconfigured
-from fnplane_contracts.launches import TaskLaunch
+from fnplane_contracts.launches import Launch, TaskLaunch
 from fnplane_core.clients.ess import EssClient
 from fnplane_core.clients.icms import IcmsAgentClient
 from fnplane_core.clock import utc_now
@@ -123,7 +125,7 @@ class HostDriver:
         ]
         # Include the disabled runtimes, so that their leftover workloads are stopped.
         self._unadopted = [workload for runtime in all_runtimes for workload in runtime.adopt()]
-        self._context = context
+        self._context = replace(context, free_space=self._evict_idle_bundles)
         self._instances: WeakSet[HostInstance] = WeakSet()
 
     async def watch(self, on_new_offer: Callable[[], None]) -> None:
@@ -182,12 +184,21 @@ class HostDriver:
             instance.monitor for instance in self._instances if instance.monitor and not instance.has_ended
         )
 
-    async def _evict_artifacts(self) -> None:
+    def _live_launches(self) -> list[Launch]:
         launches = [instance.assignment.launch for instance in self._instances if not instance.has_ended]
-        launches += [workload.assignment.launch for workload in self._unadopted]
+        return launches + [workload.assignment.launch for workload in self._unadopted]
+
+    async def _evict_artifacts(self) -> None:
         unused_since = utc_now() - self._model_idle_timeout
-        await self._context.artifact_cache.evict(cache_keys(launches), unused_since)
-        in_use = entries_in_use(launches).union(*(runtime.bundle_entries() for runtime in self._all_runtimes))
+        await self._context.artifact_cache.evict(cache_keys(self._live_launches()), unused_since)
+        await self._evict_bundles(unused_since)
+
+    async def _evict_idle_bundles(self) -> None:
+        # The margin spares an instance that starts meanwhile, as file times are coarser than the clock.
+        await self._evict_bundles(utc_now() - timedelta(seconds=1))
+
+    async def _evict_bundles(self, unused_since: datetime) -> None:
+        in_use = entries_in_use(self._live_launches()).union(*(it.bundle_entries() for it in self._all_runtimes))
         await self._context.bundle_cache.evict(in_use, unused_since)
 
     def _runtime_for(self, assignment: Assignment) -> Runtime | None:

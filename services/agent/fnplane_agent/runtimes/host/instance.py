@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,6 +14,7 @@ import httpx2 as httpx
 from fnplane_agent.artifacts.cache import ArtifactCache, mount_paths
 from fnplane_agent.artifacts.credentials import artifact_credentials
 from fnplane_agent.bundles.cache import BundleCache, CachedBundle
+from fnplane_agent.bundles.download import NoRoom
 from fnplane_agent.instances import identity
 from fnplane_agent.instances.base import Instance, StartFailed
 from fnplane_agent.instances.identity import ClusterLocation
@@ -43,6 +44,8 @@ class HostContext:
     settings: WorkerSettings
     artifact_cache: ArtifactCache
     bundle_cache: BundleCache
+    free_space: Callable[[], Awaitable[None]] | None = None
+    """A callback that evicts every cached bundle and environment that no instance needs."""
 
     @property
     def unstored_dir(self) -> Path:
@@ -161,7 +164,12 @@ class HostInstance(Instance):
             return None
         secrets = self._context.secrets
         read = partial(secrets.icms.read_bundle, secrets.cluster_id, self.assignment.instance_id)
-        return await self._context.bundle_cache.fetch(self.assignment.launch, read, self.record_event)
+        fetch = partial(self._context.bundle_cache.fetch, self.assignment.launch, read, self.record_event)
+        if self._context.free_space:
+            with suppress(NoRoom):
+                return await fetch()
+            await self._context.free_space()
+        return await fetch()
 
     async def _download_artifacts(self) -> dict[PurePosixPath, Path]:
         """Download the models and other sets of files that the instance needs into the host's download cache.
