@@ -4,6 +4,7 @@ import json
 import shutil
 from contextlib import chdir
 from copy import copy
+from zipfile import ZipFile
 
 import httpx2 as httpx
 import pytest
@@ -134,7 +135,8 @@ def _in_host(host, work, *arguments, **options):
 def test_a_task_runs_without_the_cache_where_host_paths_are_refused(rig, project, index, non_root):
     project.require(index, "greeter")
     project.write("weights", WEIGHTS)
-    project.write("job.py", "import greeter, os\nprint(os.getuid(), greeter.VERSION, os.path.getsize('weights'))")
+    report = "print(os.getuid(), greeter.VERSION, os.path.getsize('weights'), file=open('report', 'w'))"
+    project.write("job.py", f"import greeter, os\n{report}")
     (token := project.directory.with_name("token")).write_text(TOKEN)
     options = ["--gpu", "H100", "--base-image", non_root, "--secret", f"TOKEN={token}"]
     label = "pod-security.kubernetes.io/enforce"
@@ -143,8 +145,11 @@ def test_a_task_runs_without_the_cache_where_host_paths_are_refused(rig, project
         output = project.run("task", "run", "job", *options, "--", "python", "job.py")
     finally:
         rig.cluster.kubectl("label", "namespace", "nvcf-backend", f"{label}-")
-    assert f"999 1.0 {len(WEIGHTS)}" in output
     assert "NotCached" in output
+    project.run("task", "download", "job")
+    with ZipFile(project.directory / "working-dir.zip") as written:
+        assert written.namelist() == ["report"]
+        assert written.read("report").decode() == f"999 1.0 {len(WEIGHTS)}\n"
 
 
 def test_a_folder_is_fetched_and_installed_once_never_changed_and_evicted_when_idle(rig, project, index, non_root):

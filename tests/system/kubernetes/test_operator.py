@@ -105,7 +105,7 @@ def test_command_and_chart_each_install_and_uninstall_leaving_only_claims(rig):
     function = rig.function().deploy(**H100)
     bundle = Bundle({"note": "cached"}).upload(rig.plane.http)
     folder = rig.function(**bundle.program("python3 -S /dev/null", rig.image))
-    folder.try_deploy(**H100)
+    folder.try_deploy(**H100, drainTimeout="PT1S")
     until(lambda: rig.cached_bundles(f"trees/{bundle.digest}/note"))
     folder.undeploy()
     chart = register_chart_function(rig, workload("Deployment", "front", pod_template("front", rig.image))).deploy(
