@@ -10,6 +10,7 @@ from contextlib import closing
 from pathlib import Path
 
 import httpx2 as httpx
+import pytest
 
 from fnplane.client import Client
 from tests.support.backups import backup, restore, succeeded
@@ -49,6 +50,13 @@ def model_wheels():
         run_installer(home, sys.executable, "-m", "pip", "download", *target, *REQUIREMENTS)
 
     return install_once(f"wheels-{'-'.join(REQUIREMENTS)}", download)
+
+
+@pytest.fixture(scope="session")
+def wheels():
+    """The directory of `model_wheels`. This fixture downloads the model too, before a rig cuts off the network."""
+    model_files()
+    return model_wheels()
 
 
 class IsolatedClient:

@@ -10,16 +10,12 @@ from pydantic import TypeAdapter, ValidationError
 from fnplane import client
 from fnplane.bundling.folder import Folder
 from fnplane.bundling.requirements import Requirements
-from fnplane.deploy.formatting import format_bytes
 from fnplane.deploy.progress import ProgressReporter
 from fnplane.deploy.source import FolderSource, package_folder
 from fnplane_contracts.bundles import PythonVersion
 from fnplane_contracts.definitions import Program
 from fnplane_contracts.enums import BundleRuntime
 from fnplane_contracts.workloads import Placement
-
-_MAX_WRITABLE_BYTES = 10 * 2**20
-"""The size above which an agent links a bundle's file to its read-only cache, instead of copying it."""
 
 
 class _TaskProgram(Program):
@@ -76,10 +72,6 @@ def with_folder(
     except ValueError as error:
         raise client.Invalid(f"{error}.") from None
     folder.upload(api, progress)
-    if large := [file.path for file in folder.bundle.contents.files if file.size > _MAX_WRITABLE_BYTES]:
-        # Otherwise a task that saves over an earlier model would fail only at the end of its work.
-        limit = format_bytes(_MAX_WRITABLE_BYTES)
-        progress.print_line(f"Files over {limit}, such as {large[0]}, are read-only. Save output under another name.")
     bundle = folder.reference.model_dump(mode="json", exclude_none=True)
     return definition | {"containerImage": folder.image, "bundle": bundle}
 

@@ -37,6 +37,7 @@ from fnplane_api.functions.quota import FunctionQuota
 from fnplane_api.functions.service import FunctionService
 from fnplane_api.images import routes as image_routes
 from fnplane_api.images.service import ImageService
+from fnplane_api.launch_guard import TaskPolicies
 from fnplane_api.logs import routes as log_routes
 from fnplane_api.registries import routes as registry_routes
 from fnplane_api.registries.secret_sync import SWEEP_SECONDS, RegistrySecrets
@@ -212,6 +213,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
                 recent_stats,
                 UsageService(lambda: service.client(UsageClient), utc_now),
                 service.authenticator(api_keys=True),
+                TaskPolicies(service.authenticator(api_keys=True, namespace="nvct")),
             ],
             cors={},
         )

@@ -7,15 +7,18 @@ import zipfile
 from pathlib import Path
 from uuid import uuid4
 
+import httpx2 as httpx
 import pytest
 
 from fnplane_agent.bundles.working_dir import MAX_COPIED_FILE_BYTES
-from tests.support.bundles import BUNDLES
+from fnplane_core.identity.keys import TASKS_SERVICE
+from tests.support.bundles import BUNDLES, Bundle
 from tests.support.cli_runner import admin, home, run, run_failing, run_json  # noqa: F401
-from tests.support.plane import ok
+from tests.support.plane import bearer, in_days, ok, refused
 from tests.support.servers.package_index import PackageIndex
 from tests.support.tasks import TASKS, Task
-from tests.support.waiting import until
+from tests.support.teams import Team
+from tests.support.waiting import DEADLINE, until
 
 
 @pytest.fixture(autouse=True)
@@ -108,11 +111,27 @@ def test_files_that_hold_secrets_are_not_uploaded(folder, monkeypatch):
     assert run_task(*secrets, "--file", "task.json", "--", "ls", "-A").stdout == "data.txt\n"
 
 
-def test_the_user_is_warned_of_exactly_the_files_that_are_too_large_to_be_writable():
-    Path("a-copied").write_bytes(bytes(MAX_COPIED_FILE_BYTES))
-    Path("b-linked").write_bytes(bytes(MAX_COPIED_FILE_BYTES + 1))
-    done = run_task("--", "find", "-type", "l")
-    assert (done.stdout, "such as b-linked, are read-only" in done.stderr) == ("./b-linked\n", True)
+def test_task_can_save_over_a_large_file_and_the_next_task_gets_the_original():
+    Path("model.pt").write_bytes(b"a" * (MAX_COPIED_FILE_BYTES + 1))
+    for _ in range(2):
+        assert run_task("--", "sh", "-c", "head -c 3 model.pt && echo new > model.pt").stdout == "aaa\n"
+
+
+def test_key_with_only_a_policy_for_tasks_can_upload_but_not_prune(admin):  # noqa: F811
+    def key(*scopes):
+        policy = {"aud": TASKS_SERVICE, "resources": [{"type": "account-tasks", "id": "*"}], "scopes": scopes}
+        body = {"description": "tasks", "expires_at": in_days(1), "authorizations": {"policies": [policy]}}
+        body["audience_service_ids"] = [TASKS_SERVICE]
+        value = ok(admin.http.post("/v1/keys", json=body, headers=team.owner))["value"]
+        return httpx.Client(base_url=admin.url, headers=bearer(value), timeout=DEADLINE)
+
+    team, bundle = Team(admin), Bundle({"main.py": b"1"})
+    with key("launch_task") as launcher, key("list_tasks") as reader:
+        bundle.upload(launcher).assert_stored(launcher)
+        ok(launcher.post("/v2/nvcf/images/resolve", json={"image": "localhost/job:1"}))
+        refused(launcher.delete("/v2/nvcf/bundles"), 403, "no policy for this service")
+        refused(bundle.begin(reader), 403, "no policy for this service")
+        refused(launcher.get(f"/v2/nvcf/accounts/nvcf-default/bundles/{bundle.digest}"), 403, "no policy")
 
 
 def test_a_process_image_runs_in_place(folder):

@@ -5,14 +5,14 @@ import shutil
 import pytest
 
 from tests.support.kubernetes.rig import TELEMETRY_PORT
-from tests.support.model_folder import check_whole_job, model_wheels
+from tests.support.model_folder import check_whole_job, wheels  # noqa: F401 (A fixture.)
 from tests.support.second_machine import PLANE_ADDRESS
 from tests.support.servers.package_index import PackageIndex
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]
 
 
-def test_real_model_serves_in_a_pod(rig):
+def test_real_model_serves_in_a_pod(wheels, rig):  # noqa: F811
     assert rig.base_image
 
     def empty_the_cache():
@@ -21,7 +21,7 @@ def test_real_model_serves_in_a_pod(rig):
 
     # The telemetry port is the only spare port that pods may reach.
     with PackageIndex((PLANE_ADDRESS, TELEMETRY_PORT)) as index:
-        index.add_directory(model_wheels())
+        index.add_directory(wheels)
         check_whole_job(
             rig.up,
             rig.new_team().key["value"],

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from dataclasses import replace
 from datetime import timedelta
 from uuid import uuid4
 
@@ -64,8 +65,9 @@ def cache(tmp_path):
 
 
 async def working_dir(bundle, directory):
+    """Create the working directory that a function would get."""
     directory.mkdir()
-    await populate(directory, bundle, bundle.tree)
+    await populate(directory, replace(bundle, is_for_task=False), bundle.tree)
     return directory
 
 

@@ -7,7 +7,7 @@ import asyncio
 import os
 from collections.abc import Callable, Iterable, Set
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path, PurePosixPath
 from secrets import token_hex
@@ -36,6 +36,7 @@ class CachedBundle:
     root: Path
     paths: BundlePaths
     manifest: Manifest
+    is_for_task: bool
 
     @property
     def tree(self) -> Path:
@@ -77,13 +78,13 @@ class BundleCache:
             raise StartFailed(f"The function's bundle cannot be fetched. {error}") from error
         except OSError as error:
             raise StartFailed(f"The function's bundle cannot be stored: {error.strerror}.") from error
-        return CachedBundle(self.root, paths, manifest)
+        return CachedBundle(self.root, paths, manifest, is_for_task=launch.runs_once)
 
     async def for_image(self, bundle: CachedBundle, image_id: str) -> CachedBundle:
         """Return a fetched bundle with the environments of one exact image. `entries_in_use` does not list those."""
         paths = bundle.paths.for_image(image_id)
         await run_in_thread(self._record_use, paths)
-        return CachedBundle(self.root, paths, bundle.manifest)
+        return replace(bundle, paths=paths)
 
     async def evict(self, in_use: Set[str], unused_since: datetime) -> None:
         """Delete the bundles and environments that were last used before `unused_since`, and what only they needed.

@@ -13,6 +13,7 @@ from fnplane_api.bundles.holds import BundleHolds
 from fnplane_api.bundles.runtime_choice import RuntimeChooser
 from fnplane_api.bundles.store import BundleStore
 from fnplane_api.bundles.uploads import BundleUploads
+from fnplane_api.launch_guard import CanLaunch
 from fnplane_contracts.accounts import AccountId
 from fnplane_contracts.api.bundles import BundleHold, BundleList, Pruned, RuntimeChoice, RuntimeRequest, UploadStatus
 from fnplane_contracts.errors import Forbidden
@@ -30,7 +31,6 @@ CHUNK_PATH = "/chunks/{sha256}"
 
 Digest = Annotated[str, Path(pattern=r"^[0-9a-f]{64}$", description="The SHA-256 hash of the bundle's manifest.")]
 ChunkHash = Annotated[str, Path(pattern=r"^[0-9a-f]{64}$", description="The SHA-256 hash of the chunk.")]
-CanUpload = Annotated[Principal, requires(Scope.REGISTER_FUNCTION, Scope.LAUNCH_TASK)]
 Uploads = Annotated[BundleUploads, provided(BundleUploads)]
 Chunks = Annotated[BundleChunks, provided(BundleChunks)]
 Store = Annotated[BundleStore, provided(BundleStore)]
@@ -47,7 +47,7 @@ def _raw_body(content: dict[str, Any], description: str) -> dict[str, Any]:
 
 
 @routes.put(BUNDLE_PATH, openapi_extra=_raw_body(_MANIFEST, "The manifest, of at most 16 MiB."))
-async def begin_upload(digest: Digest, caller: CanUpload, request: Request, uploads: Uploads) -> UploadStatus:
+async def begin_upload(digest: Digest, caller: CanLaunch, request: Request, uploads: Uploads) -> UploadStatus:
     """Begin or resume the upload of a bundle, by sending its manifest.
 
     The response lists the chunks that the account does not have yet. Returns 413 if they would exceed its quota.
@@ -61,13 +61,13 @@ async def begin_upload(digest: Digest, caller: CanUpload, request: Request, uplo
     openapi_extra=_raw_body(_CHUNK, "The chunk, of at most 8 MiB."),
 )
 @unaudited
-async def upload_chunk(digest: Digest, sha256: ChunkHash, caller: CanUpload, request: Request, chunks: Chunks) -> None:
+async def upload_chunk(digest: Digest, sha256: ChunkHash, caller: CanLaunch, request: Request, chunks: Chunks) -> None:
     """Upload one chunk of a bundle's files. Returns 400, with the file's name, if the content has another hash."""
     await chunks.put(caller.account, digest, sha256, request.stream())
 
 
 @routes.post(BUNDLE_PATH + "/completion")
-async def finish_upload(digest: Digest, caller: CanUpload, uploads: Uploads) -> UploadStatus:
+async def finish_upload(digest: Digest, caller: CanLaunch, uploads: Uploads) -> UploadStatus:
     """Finish the upload of a bundle, so that a version or a task can name it.
 
     If chunks are still missing, the bundle stays incomplete, and the response lists them.
@@ -76,13 +76,13 @@ async def finish_upload(digest: Digest, caller: CanUpload, uploads: Uploads) -> 
 
 
 @routes.get(BUNDLE_PATH, responses={200: _MANIFEST})
-async def download_manifest(digest: Digest, caller: CanUpload, store: Store) -> Response:
+async def download_manifest(digest: Digest, caller: CanLaunch, store: Store) -> Response:
     """Download a bundle's manifest."""
     return _download(await store.open_blob(await store.get(caller.account, digest)), "application/json")
 
 
 @routes.get(BUNDLE_PATH + CHUNK_PATH, response_class=Response, responses={200: _CHUNK})
-async def download_chunk(digest: Digest, sha256: ChunkHash, caller: CanUpload, chunks: Chunks) -> Response:
+async def download_chunk(digest: Digest, sha256: ChunkHash, caller: CanLaunch, chunks: Chunks) -> Response:
     """Download one chunk of a bundle's files."""
     return _download(await chunks.read(caller.account, digest, sha256))
 
@@ -107,7 +107,7 @@ async def prune_bundles(
 @unaudited
 async def choose_runtime(
     body: RuntimeRequest,
-    caller: CanUpload,
+    caller: CanLaunch,
     chooser: Annotated[RuntimeChooser, provided(RuntimeChooser)],
     icms: Annotated[IcmsClient, provided(IcmsClient)],
 ) -> RuntimeChoice:

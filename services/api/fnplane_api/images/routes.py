@@ -3,10 +3,9 @@
 from typing import Annotated
 
 from fnplane_api.images.service import ImageService
+from fnplane_api.launch_guard import CanLaunch
 from fnplane_contracts.api.images import ImageRequest, ResolvedImage
-from fnplane_contracts.scopes import Scope
-from fnplane_core.identity import Principal
-from fnplane_core.service import provided, requires, router
+from fnplane_core.service import provided, router
 
 routes = router("/v2/nvcf/images")
 
@@ -14,7 +13,7 @@ routes = router("/v2/nvcf/images")
 @routes.post("/resolve")
 async def resolve_image(
     body: ImageRequest,
-    caller: Annotated[Principal, requires(Scope.REGISTER_FUNCTION, Scope.LAUNCH_TASK)],
+    caller: CanLaunch,
     images: Annotated[ImageService, provided(ImageService)],
 ) -> ResolvedImage:
     """Resolve an image's tag to the digest that it names now, with the account's registry credentials.
