@@ -172,10 +172,11 @@ services:
       FNPLANE_SERVER: http://agent-gateway:8080
       FNPLANE_SECRETS_DIR: /secrets
       FNPLANE_DATA_DIR: /run/fnplane
+      FNPLANE_BUNDLE_CACHE_DIR: /home/fnplane/bundles
       FNPLANE_FAKE_GPUS: ${FNPLANE_FAKE_GPUS:-}
     networks: [functions]
     # Instances end with the container, and their secret files should never reach a disk.
-    tmpfs: ["/run/fnplane:uid=10001,gid=10001,mode=0700"]
+    tmpfs: ["/run/fnplane:exec,uid=10001,gid=10001,mode=0700"]
     volumes: ["secrets-agent:/secrets:ro", "agent-home:/home/fnplane", "./examples:/examples:ro"]
     healthcheck: *awaited
     depends_on:

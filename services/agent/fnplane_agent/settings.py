@@ -2,6 +2,7 @@
 
 import re
 from ipaddress import IPv4Network, IPv6Network
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, NonNegativeInt
@@ -69,5 +70,7 @@ class HostAgentSettings(AgentSettings):
 
     Link-local addresses and the host's own are blocked unless explicitly allowed.
     """
+    bundle_cache_dir: Path | None = None
+    """A directory for this agent's cache of bundles and Python environments. The default is in its data directory."""
     model_idle_timeout: Timeout = IDLE_TIMEOUT
     """How long a model, resource, bundle or Python environment may go unused before the host evicts it."""

@@ -75,18 +75,14 @@ def test_a_user_on_windows_deploys_calls_and_manages_a_function(windows, plane, 
     windows.run("login", plane.url, "--name", "team", input=plane.token)
     assert "team" in windows.run("context", "list")
 
-    # The laptop's directory stands in for an image, as this control plane runs only processes.
-    project = embedded.directory / "laptop-greeter"
-    assert "build an image" in windows.run("init", project)
-    assert "on Windows" in error_line(windows.attempt("deploy", project))
-    description = {"name": "laptop", "image": f"process://{project}", "command": [sys.executable, "server.py"]}
-    (project / "fnplane.yaml").write_text(json.dumps(description | {"minInstances": 1}))
+    project = windows.home / "laptop"
+    assert windows.run("init", project).endswith("fnplane invoke laptop\n")
     windows.run("deploy", project)
 
     assert json.loads(windows.run("invoke", "laptop", '{"name": "日本"}')) == {"greeting": "Hello, 日本!"}
     assert "ACTIVE" in windows.run("status", "laptop")
     assert "laptop" in windows.run("list")
-    assert "1 to 2" in windows.run("scale", "laptop", "--max", 2)
+    assert "0 to 2" in windows.run("scale", "laptop", "--max", 2)
     assert r"Greeting \u65e5\u672c" in windows.run("logs", "laptop")
     assert "has no secrets" in windows.attempt("secret", "list", "laptop").stderr
     key = windows.run("key", "create", "laptop", "--owner", "laptop").strip()

@@ -16,8 +16,10 @@ import pytest
 from tests.support.compose.images import ROOT
 from tests.support.console import ConsoleClient
 from tests.support.distributed_stack import status_of
+from tests.support.folders import UserFolder
 from tests.support.plane import PROBE, Plane, bearer, ok, refused
 from tests.support.polling import start_pending_call
+from tests.support.servers.package_index import wheel
 from tests.support.servers.programs import install_debian_packages
 from tests.support.waiting import DEADLINE, until
 
@@ -96,6 +98,17 @@ def test_examples_run_and_a_second_up_recreates_nothing(compose, plane):
     assert container(compose, "agent") == agent
     assert ok(function.call("/echo", json={"message": "héllo"})) == {"message": "héllo"}
     function.undeploy()
+
+
+def test_uploaded_folder_runs_with_its_packages(plane, tmp_path):
+    with closing(UserFolder(plane, tmp_path)) as folder:
+        folder.write(*(built := wheel("greeter")))
+        folder.write("requirements.txt", f"--no-index\n./{built[0]}")
+        folder.write("run.sh", "#!/bin/sh\nexec python main.py\n")
+        (folder.directory / "run.sh").chmod(0o755)
+        folder.describe(command="./run.sh")
+        folder.deploy(env={"FNPLANE_SERVER": URL, "FNPLANE_TOKEN": plane.token, "XDG_CONFIG_HOME": str(tmp_path)})
+        assert folder.evaluate("__import__('greeter').__file__").startswith("/home/fnplane/bundles/")
 
 
 def test_only_the_bootstrap_secret_gets_an_admin_token(compose, plane):

@@ -3,10 +3,14 @@
 They need no cluster. tests/system/kubernetes tests the runtime on a real one.
 """
 
+import signal
+import subprocess
+import sys
 from dataclasses import replace
 from datetime import timedelta
 from uuid import uuid4
 
+import psutil
 import pytest
 
 from fnplane_agent.instances.identity import ClusterLocation
@@ -19,6 +23,7 @@ from fnplane_contracts.agents import Assignment
 from fnplane_kube.objects import Event, Namespace, Pod, ResourceSlice
 from fnplane_kube.options import NetworkOptions
 from tests.support.kubernetes.objects import H100, NOW, catalog_of, meta, node
+from tests.support.waiting import until
 
 
 def offered(catalog):
@@ -231,7 +236,7 @@ def test_a_bundles_command_replaces_the_entry_point_and_is_not_expanded():
     _, containers = spec_and_containers(bundle_plan(environment=None))
     assert list(containers) == ["secrets", "fnplane-bundle", "inference", "utils"]
     main = containers["inference"]
-    assert (main["command"], main["args"], main["workingDir"]) == (["serve", "8000", "$$(HOME)"], [], "/app")
+    assert (main["command"][4:], main["args"], main["workingDir"]) == (["serve", "8000", "$$(HOME)"], [], "/app")
     assert [it["value"] for it in main["env"] if it["name"] == "PORT"] == ["8000"]
     assert main["imagePullPolicy"] == "Always"
 
@@ -289,3 +294,18 @@ def test_only_a_tasks_sidecar_mounts_the_working_directory():
 def test_a_pod_prefers_the_nodes_that_ran_its_function():
     terms = replace(bundle_plan(), preferred_nodes=["a", "b"]).affinity["nodeAffinity"][PREFERRED_AFFINITY]
     assert [term["preference"]["matchFields"][0]["values"] for term in terms] == [["a"], ["b"]]
+
+
+@pytest.mark.parametrize(
+    ("handler", "code"), [("signal.SIG_DFL", 128 + signal.SIGTERM), ("lambda *_: sys.exit(7)", 7)], ids=["none", "own"]
+)
+def test_a_bundles_command_runs_under_an_init_that_forwards_sigterm_and_its_exit_code(handler, code):
+    _, containers = spec_and_containers(bundle_plan(environment=None))
+    init = [word.replace("$$", "$") for word in containers["inference"]["command"][:4]]
+    program = f"import signal, sys, time; signal.signal(signal.SIGTERM, {handler}); print(flush=True); time.sleep(600)"
+    with subprocess.Popen([*init, sys.executable, "-c", program], stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING)
+        process.terminate()
+        assert process.wait() == code
+    assert subprocess.run([*init, "sh", "-c", "exit 3"]).returncode == 3

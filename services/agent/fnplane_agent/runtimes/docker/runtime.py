@@ -157,11 +157,9 @@ class DockerRuntime:
         bundle_entries = []
         if bundle := request.bundle:
             # A tag can come to name an image with another Python, or other libraries.
-            paths = bundle.paths if "@" in launch.image else bundle.paths.for_image(image_id)
-            bundle_entries = [str(entry) for entry in paths.entries]
+            bundle_entries = [str(entry) for entry in bundle.paths.for_image(image_id).entries]
             self._garbage_collector.bundle_entries[container_dir.name] = bundle_entries
-            if paths != bundle.paths:
-                bundle = await BundleCache(bundle.root).for_image(bundle, image_id)
+            bundle = await BundleCache(bundle.root).for_image(bundle, image_id)
             container_dir.working_dir.mkdir()
             await populate(container_dir.working_dir, bundle, CONTAINER_TREE)
             spec = with_bundle(spec, launch, bundle, container_dir)

@@ -68,9 +68,13 @@ async def host_driver(
             docker = DockerRuntime(socket, containers, inventory, secrets, settings)
             all_runtimes.append(await stack.enter_async_context(docker))
         artifact_cache = ArtifactCache(data_dir.resolve() / "models")
-        bundle_cache = BundleCache(data_dir.resolve() / "bundles")
+        bundle_cache = BundleCache((settings.bundle_cache_dir or data_dir / "bundles").resolve())
         for cache_dir in (artifact_cache.root, bundle_cache.root):
-            cache_dir.mkdir(mode=0o700, exist_ok=True)
+            try:
+                cache_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+                cache_dir.chmod(0o700)  # The files inside are readable by all, for the users of containers.
+            except OSError as error:
+                raise Misconfigured(f"The cache directory {cache_dir} cannot be used: {error.strerror}.") from error
         context = HostContext(membership.worker_bus, secrets, http, settings, artifact_cache, bundle_cache)
         yield HostDriver(settings, inventory, all_runtimes, kinds, if_present, context)
 

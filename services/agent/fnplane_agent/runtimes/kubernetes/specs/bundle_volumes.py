@@ -39,6 +39,15 @@ _CACHE, _PYTHON, _TOOLS, _WORKING_DIR = "fnplane-bundle", "fnplane-python", "fnp
 _LOGINS = "fnplane-logins"
 """The volume with the secrets that package indexes need. The installer gets none of the instance's other secrets."""
 _MIN_INSTALL_MEMORY = "4Gi"
+_INIT = (
+    "trap 'signalled=1; kill -TERM $child 2>/dev/null' TERM; \"$@\" & child=$!; "
+    'while signalled=; wait $child; code=$?; [ "$signalled" ]; do :; done; exit $code'
+)
+"""A shell script that runs a command as its child, forwards SIGTERM to it, and exits with its code.
+
+Process 1 ignores a signal for which it has no handler. A plain Python server would therefore hold its GPUs until the
+end of its `drainTimeout`.
+"""
 
 
 @dataclass(frozen=True)
@@ -115,9 +124,11 @@ def with_bundle(spec: Manifest, plan: InstancePlan) -> Manifest:
 def _running_in_bundle(main: Manifest, plan: InstancePlan, storage: _Storage) -> Manifest:
     launch, sandbox = plan.launch, Sandbox()
     port = launch.port if isinstance(launch, FunctionLaunch) else None
-    variables = sandbox.variables(launch, port)
+    variables, command = sandbox.variables(launch, port), sandbox.command(launch, port)
+    if not launch.uploads:  # Otherwise the pod shares a process namespace, which has an init process.
+        command = ["/bin/sh", "-c", _INIT, "sh", *command]
     container = extended(main, volumeMounts=[_mount(_WORKING_DIR, CONTAINER_WORKING_DIR), storage.tree_mount]) | {
-        "command": [escape_expansion(word) for word in sandbox.command(launch, port)],
+        "command": [escape_expansion(word) for word in command],
         "args": [],
         "workingDir": str(CONTAINER_WORKING_DIR),
         "env": [*(entry for entry in main["env"] if entry["name"] not in variables), *env_entries(variables)],
