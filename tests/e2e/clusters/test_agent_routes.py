@@ -18,7 +18,8 @@ def agent_routes(plane, instance_id):
     paths = ok(plane.anonymous.get("/v3/openapi", headers={"host": "sis.example"}))["paths"]
     for template, operations in paths.items():
         if match := re.fullmatch(r"/v1/agent/clusters/\{cluster_id\}(.*)", template):
-            yield from ((method, match[1].format(instance_id=instance_id, purpose="pull")) for method in operations)
+            path = match[1].format(instance_id=instance_id, purpose="pull", sha256="0" * 64)
+            yield from ((method, path) for method in operations)
 
 
 def test_every_agent_route_checks_signature_issuer_audience_subject_and_cluster(plane):
@@ -47,7 +48,7 @@ def test_every_agent_route_checks_signature_issuer_audience_subject_and_cluster(
 
 
 @pytest.mark.also_distributed
-def test_worker_token_grants_only_the_bus_and_secrets_of_its_own_pod(plane):
+def test_worker_token_grants_only_the_bus_secrets_and_bundle_of_its_own_pod(plane):
     cluster, other = FakeCluster(plane), FakeCluster(plane)
     _, assignment = cluster.run({"secrets": [{"name": "A", "value": "x"}]})
     id = assignment["instanceId"]
@@ -64,7 +65,10 @@ def test_worker_token_grants_only_the_bus_and_secrets_of_its_own_pod(plane):
     refused(cluster.ask("POST", f"{assertions}/PULL", token), 403, "A worker can request only")
     forbidden, unauthorized = (403, "A worker can request only"), (401, "audience must name exactly one cluster")
     for method, path in agent_routes(plane, id):
-        if not path.endswith("/events"):  # A worker may post events, to report that its telemetry export fails.
+        if "/bundle" in path:
+            refused(cluster.ask(method, path, token), 404, "has no bundle")
+            refused(cluster.ask(method, path, cluster.worker_token("another-pod")), 401, "not bound to the pod")
+        elif not path.endswith("/events"):  # A worker may post events, to report that its telemetry export fails.
             refused(cluster.ask(method, path, token), *(forbidden if "assertions" in path else unauthorized))
     in_chart = cluster.worker_token("any-pod", sub=f"system:serviceaccount:sr-{id}:default")
     ok(cluster.ask("POST", f"{assertions}/secrets", in_chart))

@@ -16,7 +16,7 @@ _CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 
 
 def _add_python(files):
-    install_debian_packages({_PYTHON: f"python{PYTHON_VERSION}", _CERTIFICATES: "ca-certificates"})
+    install_debian_packages({_PYTHON: f"python{PYTHON_VERSION}", "update-ca-certificates": "ca-certificates"})
     add_system(files)
     files.program(_PYTHON, f"/usr/local/bin/python{PYTHON_VERSION}")
     unused = {"test", "EXTERNALLY-MANAGED", "sitecustomize.py", *(it.name for it in Path(_LIBRARY).glob("config-*"))}

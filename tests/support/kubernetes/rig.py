@@ -85,8 +85,12 @@ class KubernetesRig(ManagedStack):
         self.up = self.enter_context(up)
         self.plane = up.plane
         self.handoff = self.directory / "handoff.yaml"
-        self.bootstrap_secret = (up.data_dir / "bootstrap-secret").read_text().strip()
         self.trust = up.certificates.client_context()
+
+    @property
+    def bootstrap_secret(self):
+        """The control plane's current bootstrap secret. A restore replaces it."""
+        return (self.up.data_dir / "bootstrap-secret").read_text().strip()
 
     def command(self, *arguments, **settings):
         """Run `fnplane` on the cluster's host with the cluster's kubeconfig, and return the finished process.

@@ -2,7 +2,6 @@
 
 import re
 import struct
-import sys
 from contextlib import ExitStack, closing
 
 import pytest
@@ -12,10 +11,10 @@ from tests.support.containers.agent_host import AgentHost
 from tests.support.containers.python_image import PYTHON_VERSION, python_image
 from tests.support.containers.registry import Registry
 from tests.support.containers.rig import CONTROL_PLANE_ADDRESS, PlaintextUp
-from tests.support.manual import ROOT, Terminal, code_blocks
+from tests.support.manual import Terminal, code_blocks
+from tests.support.model_folder import model_wheels
 from tests.support.network import NamespaceHost
 from tests.support.servers.package_index import PackageIndex
-from tests.support.servers.programs import install_once, run_installer
 
 pytestmark = pytest.mark.real
 
@@ -23,19 +22,10 @@ GUIDE = "docs/how-to/fastapi.md"
 ANSWER = re.compile(r'\{"spam".*?\}')
 
 
-def wheels():
-    """Return a cached directory with the wheels that the guide and the templates need."""
-    litserve = (ROOT / "cli/fnplane/commands/starter/litserve/requirements.txt").read_text().strip()
-    download = ["-m", "pip", "download", "--only-binary", ":all:", "--python-version", PYTHON_VERSION]
-    packages = ["fastapi", "uvicorn", "numpy", litserve]
-    name = re.sub(r"[^\w.]+", "-", " ".join(["wheels", PYTHON_VERSION, *packages]))
-    return install_once(name, lambda directory: run_installer(directory, sys.executable, *download, *packages))
-
-
 @pytest.fixture(scope="module")
 def team(tmp_path_factory):
     """The control plane's address, the key of a team that may use its Docker host, and a package index's URL."""
-    directory, image, wheel_directory = tmp_path_factory.mktemp("team"), python_image(), wheels()
+    directory, image, wheel_directory = tmp_path_factory.mktemp("team"), python_image(), model_wheels()
     with ExitStack() as stack:
         host, up = stack.enter_context(closing(NamespaceHost())), PlaintextUp(directory)
         registry = Registry(CONTROL_PLANE_ADDRESS)

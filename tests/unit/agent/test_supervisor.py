@@ -30,7 +30,7 @@ async def start(data, directory, program):
     assignment = Assignment(
         instance_id=uuid4().hex, state=InstanceState.PENDING, launch=launch, gpu="CPU", gpu_count=1, instance_type=""
     )
-    return await ProcessRuntime(data).start(StartRequest(assignment, [], {}, {}, {}, print, nothing))
+    return await ProcessRuntime(data).start(StartRequest(assignment, [], {}, {}, {}, None, print, nothing))
 
 
 async def test_daemons_end_with_their_function_while_no_agent_runs(tmp_path):
