@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fnplane import client
+from fnplane.deploy.progress import ProgressReporter
 from fnplane_contracts.images import is_resolvable, qualified_name
 from fnplane_contracts.workloads import registry_of
 
@@ -45,6 +46,20 @@ def pin_image(api: client.Client, image: str) -> PinnedImage:
     if not (reason := resolved.get("reason")):
         return PinnedImage(resolved["image"], "")
     return PinnedImage(image, f"{image} is not pinned to a digest, so pushing it again is not a change. {reason}")
+
+
+def pin_or_keep(api: client.Client, image: str, previous: str | None, progress: ProgressReporter) -> str:
+    """Return an image's name with its current digest.
+
+    If the registry cannot be asked, keep the digest in `previous`, so that an outage does not look like a change.
+    """
+    pinned = pin_image(api, image)
+    if pinned.note and previous and previous != image and same_tag(previous, image):
+        progress.print_line(f"The registry of {image} cannot be asked for its digest, so the last one is kept.")
+        return previous
+    if pinned.note:
+        progress.print_line(pinned.note)
+    return pinned.reference
 
 
 def same_tag(first: str, second: str) -> bool:

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from fnplane import client
 from fnplane.deploy.desired_state import DesiredState
-from fnplane.deploy.images import build_and_push
+from fnplane.deploy.images import build_and_push, pin_or_keep
 from fnplane.deploy.progress import ProgressReporter
-from fnplane.deploy.source import PackagedFolder, package_folder, pin_or_keep
+from fnplane.deploy.source import PackagedFolder, package_folder
 from fnplane_contracts.api.functions import FunctionDefinition
 from fnplane_contracts.workloads import Placement
 

@@ -11,7 +11,7 @@ from fnplane.bundling.folder import Folder
 from fnplane.bundling.requirements import Pins, Requirements, compatible_python, resolve, wanted_python
 from fnplane.bundling.upload import LocalBundle
 from fnplane.deploy.formatting import format_bytes
-from fnplane.deploy.images import pin_image, same_tag
+from fnplane.deploy.images import pin_or_keep
 from fnplane.deploy.progress import ProgressReporter
 from fnplane_contracts import errors
 from fnplane_contracts.api.bundles import RuntimeChoice, RuntimeRequest
@@ -89,20 +89,6 @@ def package_folder(
         pins.environment if pins else PythonEnvironment(python=python) if python and needs_interpreter else None
     )
     return PackagedFolder(bundle, BundleReference(digest=bundle.digest, environment=environment), image, choice.runtime)
-
-
-def pin_or_keep(api: client.Client, image: str, previous: str | None, progress: ProgressReporter) -> str:
-    """Return an image's name with its current digest.
-
-    If the registry cannot be asked, keep the digest in `previous`, so that an outage does not look like a change.
-    """
-    pinned = pin_image(api, image)
-    if pinned.note and previous and previous != image and same_tag(previous, image):
-        progress.print_line(f"The registry of {image} cannot be asked for its digest, so the last one is kept.")
-        return previous
-    if pinned.note:
-        progress.print_line(pinned.note)
-    return pinned.reference
 
 
 def _choose_runtime(api: client.Client, source: FolderSource, placement: Placement) -> tuple[RuntimeChoice, str | None]:
