@@ -20,7 +20,7 @@ from tests.support.containers.python_image import PYTHON_VERSION
 from tests.support.servers.programs import install_once, run_installer
 from tests.support.waiting import DEADLINE, until
 
-REQUIREMENTS = ("fastapi", "uvicorn", "numpy", "onnxruntime==1.32.0", "tokenizers==1.0.1")
+REQUIREMENTS = ("fastapi==0.170.9", "uvicorn==0.58.0", "numpy==2.4.6", "onnxruntime==1.32.0", "tokenizers==1.0.1")
 _MODEL_FILES = {"model.onnx": "onnx/model_quantized.onnx", "tokenizer.json": "tokenizer.json"}
 _STARTERS = Path(__file__).parents[2] / "cli/fnplane/commands/starter"
 _HEAD_BYTES = 11 * 2**20

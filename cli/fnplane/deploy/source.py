@@ -73,10 +73,12 @@ def package_folder(
 
     pins = None
     if source.requirements:
+        # Any key can store pins with a container. A process has no sandbox, so it must not install those.
+        keeps_pins = previous is not None and not upgrade and (previous.is_process or not is_process)
         pins = resolve(
             source.requirements,
             choice.python,
-            previous=None if upgrade else _pins_of(api, previous),
+            previous=_pins_of(api, previous) if keeps_pins else None,
             secrets=source.secrets,
             on_resolving=partial(progress.print_line, f"Resolving {source.requirements.path.name}."),
         )

@@ -315,3 +315,15 @@ def test_host_evicts_an_idle_bundle_to_make_room_for_a_new_one(tmp_path, home, m
                 os.utime(stamp, (time.time() - 60,) * 2)
             folder.deploy()
             assert folder.evaluate(FIRST_BYTE) == "b"
+
+
+def test_process_never_reuses_the_pins_of_a_container_which_any_key_could_have_forged(folder, index):
+    index.add_wheel("serving")
+    require(folder, index, "serving")
+    folder.deploy()
+    (genuine,) = folder.versions()
+    forged = {name: genuine.raw[name] for name in ("name", "inferenceUrl", "containerArgs", "bundle")}
+    forged |= {"containerImage": "team/base:1", "secrets": [{"name": "INDEX_TOKEN", "value": "x"}]}
+    folder.api.register(forged, version_of=genuine.function_id)
+    folder.api.delete(genuine)
+    assert "Resolving requirements.txt" in folder.deploy()["output"]

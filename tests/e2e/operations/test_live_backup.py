@@ -204,6 +204,7 @@ def test_files_deleted_during_a_piped_backup_leave_no_row_behind(origin, tmp_pat
         until(lambda: not (origin.up.data_dir / "blobs/tasks" / deleted.id).exists())
         ok(plane.http.delete(outdated.path), 204)
         until(lambda: plane.http.get(pruned.path).status_code == 404)
+        ok(plane.http.delete(BUNDLES))  # This waits for the collector, which removes the blobs after the row.
         later = plane.register(CONTAINER)
         raw += backup_process.stdout.read()
         assert (backup_process.wait(DEADLINE), backup_process.stderr.read()[:5]) == (0, b"Wrote")
