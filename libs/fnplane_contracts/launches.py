@@ -206,6 +206,8 @@ class FunctionLaunch(BaseLaunch, InstanceSettings):
     """How the instance's health is checked."""
     max_concurrency: int = 1
     """The maximum number of calls that the instance handles at once."""
+    isolates_packages: bool = False
+    """Whether the bundle's packages are installed apart from those of the account's other functions."""
 
     def model_post_init(self, context: Any) -> None:
         self._add_placeholders({"task": None})

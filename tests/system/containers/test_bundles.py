@@ -170,6 +170,7 @@ def test_a_folder_is_installed_in_a_sandbox_once_per_account_and_never_changed(r
     script = "cat note > $NVCT_RESULTS_DIR/copy && greet && echo \"$VIRTUAL_ENV, port '$PORT'\""
     output = project.run("task", "run", "job", "--secret", f"TOKEN={token_file}", "--", "sh", "-c", script)
     assert f"hi\n{project.shell('echo $VIRTUAL_ENV')}, port ''\n" in output
+    assert len(index.downloads()) > downloads  # Tasks share no environment with functions.
 
     other_project.write(requirements(index, "greeter"))
     assert "Installed the Python environment" in other_project.deploy(secrets=["TOKEN"])

@@ -13,9 +13,11 @@ from uuid import uuid4
 import psutil
 import pytest
 
+from fnplane_agent.bundles.layout import BundlePaths
 from fnplane_agent.instances.identity import ClusterLocation
 from fnplane_agent.runtimes.kubernetes.pods import pod_status
 from fnplane_agent.runtimes.kubernetes.settings import KubernetesSettings
+from fnplane_agent.runtimes.kubernetes.sidecars.contract import SidecarConfig
 from fnplane_agent.runtimes.kubernetes.specs.manifests import instance_pod
 from fnplane_agent.runtimes.kubernetes.specs.network import base_policies
 from fnplane_agent.runtimes.kubernetes.specs.plan import PREFERRED_AFFINITY, bundle_cache_dir, plan_class
@@ -223,6 +225,11 @@ def bundle_plan(environment=(), attributes=(), options=(), memory="1000Gi", **fi
     return plan_class(assignment.launch)(assignment, ClusterLocation(), shape, set(attributes), settings, {}, cache_dir)
 
 
+def pod_of(plan):
+    manifest = instance_pod(plan, Namespace.model_validate({"metadata": meta()}), [])
+    return Pod.model_validate({"metadata": meta() | {"annotations": manifest["metadata"]["annotations"]}, "spec": {}})
+
+
 def spec_and_containers(plan):
     spec = instance_pod(plan, Namespace.model_validate({"metadata": meta()}), [])["spec"]
     return spec, {it["name"]: it for it in (*spec["initContainers"], *spec["containers"])}
@@ -273,6 +280,21 @@ def test_a_pod_mounts_only_its_accounts_part_of_the_nodes_cache():
             mounted = [it["subPath"] for it in containers[name]["volumeMounts"] if it["name"] == "fnplane-bundle"]
             assert [it.rpartition("/")[0] for it in mounted] == ["trees", "python"]
     assert [path.rpartition("/")[0] for path in paths] == ["/var/lib/fnplane/bundles"] * 3
+
+
+def test_tasks_and_isolated_versions_are_installed_apart_from_other_functions():
+    def directories(**fields):
+        """Return the directory that the installer may write to, in a pod and then on a Docker host."""
+        plan = bundle_plan(**fields)
+        mounts = spec_and_containers(plan)[1]["fnplane-install"]["volumeMounts"]
+        (writable,) = (it["subPath"] for it in mounts if not it.get("readOnly"))
+        seen_by_fetcher = SidecarConfig.from_annotation(pod_of(plan)).assignment.launch
+        assert BundlePaths.of(seen_by_fetcher).python.match(writable)
+        return writable, BundlePaths.of(plan.launch).for_image("sha256:1").python
+
+    groups = [{}, {"task": {}}, *({"isolatesPackages": True, "functionId": uuid4()} for _ in range(2))]
+    assert [directories(**it) for it in groups] == [directories(**it) for it in groups]
+    assert len({path for it in groups for path in directories(**it)}) == 2 * len(groups)
 
 
 @pytest.mark.parametrize(

@@ -45,13 +45,18 @@ TASK_WORKLOAD = """{
 }"""
 FUNCTION, TASK = json.loads(FUNCTION_WORKLOAD)["launch"], json.loads(TASK_WORKLOAD)["launch"]
 ADDED_SINCE = {"accountGeneration": 0}
+ADDED_TO_FUNCTIONS = {"isolatesPackages": False}
 LAUNCH = TypeAdapter(Launch)
+
+
+def with_new_defaults(launch):
+    return launch | ADDED_SINCE | ({} if "task" in launch else ADDED_TO_FUNCTIONS)
 
 
 @pytest.mark.parametrize(("row", "kind"), [(FUNCTION_WORKLOAD, FunctionLaunch), (TASK_WORKLOAD, TaskLaunch)])
 def test_a_stored_workload_is_written_back_as_it_was(row, kind):
     workload, expected = WorkloadSpec.model_validate_json(row), json.loads(row)
-    expected["launch"] |= ADDED_SINCE
+    expected |= {"launch": with_new_defaults(expected["launch"]), "imagePins": []}
     assert type(workload.launch) is kind
     assert json.loads(workload.model_dump_json(exclude_none=True)) == expected
 
@@ -60,14 +65,14 @@ def test_a_stored_workload_is_written_back_as_it_was(row, kind):
     ("launch", "absent"), [(FUNCTION, ["task"]), (TASK, ["health", "secretsPath"])], ids=["function", "task"]
 )
 def test_an_agents_records_spell_out_absent_fields_as_null(launch, absent):
-    record = launch | ADDED_SINCE | dict.fromkeys([*absent, "chart", "pullSecretsPath", "telemetries"])
+    record = with_new_defaults(launch) | dict.fromkeys([*absent, "bundle", "chart", "pullSecretsPath", "telemetries"])
     assert json.loads(LAUNCH.dump_json(LAUNCH.validate_python(launch))) == record
     assert LAUNCH.validate_json(json.dumps(record)) == LAUNCH.validate_python(launch)
 
 
 @pytest.mark.parametrize(("launch", "nested"), [(FUNCTION, "health"), (TASK, "task")], ids=["function", "task"])
 def test_the_fields_of_a_later_release_are_kept(launch, nested):
-    later = launch | ADDED_SINCE | {"future": {"a": [1]}, nested: launch[nested] | {"future": True}}
+    later = with_new_defaults(launch) | {"future": {"a": [1]}, nested: launch[nested] | {"future": True}}
     assert json.loads(LAUNCH.dump_json(LAUNCH.validate_json(json.dumps(later)), exclude_none=True)) == later
 
 

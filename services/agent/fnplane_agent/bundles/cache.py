@@ -44,7 +44,7 @@ class CachedBundle:
 
     @property
     def python_dir(self) -> Path:
-        """The directory that holds the account's environments for the bundle's image."""
+        """The directory that holds the bundle's environment, and those that it may be installed beside."""
         return self.root / self.paths.python
 
     @property

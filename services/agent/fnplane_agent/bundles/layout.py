@@ -6,15 +6,18 @@ Each account has a directory of its own, and accounts share nothing:
     parts/                 unfinished downloads
     manifests/DIGEST       a bundle's manifest
     trees/DIGEST/          a bundle's files under their own paths, as hard links to `files`
-    python/IMAGE/          what the account has installed for one base image, or for processes:
+    python/GROUP/          what one group of instances has installed for one base image, or for processes:
         KEY/               an environment, which appears only when it is complete
         work/              uv's cache, and unfinished environments
         interpreters/      the Python versions that uv has downloaded
     used/                  one empty file for each tree, environment and `work`, whose time is that of its last use
     trash/                 what is being deleted
 
-Installing runs the account's code, which can write anything, including symbolic links, inside `python/IMAGE`. So only
+Installing runs the account's code, which can write anything, including symbolic links, inside `python/GROUP`. So only
 that directory itself may be mounted in a container, and the agent must never follow a link inside it.
+
+The instances of a group must therefore trust each other. An account's functions are one group, and its tasks are
+another, because a credential may be limited to tasks. A function's versions that isolate their packages are a third.
 """
 
 import hashlib
@@ -25,7 +28,7 @@ from pathlib import PurePosixPath
 from typing import Self
 
 from fnplane_contracts.bundles import PythonEnvironment
-from fnplane_contracts.launches import Launch
+from fnplane_contracts.launches import FunctionLaunch, Launch
 
 WORK_DIR, INTERPRETERS_DIR = "work", "interpreters"
 
@@ -39,19 +42,22 @@ class BundlePaths:
 
     account: PurePosixPath
     digest: str
-    image_key: str
+    image: str
+    group: str
+    """Names the instances of the account that may share environments."""
     environment: PythonEnvironment | None
 
     @classmethod
     def of(cls, launch: Launch) -> Self:
         assert launch.bundle
-        return cls(
-            PurePosixPath(_key(launch.tenant)), launch.bundle.digest, _key(launch.image), launch.bundle.environment
-        )
+        is_isolated = isinstance(launch, FunctionLaunch) and launch.isolates_packages
+        group = str(launch.as_function().function_id) if is_isolated else launch.kind
+        account = PurePosixPath(_key(launch.tenant))
+        return cls(account, launch.bundle.digest, launch.image, group, launch.bundle.environment)
 
     def for_image(self, image_id: str) -> Self:
         """Return these paths with the environments of one exact image, in place of those of the image's name."""
-        return replace(self, image_key=_key(image_id))
+        return replace(self, image=image_id)
 
     @property
     def tree(self) -> PurePosixPath:
@@ -63,7 +69,7 @@ class BundlePaths:
 
     @property
     def python(self) -> PurePosixPath:
-        return self.account / "python" / self.image_key
+        return self.account / "python" / _key(self.image, self.group)
 
     @property
     def environment_key(self) -> str:

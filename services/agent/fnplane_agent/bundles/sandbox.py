@@ -19,7 +19,7 @@ CONTAINER_WORKING_DIR = PurePosixPath("/app")
 CONTAINER_TREE = PurePosixPath("/var/fnplane/bundle")
 """Where a container sees the bundle's cached files, read-only. The links in its working directory point there."""
 CONTAINER_PYTHON_DIR = PurePosixPath("/var/fnplane/python")
-"""Where a container sees the account's environments for its image. Only the installer may write there."""
+"""Where a container sees its group's environments for its image. Only the installer may write there."""
 CONTAINER_TOOLS_DIR = PurePosixPath("/var/fnplane/tools")
 """Where the installer's container finds `uv` and `installer.py`."""
 

@@ -49,6 +49,7 @@ def _launch(version: FunctionVersion, spec: GpuSpec, account_generation: int) ->
             grpc=health.protocol is HealthProtocol.GRPC,
         ),
         max_concurrency=spec.max_request_concurrency,
+        isolates_packages=version.isolates_packages,
         secrets_path=secrets_path(version.function_id, version.id) if version.secret_names else None,
         secrets_revision=version.secrets_revision,
         volumes=spec.volumes or [],

@@ -67,6 +67,7 @@ class FunctionService:
             created_at=self._clock(),
             definition=definition,
             secret_names=list(secrets),
+            isolates_packages=_must_isolate_packages(caller, definition, earlier),
         )
         async with (
             self._bundles.holding(version.account, version.id, definition.bundle, secrets),
@@ -165,6 +166,21 @@ class FunctionService:
             deleted = await self._store.versions.delete(version)
             self._on_change(version)
         return deleted
+
+
+def _must_isolate_packages(caller: Principal, definition: FunctionDefinition, earlier: list[FunctionVersion]) -> bool:
+    """Return whether a credential that is restricted to some functions may have chosen a new version's packages.
+
+    A package's build can change every environment that is installed beside it, and so take over other functions. The
+    earlier versions count because `fnplane deploy` reuses their pins, whoever runs it.
+    """
+    lock = _lock_of(definition)
+    reuses_pins = lock is not None and any(it.isolates_packages and _lock_of(it.definition) == lock for it in earlier)
+    return reuses_pins or not caller.covers()
+
+
+def _lock_of(definition: FunctionDefinition) -> str | None:
+    return definition.bundle.environment.lock if definition.bundle and definition.bundle.environment else None
 
 
 def _covered_versions(caller: Principal, versions: list[FunctionVersion]) -> list[FunctionVersion]:

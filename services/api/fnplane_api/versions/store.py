@@ -40,6 +40,8 @@ class FunctionVersion(Record):
     secrets_revision: int = 0
     image_pins: list[ImagePin] = Field(default_factory=list)
     """The images that the definition's tag is pinned to for the current deployment or, if there is none, the last."""
+    isolates_packages: bool = False
+    """Whether the bundle's packages are installed apart from those of the account's other functions."""
 
 
 def secrets_path(function_id: UUID, version_id: UUID) -> str:

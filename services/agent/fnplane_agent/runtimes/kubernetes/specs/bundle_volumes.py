@@ -2,7 +2,7 @@
 
 A first init container, from fnplane's image, downloads the bundle and fills the working directory. A second, from the
 instance's own image, installs the environment. Installing runs the account's code, so that container gets no more than
-the instance does, except that it may write to the account's environments for that image.
+the instance does, except that it may write to its group's environments for that image (see `bundles.layout`).
 """
 
 import shlex
