@@ -59,7 +59,6 @@ _MARKERS = (
     (Reason.FNPLANE_DATA, ("lock", "instances", "models")),  # An agent's data directory.
     (Reason.VIRTUAL_ENVIRONMENT, ("pyvenv.cfg",)),
     (Reason.VIRTUAL_ENVIRONMENT, ("conda-meta",)),
-    (Reason.CACHE, ("CACHEDIR.TAG",)),
 )
 """The directories that can have any name, each with the entries that together identify it."""
 
@@ -72,6 +71,12 @@ class Exclusion:
     reason: Reason
     pattern: str = ""
     """The pattern in `ignore` that matches, if that is the reason."""
+
+    @property
+    def is_found_by_content(self) -> bool:
+        """Whether this is a directory whose name gives no hint that it is left out."""
+        by_content = self.reason in (Reason.FNPLANE_DATA, Reason.VIRTUAL_ENVIRONMENT, Reason.CACHE)
+        return by_content and not _NAME_REGEX.match(self.path.rpartition("/")[2])
 
     def explain(self) -> str:
         why = f"matches `{self.pattern}` in `ignore`" if self.pattern else self.reason.value
@@ -140,7 +145,13 @@ class Exclusions:
         for reason, names in _MARKERS:
             if all(os.access(f"{location}/{name}", os.F_OK) for name in names):
                 return reason
-        return self._own_directories.get(location)
+        return Reason.CACHE if _is_tagged_cache(location) else self._own_directories.get(location)
+
+
+def _is_tagged_cache(directory: Path) -> bool:
+    """Return whether a directory is tagged as a cache. Hugging Face also tags any that it downloads weights to."""
+    is_tagged = os.access(directory / "CACHEDIR.TAG", os.F_OK)
+    return is_tagged and not any(any(directory.glob(pattern)) for pattern in ("models--*", "datasets--*"))
 
 
 def real_path(path: Path) -> Path:

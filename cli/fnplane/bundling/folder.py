@@ -44,10 +44,12 @@ class Folder:
         return self._listing.size
 
     def left_out_note(self) -> str:
-        """Return a sentence that names what is left out, or an empty string if nothing is."""
+        """Return a sentence that names what is left out, least expected first, or an empty string if nothing is."""
         entries = [it for it in self._listing.left_out.values() if it.reason is not Reason.DESCRIPTION]
         entries.sort(key=lambda it: (list(Reason).index(it.reason), it.path.count("/"), it.path))
-        names = [it.path if it.path.isprintable() else repr(it.path) for it in entries[:_NAMES_IN_NOTE]]
+        entries.sort(key=lambda it: (not it.is_found_by_content, it.reason is not Reason.IGNORED))
+        named = entries[: max(_NAMES_IN_NOTE, sum(it.is_found_by_content for it in entries))]
+        names = [it.path if it.path.isprintable() else repr(it.path) for it in named]
         if len(entries) > len(names):
             names.append(f"{len(entries) - len(names):,} more")
         if len(names) > 1:

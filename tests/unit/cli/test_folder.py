@@ -67,6 +67,20 @@ def test_the_note_names_what_is_left_out_except_the_description_and_the_lock(roo
     assert note() == "Left out: .git, .venv, .env, a.log, b.log and 2 more."
 
 
+def test_the_note_starts_with_what_is_least_expected(root):
+    write(root, ".git/HEAD", ".venv/pyvenv.cfg", ".env", ".netrc", ".ruff_cache/CACHEDIR.TAG", "a.log")
+    write(root, "data/a.csv", "deep/store/CACHEDIR.TAG")
+    assert Folder.scan(root, ignore=["data"]).left_out_note().startswith("Left out: deep/store, data, .git, ")
+    write(root, *(f"{name}/CACHEDIR.TAG" for name in "uvwxyz"))
+    assert Folder.scan(root).left_out_note() == "Left out: u, v, w, x, y, z, deep/store and 6 more."
+
+
+@pytest.mark.parametrize("repository", ["models--acme--bert", "datasets--acme--rows"])
+def test_downloads_from_hugging_face_are_not_taken_for_a_cache(root, repository):
+    write(root, "models/CACHEDIR.TAG", f"models/{repository}/blobs/a")
+    assert f"models/{repository}/blobs/a" in uploaded(root)
+
+
 TREE = {"a.py", "a.csv", "data/b.csv", "data/keep/c.py", "src/data/d.py", "src/e.py", "#f"}
 
 

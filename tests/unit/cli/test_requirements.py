@@ -7,11 +7,13 @@ from fnplane.client import Invalid
 
 PROJECT = '[project]\nname = "app"\nversion = "1"\ndependencies = ["alpha"]\n'
 POETRY = '[tool.poetry.dependencies]\npython = "^3.11"\n'
+BUILT = '[build-system]\n[project]\nname = "My_App"\n'
+SRC = {"src/app/__init__.py": ""}
 
 
 def find(folder, files, setting=None):
     for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     return Requirements.find(folder, setting)
 
@@ -31,6 +33,8 @@ def find(folder, files, setting=None):
         ({"pyproject.toml": '[project]\ndependencies = []\n[dependency-groups]\ndev = ["alpha"]'}, None, None),
         ({"pyproject.toml": POETRY}, None, None),
         ({"pyproject.toml": POETRY + 'alpha = "*"', "requirements.txt": "alpha"}, None, "requirements.txt"),
+        ({"pyproject.toml": PROJECT, "poetry.lock": "", "requirements.txt": "alpha"}, None, "requirements.txt"),
+        ({"pyproject.toml": PROJECT, "poetry.lock": "", "uv.lock": ""}, None, "pyproject.toml"),
     ],
 )
 def test_finds_the_file_that_installs_something(tmp_path, files, setting, found):
@@ -53,11 +57,40 @@ def test_finds_the_file_that_installs_something(tmp_path, files, setting, found)
         ({"PyProject.toml": PROJECT}, None, "Rename .*PyProject.toml"),
         ({"pyproject.toml": POETRY + 'alpha = "*"'}, None, "poetry export"),
         ({"pyproject.toml": PROJECT + '[[tool.poetry.source]]\nname = "team"'}, None, "poetry export"),
+        ({"pyproject.toml": PROJECT, "poetry.lock": ""}, None, "poetry.lock.*poetry export"),
+        ({"pyproject.toml": PROJECT, "pdm.lock": ""}, None, "pdm.lock.*pdm export"),
+        ({"pyproject.toml": PROJECT + '[[tool.pdm.source]]\nname = "team"'}, None, "pdm export"),
     ],
 )
 def test_refuses_a_file_that_cannot_be_used(tmp_path, files, setting, message):
     with pytest.raises(Invalid, match=message):
         find(tmp_path, files, setting)
+
+
+def test_refuses_only_the_members_of_a_workspace(tmp_path):
+    (tmp_path / "pyproject.toml").write_text('[tool.uv.workspace]\nmembers = [".", "./apps/*"]\nexclude = ["apps/old"]')
+    with pytest.raises(Invalid, match=r"member of the uv workspace.*uv export"):
+        find(tmp_path / "apps/api", {"pyproject.toml": PROJECT})
+    for other in ("apps/old", "apps/api/example", "tools"):
+        assert find(tmp_path / other, {"pyproject.toml": PROJECT})
+
+
+@pytest.mark.parametrize(
+    ("files", "is_installed"),
+    [
+        ({"pyproject.toml": BUILT, **SRC}, True),
+        ({"pyproject.toml": BUILT + 'scripts.serve = "app:main"'}, True),
+        ({"pyproject.toml": BUILT + "[tool.uv]\npackage = true"}, True),
+        ({"pyproject.toml": BUILT, "app/__init__.py": "", "src/main.py": ""}, False),
+        ({"pyproject.toml": BUILT, "src/__init__.py": "", **SRC}, False),
+        ({"pyproject.toml": BUILT + "[tool.uv]\npackage = false", **SRC}, False),
+        ({"pyproject.toml": BUILT + "[tool.poetry]\npackage-mode = false", **SRC}, False),
+        ({"pyproject.toml": '[project]\nname = "app"', **SRC}, False),
+    ],
+)
+def test_a_project_is_installed_only_if_it_cannot_run_from_the_folder(tmp_path, files, is_installed):
+    requirements = find(tmp_path, files)
+    assert (requirements and requirements.own_package) == ("my-app" if is_installed else None)
 
 
 @pytest.mark.parametrize(

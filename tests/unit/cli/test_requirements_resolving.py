@@ -194,7 +194,8 @@ def test_an_unknown_python_gets_the_lowest_bound_that_resolves(folder, index):
     assert folder.install(pins) == {"beta-2.0"}
 
 
-def test_a_failure_has_the_resolvers_message_and_the_files_name(folder, index):
+def test_a_failure_has_the_resolvers_message_and_the_files_name(folder, index, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "30")
     message = folder.refusal("alpha\nbeta==7")
     assert "requirements.txt" in message
     assert "no version of beta==7" in message
@@ -220,11 +221,23 @@ def test_checks_the_hashes_in_the_file(folder, index):
     assert "listed hashes" in folder.refusal(f"gamma==1.0 --hash=sha256:{'0' * 64}")
 
 
+@pytest.mark.parametrize(
+    ("line", "version"),
+    [("Native==1.0", "1.0.0"), ("native[a]==2.5 ; os_name == 'posix'", "2.5+cu121"), ("native @ URL", "1.0")],
+)
+def test_checks_the_hashes_however_the_version_is_written(folder, index, line, version):
+    line = line.replace("URL", index.add_wheel("native", version))
+    digest = hashlib.sha256(wheel("native", version)[1]).hexdigest()
+    assert pinned(folder.resolve(f"{line} --hash=sha256:{digest}")) == {f"native-{version}"}
+    assert "listed hashes" in folder.refusal(f"{line} --hash=sha256:{'0' * 64}")
+
+
 def test_a_public_package_does_not_replace_one_on_an_extra_index(folder, index):
     index.add_wheel("gamma", "99.0")
     with PackageIndex() as extra:
         extra.add_wheel("gamma", "2.0")
         assert pinned(folder.resolve(f"--extra-index-url {extra.url}\ngamma")) == {"gamma-2.0"}
+        assert pinned(folder.resolve(f"--extra-index-url {extra.url}/whl/cu124\ngamma")) == {"gamma-2.0"}
         assert "uv.toml" in folder.refusal(f"--extra-index-url {extra.url}\ngamma>2")
         assert pinned(folder.resolve({"uv.toml": 'index-strategy = "unsafe-best-match"'})) == {"gamma-99.0"}
 
@@ -233,7 +246,7 @@ def test_pytorchs_index_does_not_hide_newer_packages(folder, index):
     with PackageIndex() as pytorch:
         pytorch.add_wheel("torch", "2.0+cpu", requires=["beta"])
         pytorch.add_wheel("beta", "0.1")
-        text = f"--extra-index-url {pytorch.url}/whl/cpu\ntorch==2.0+cpu"
+        text = f"--extra-index-url {pytorch.url}/pytorch/whl/cpu\ntorch==2.0+cpu"
         assert pinned(folder.resolve(text)) == {"torch-2.0+cpu", "beta-1.0"}
         # Another index may have private packages, so they keep their protection.
         Folder(Path.home()).write({".config/uv/uv.toml": f'[[index]]\nurl = "{pytorch.url}"'})
@@ -349,6 +362,109 @@ def test_a_uv_lock_gives_the_pins(folder, index):
     pins = folder.resolve()
     assert pins.package_count == 3
     assert folder.install(pins) == {"alpha-1.0", "beta-1.0", "lib-1.0"}
+
+
+def test_a_uv_lock_needs_no_matching_uv(folder):
+    folder.write(project("alpha"))
+    folder.uv_lock()
+    more = '[tool.uv]\nrequired-version = "==0.5.0"'
+    assert pinned(folder.resolve(project("alpha", more=more))) == {"alpha-1.0", "beta-1.0"}
+    assert "out of date" in folder.refusal(project("alpha", "gamma", more=more))
+
+
+def test_a_workspace_member_deploys_after_the_suggested_export(folder, index):
+    member = Folder(folder.path / "api")
+    with PackageIndex() as team:
+        team.add_wheel("gamma", "0.5")
+        workspace = f'[tool.uv]\nworkspace.members = ["api"]\nindex = [{{ url = "{team.url}" }}]'
+        folder.write({"pyproject.toml": workspace})
+        member.write(project("gamma", "beta"))
+        folder.uv_lock()
+        index.add_wheel("beta", "2.0")
+        _, *arguments = member.refusal().split("`")[1].split()
+        subprocess.run([find_uv_bin(), *arguments, "--python", sys.executable], cwd=member.path, check=True)
+        assert pinned(member.resolve()) == {"gamma-0.5", "beta-1.0"}
+
+
+@pytest.mark.parametrize("is_locked", [False, True])
+def test_a_packaged_project_is_installed(folder, is_locked):
+    folder.write(source_tree("app", requires=["gamma"]))
+    if is_locked:
+        folder.uv_lock()
+    flat = folder.resolve()
+    assert not flat.environment.has_local_packages
+    pins = folder.resolve({"src/app/__init__.py": ""}, previous=flat)
+    assert (pins.local_paths, pins.environment.has_local_packages, pins.notes) == (["."], True, [])
+    assert folder.install(pins) == {"app-1.0", "gamma-1.0"}
+
+
+def test_a_packaged_project_needs_no_dependencies(folder):
+    folder.write(source_tree("app") | {"src/app/__init__.py": ""})
+    folder.write({"pyproject.toml": (folder.path / "pyproject.toml").read_text().replace("dependencies = []", "")})
+    pins = folder.resolve()
+    folder.uv_lock()
+    assert folder.resolve().lock == pins.lock
+    assert folder.install(pins) == {"app-1.0"}
+
+
+def test_notes_a_packaged_project_that_the_requirements_file_does_not_install(folder):
+    folder.write(source_tree("app") | {"src/app/__init__.py": ""})
+    assert "does not install" in folder.resolve("gamma").notes[0]
+    assert folder.resolve("gamma\n.").notes == []
+
+
+@pytest.mark.parametrize("form", ["requirements", "project", "lock"])
+def test_torch_can_be_left_to_the_image(folder, index, form):
+    index.add_wheel("torch", requires=["gamma"])
+    index.add_wheel("trainer", requires=["torch"])
+    exclude = 'exclude-dependencies = ["torch"]'
+    folder.write({"requirements.txt": "trainer"} if form == "requirements" else project("trainer"))
+    if form == "lock":
+        folder.uv_lock()
+    first = folder.resolve()
+    assert first.notes == []
+    assert exclude in folder.resolve(previous=first, has_custom_image=True, on_resolving=pytest.fail).notes[0]
+    folder.write({"uv.toml": exclude})
+    if form == "lock":
+        assert "uv.lock pins it" in folder.refusal(previous=first)
+    if form != "requirements":
+        (folder.path / "uv.toml").unlink()
+        folder.write(project("trainer", more=f"[tool.uv]\n{exclude}"))
+    if form == "lock":
+        folder.uv_lock()
+    pins = folder.resolve(previous=first, has_custom_image=True)
+    assert (pins.notes, folder.install(pins)) == ([], {"trainer-1.0"})
+
+
+def test_only_a_torch_that_is_not_asked_for_gets_a_note(folder, index):
+    index.add_wheel("torch")
+    index.add_wheel("trainer", requires=["torch"])
+    assert "exclude-dependencies" in folder.resolve("trainer", python=None).notes[0]
+    assert folder.resolve("trainer\nTorch>=1", python=None).notes == []
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "no-build-isolation = true",
+        'pip.no-build-isolation-package = ["Native"]',
+        'config-settings.arch = "90"',
+        'config-settings-package.native.arch = "90"',
+        'extra-build-dependencies.native = ["beta"]',
+        'extra-build-variables.native.ARCH = "90"',
+    ],
+)
+def test_refuses_build_settings_for_a_package_without_a_wheel(folder, index, setting):
+    index.add_sdist("native")
+    message = folder.refusal({"requirements.txt": "native", "uv.toml": setting})
+    assert f"without `{setting.removeprefix('pip.').split()[0].split('.')[0]}`" in message
+    assert pinned(folder.resolve(f"gamma\nnative @ {index.add_wheel('native')}")) == {"gamma-1.0", "native-1.0"}
+
+
+def test_build_settings_for_another_package_are_accepted(folder, index):
+    index.add_sdist("native")
+    files = {"requirements.txt": "native", "uv.toml": 'extra-build-dependencies.other = ["native"]'}
+    assert pinned(folder.resolve(files)) == {"native-1.0"}
 
 
 def test_a_uv_lock_that_is_out_of_date_is_refused(folder):

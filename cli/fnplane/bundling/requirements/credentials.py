@@ -7,9 +7,9 @@ from urllib.parse import quote, unquote
 
 from pydantic import ValidationError
 
-from fnplane.bundling.requirements.discovery import PYPROJECT
 from fnplane.bundling.requirements.files import Table, read_toml, strings_in, table_at
 from fnplane.bundling.requirements.inputs import Inputs
+from fnplane.bundling.requirements.project import PYPROJECT
 from fnplane.client import Invalid
 from fnplane_contracts.bundles import IndexLogin
 

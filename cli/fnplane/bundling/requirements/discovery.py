@@ -8,17 +8,17 @@ from pathlib import Path
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from fnplane.bundling.requirements.files import Table, as_list, read_text, read_toml, table_at
+from fnplane.bundling.requirements.project import PYPROJECT, check_pins_are_readable, package_name
 from fnplane.bundling.requirements.requirements_txt import read_lines
 from fnplane.bundling.requirements.target import MINOR_VERSIONS, lowest_allowed
 from fnplane.client import Invalid
 
-PYPROJECT = "pyproject.toml"
 _PYTHON_VERSION = re.compile(r"(?:(?:cpython|python|cp)[-@]?)?3\.?(\d+)(?:\.\d+)?(?:(?:a|b|rc)\d+)?(?:[-/].*)?")
 
 
 @dataclass(frozen=True)
 class Requirements:
-    """A requirements file, or a `pyproject.toml` with dependencies."""
+    """A requirements file, or a `pyproject.toml` with something to install."""
 
     path: Path
     directory: Path
@@ -38,7 +38,7 @@ class Requirements:
             path = _in_any_case(Path(os.path.normpath(directory / name)))
             if path is None and setting is not None:
                 raise Invalid(f"`requirements` names {setting}, but {directory} has no such file.")
-            if path and _installs_something(path):
+            if path and _installs_something(path, directory):
                 return cls(path, directory)
         return None
 
@@ -55,6 +55,11 @@ class Requirements:
     def uv_lock(self) -> Path | None:
         lock = self.path.with_name("uv.lock")
         return lock if self.is_project and lock.is_file() else None
+
+    @property
+    def own_package(self) -> str | None:
+        """The project's name, if the project itself is installed with its dependencies."""
+        return _own_package(self.path, self.directory) if self.is_project else None
 
     def requires_python(self) -> SpecifierSet:
         path = self.project_directory / PYPROJECT
@@ -104,9 +109,16 @@ def _in_any_case(path: Path) -> Path | None:
     return next((it for it in matches if it.name == path.name), matches[0] if matches else None)
 
 
-def _installs_something(path: Path) -> bool:
+def _own_package(pyproject: Path, directory: Path) -> str | None:
+    return package_name(pyproject.parent) if pyproject.is_relative_to(directory) else None
+
+
+def _installs_something(path: Path, directory: Path) -> bool:
     if path.name.lower() == PYPROJECT:
-        return _has_dependencies(path)
+        installs = _has_dependencies(path) or bool(_own_package(path, directory))
+        if installs and path.name != PYPROJECT:
+            raise Invalid(f"Rename {path} to {PYPROJECT}, in lower case.")
+        return installs
     if path.suffix in (".toml", ".lock", ".py", ".cfg", ".yml", ".yaml") or path.name == "Pipfile":
         raise Invalid(f"`requirements` must name a file in pip's format or a {PYPROJECT}, not {path.name}.")
     lines = read_lines(path)
@@ -126,6 +138,5 @@ def _has_dependencies(path: Path) -> bool:
         )
     if not listed and not has_dynamic_dependencies(pyproject):
         return False
-    if path.name != PYPROJECT:
-        raise Invalid(f"Rename {path} to {PYPROJECT}, in lower case.")
+    check_pins_are_readable(path)
     return True

@@ -9,7 +9,7 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from fnplane.bundling.requirements.discovery import PYPROJECT, Requirements, has_dynamic_dependencies
+from fnplane.bundling.requirements.discovery import Requirements, has_dynamic_dependencies
 from fnplane.bundling.requirements.files import (
     Table,
     as_list,
@@ -19,6 +19,7 @@ from fnplane.bundling.requirements.files import (
     strings_in,
     table_at,
 )
+from fnplane.bundling.requirements.project import PYPROJECT
 from fnplane.bundling.requirements.requirements_txt import Line, read_lines
 from fnplane.bundling.requirements.settings import project_settings
 from fnplane.client import Invalid
@@ -53,6 +54,7 @@ class Inputs:
         inputs = cls(requirements, project_settings(requirements.project_directory))
         if requirements.is_project:
             inputs._add_project(requirements.path.parent, is_installed=False)
+            inputs._facts["own package"] = requirements.own_package
         else:
             inputs._add_requirements_file()
         if lock := requirements.uv_lock:
@@ -68,6 +70,10 @@ class Inputs:
     def option(self, name: str) -> list[str]:
         """Return the values that the requirements file gives an option."""
         return [line.value for line in self.lines if line.option == name]
+
+    def names(self, package: str) -> bool:
+        """Return whether the folder requires or constrains a package by its name."""
+        return any(_name(text) == package for _, text in self.declarations)
 
     def digest(self, *more: object) -> str:
         """Return a hash of the inputs and of `more`, which is the same on every machine."""

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from fnplane.bundling.requirements.credentials import without_login
 from fnplane.bundling.requirements.files import Table, as_list, local_path, path_in_bundle, toml_pairs
 from fnplane.bundling.requirements.inputs import Inputs
+from fnplane.bundling.requirements.settings import build_settings_for, excluded_packages
 from fnplane.bundling.requirements.target import Target
 from fnplane.client import Invalid
 
@@ -41,6 +43,9 @@ class LockWriter:
     def write(self, output: bytes) -> bytes:
         """Return the lock file. Raise `Invalid` if an instance could not install one of its packages."""
         packages = [it for it in packages_in(output) if "marker" not in it or any(self.target.outcomes(it["marker"]))]
+        requirements = self.inputs.requirements
+        if (own := requirements.own_package) and all(it["name"] != own for it in packages):
+            packages.append({"name": own, "directory": {"path": str(requirements.project_directory)}})
         head: Table = {"lock-version": "1.0", "created-by": "fnplane", "requires-python": self.target.requires_python}
         # Any other machine then refuses the file, instead of installing packages that were not resolved for it.
         head["environments"] = [f"platform_machine == '{machine}'" for machine in self.target.machines]
@@ -65,7 +70,25 @@ class LockWriter:
                 f"{package.get('version', '')}, which has no file for Python {python} on Linux"
                 f"{' with one of the listed hashes' if hashes else ''}."
             )
+        self._check_settings(kept)
         return kept
+
+    def _check_settings(self, package: Table) -> None:
+        """Raise `Invalid` if one of uv's settings for a package would have no effect."""
+        name, settings = package["name"], self.inputs.settings
+        if self.inputs.requirements.uv_lock and name in excluded_packages(settings):
+            raise Invalid(
+                f"`exclude-dependencies` lists {name}, but uv.lock pins it. Put the setting under `tool.uv` in "
+                "pyproject.toml, and run `uv lock`."
+            )
+        archive = package.get("archive", {})
+        has_wheel = "wheels" in package or urlsplit(archive.get("url", archive.get("path", ""))).path.endswith(".whl")
+        if not has_wheel and (keys := build_settings_for(name, settings)):
+            raise Invalid(
+                f"{name} has no wheel, and the cluster would build it without `{'` and `'.join(keys)}` from uv's "
+                "settings. Require a wheel of it, by URL or from the folder. Or install it in a `baseImage`, and list "
+                "it in `exclude-dependencies`."
+            )
 
     def _is_usable(self, wheel: Table) -> bool:
         location = wheel.get("name") or wheel.get("path") or unquote(urlsplit(wheel["url"]).path)
@@ -76,8 +99,7 @@ class LockWriter:
         return {
             digest
             for line in self.inputs.lines
-            if (pin := re.match(r"([\w.-]+)(?:\[.*?\])?\s*==\s*([^\s;]+)", line.value))
-            and (canonicalize_name(pin[1]), pin[2]) == (package["name"], package.get("version"))
+            if "--hash" in line.value and _is_satisfied_by(package, line.value)
             for digest in re.findall(r"--hash[=\s]+sha256:(\w+)", line.value)
         }
 
@@ -93,6 +115,15 @@ class LockWriter:
         if path:
             return {"path": path_in_bundle(path, self.inputs.requirements.directory, f"The package {name}")} | kept
         return {"url": without_login(location)} | kept
+
+
+def _is_satisfied_by(package: Table, line: str) -> bool:
+    try:
+        requirement = Requirement(re.split(r";|\s--", line)[0].strip())
+    except InvalidRequirement:
+        return False
+    is_named = canonicalize_name(requirement.name) == package["name"]
+    return is_named and "version" in package and requirement.specifier.contains(package["version"], prereleases=True)
 
 
 def _has_one_of(hashes: set[str], source: Table) -> bool:

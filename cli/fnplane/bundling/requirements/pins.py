@@ -1,7 +1,7 @@
 """Resolves requirements to pins, or reuses the previous pins if nothing that decides them has changed."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.parse import urlsplit
@@ -13,6 +13,7 @@ from fnplane.bundling.requirements.credentials import Credentials
 from fnplane.bundling.requirements.discovery import Requirements, compatible_python
 from fnplane.bundling.requirements.inputs import Inputs
 from fnplane.bundling.requirements.lock import packages_in, sources_of
+from fnplane.bundling.requirements.project import PYPROJECT, package_name
 from fnplane.bundling.requirements.resolver import Resolver
 from fnplane.bundling.requirements.target import MINOR_VERSIONS, UNKNOWN_IMAGE_MINORS, Target, lowest_allowed
 from fnplane.client import Invalid
@@ -28,6 +29,8 @@ class Pins:
     environment: PythonEnvironment
     lock: bytes
     """The lock file, in the format of PEP 751."""
+    notes: list[str] = field(default_factory=list, compare=False)
+    """Sentences for the user, about what is likely to fail once the packages are installed."""
 
     @property
     def local_paths(self) -> list[str]:
@@ -45,20 +48,24 @@ def resolve(
     *,
     previous: Pins | None,
     secrets: Mapping[str, str],
+    has_custom_image: bool = False,
     on_resolving: Callable[[], None] = lambda: None,
 ) -> Pins:
     """Pin requirements for a Python version on Linux, or for a range of versions if `python` is None.
 
     Return `previous`, without using the network, if it was resolved from the same inputs. Otherwise call
-    `on_resolving`, and keep as many of its pins as the requirements allow.
+    `on_resolving`, and keep as many of its pins as the requirements allow. `has_custom_image` says that the packages
+    are installed in an image that may have packages of its own.
     """
     inputs = Inputs.read(requirements)
     credentials = Credentials.find(inputs, secrets)
     logins = [login for _, login in sorted(credentials.logins.items())]
     targets = _targets(requirements, python)
     digest = inputs.digest(python, targets[0].lowest, [(it.host, it.username, it.password) for it in logins])
+    has_custom_image = has_custom_image or python is None  # Only such an image's Python can be unknown.
     if previous and previous.environment.inputs == digest:
-        return previous
+        notes = _notes(inputs, previous.lock, has_custom_image=has_custom_image)
+        return previous if notes == previous.notes else replace(previous, notes=notes)
 
     on_resolving()
     with TemporaryDirectory(prefix="fnplane-") as scratch:
@@ -82,7 +89,24 @@ def resolve(
         has_local_packages=any("path" in source for source in sources),
         logins=logins,
     )
-    return Pins(environment, lock)
+    return Pins(environment, lock, _notes(inputs, lock, has_custom_image=has_custom_image))
+
+
+def _notes(inputs: Inputs, lock: bytes, *, has_custom_image: bool) -> list[str]:
+    requirements, notes = inputs.requirements, []
+    if has_custom_image and not inputs.names("torch") and any(it["name"] == "torch" for it in packages_in(lock)):
+        place = f"under `tool.uv` in {PYPROJECT}" if requirements.is_project else "in a uv.toml in the folder"
+        notes.append(
+            "A requirement depends on torch, which is installed over any that the image has. To use the image's, put "
+            f'`exclude-dependencies = ["torch"]` {place}.'
+        )
+    is_installed = requirements.is_project or requirements.directory in inputs.projects
+    if not is_installed and (name := package_name(requirements.directory)):
+        notes.append(
+            f"{PYPROJECT} describes the package {name}, which {requirements.path.name} does not install. If the "
+            "command needs it, add a line with only `.` to that file."
+        )
+    return notes
 
 
 def _targets(requirements: Requirements, python: str | None) -> list[Target]:

@@ -149,15 +149,16 @@ class Resolver:
         except _UvError as error:
             if "needs to be updated" in str(error):
                 raise out_of_date(requirements) from None
-            if "No interpreter found" not in str(error):
+            if not re.search("No interpreter found|Required uv version", str(error)):
                 raise
-        # uv's own check needs a Python that the project allows. Without one, `check_uv_lock` has to do.
-        return self._run([*command, "--frozen"], {})
+        # uv's own check needs a Python and a uv that the project allows. Without them, `check_uv_lock` has to do.
+        return self._run([*command, "--frozen", "--no-config"], {"UV_CONFIG_FILE": ""})
 
     def _run(self, arguments: list[str], variables: dict[str, str]) -> bytes:
         inherited = {name: value for name, value in os.environ.items() if name not in _IGNORED_VARIABLES}
         defaults = {"UV_SYSTEM_CERTS": "1", "GIT_TERMINAL_PROMPT": "0", "PYTHONDONTWRITEBYTECODE": "1"}
-        environment = defaults | inherited | variables | self.credentials.variables
+        # uv's messages are searched for phrases and secrets, which a line break would split.
+        environment = defaults | inherited | variables | self.credentials.variables | {"UV_NO_WRAP": "1"}
         output = ["--format", "pylock.toml", "--output-file", str(self._output), "--no-header"]
         finished = subprocess.run(
             [find_uv_bin(), *arguments, *output, "--no-python-downloads", "--quiet", "--color", "never"],

@@ -4,6 +4,8 @@ import os
 import re
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from fnplane.bundling.requirements.files import Table, as_list, local_path, read_toml, strings_in, table_at, toml_pairs
 from fnplane.bundling.requirements.target import Target
 
@@ -13,6 +15,11 @@ _UNUSED = {
 }
 """The settings that do not apply to the resolution, that the target replaces, or that uv reads from the project."""
 _PYTORCH_INDEX = re.compile(r"https?://[^@/]+(/[\w-]+)*/whl(/nightly|/test)?(/(cpu|xpu|cu\d+|rocm[\d.]+))/?")
+_BUILD_SETTINGS = ("config-settings", "no-build-isolation")
+_PACKAGE_BUILD_SETTINGS = (
+    *("config-settings-package", "extra-build-dependencies"),
+    *("extra-build-variables", "no-build-isolation-package"),
+)
 
 
 def project_settings(directory: Path) -> Table:
@@ -40,7 +47,7 @@ def may_mix_indexes(extra_index_urls: list[str], settings: Table) -> bool:
     replace a private one. But PyTorch's indexes also hold old copies of common packages, which would then be the only
     ones. So indexes are mixed if all the extra ones are PyTorch's, which have no private packages.
     """
-    if not extra_index_urls or not all(_PYTORCH_INDEX.fullmatch(url) for url in extra_index_urls):
+    if not extra_index_urls or not all("pytorch" in url and _PYTORCH_INDEX.fullmatch(url) for url in extra_index_urls):
         return False
     if any(os.environ.get(name) for name in ("UV_INDEX", "UV_EXTRA_INDEX_URL", "UV_INDEX_STRATEGY")):
         return False
@@ -50,6 +57,23 @@ def may_mix_indexes(extra_index_urls: list[str], settings: Table) -> bool:
         or any(not (isinstance(index, dict) and index.get("default")) for index in as_list(table.get("index")))
         for table in (*tables, *(table_at(it, "pip") for it in tables))
     )
+
+
+def build_settings_for(package: str, settings: Table) -> list[str]:
+    """Return the names of the settings that change how a package is built from its source."""
+    tables = (settings, table_at(settings, "pip"))
+    names = {key for table in tables for key in _BUILD_SETTINGS if table.get(key)}
+    for table in tables:
+        for key in _PACKAGE_BUILD_SETTINGS:
+            listed = list(value) if isinstance(value := table.get(key), dict) else strings_in(value)
+            if any(canonicalize_name(it) == package for it in listed):
+                names.add(key)
+    return sorted(names)
+
+
+def excluded_packages(settings: Table) -> set[str]:
+    """Return the packages that `exclude-dependencies` leaves out, whichever package requires them."""
+    return {canonicalize_name(it) for it in as_list(settings.get("exclude-dependencies")) if isinstance(it, str)}
 
 
 def _user_configuration_files() -> list[Path]:

@@ -26,7 +26,7 @@ def check_uv_lock(requirements: Requirements, target: Target) -> None:
         return
     project = table_at(pyproject, "project")
     try:
-        declared = [Requirement(it) for it in project["dependencies"]]
+        declared = [Requirement(it) for it in project.get("dependencies", [])]
     except InvalidRequirement:
         return  # uv says what is wrong with it.
     locked = [
