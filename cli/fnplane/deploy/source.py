@@ -80,8 +80,11 @@ def package_folder(
             choice.python,
             previous=_pins_of(api, previous) if keeps_pins else None,
             secrets=source.secrets,
+            has_custom_image=source.base_image is not None,
             on_resolving=partial(progress.print_line, f"Resolving {source.requirements.path.name}."),
         )
+        for note in pins.notes:
+            progress.print_line(note)
     with progress.transfer("Hashing", source.folder.size) as advance:
         bundle = LocalBundle(source.folder, source.folder.manifest(advance), pins.lock if pins else None)
     _check_bundle(bundle, pins)

@@ -68,7 +68,7 @@ def test_what_an_instance_writes_never_changes_the_bundle(folder):
     deployed = folder.deploy()
     assert deployed["runtime"] == "process"
     assert "Runtime: process." in deployed["output"]
-    assert re.search(r"Left out: .*\.env.*data", deployed["output"])
+    assert re.search(r"Left out: data.*\.env", deployed["output"])
     assert folder.evaluate("sorted(os.listdir())") == ["main.py", "notes.txt", "weights"]
 
     assert folder.evaluate("open('notes.txt', 'w').write('changed')") == 7
