@@ -205,7 +205,7 @@ def test_nvcf_json_for_an_llm_is_updated_in_place_with_the_documented_scopes(pro
     # other's work.
     remote, id = FunctionClient(project.api, project.api.function(project.name)), UUID(version.id)
     with pytest.raises(Conflict, match="Somebody else"):
-        remote.deploy(id, remote.observe().versions[id].specs)
+        remote.deploy(id, remote.observe().versions[id].specs, keep_image=False)
 
 
 def test_deploy_without_spare_gpus_fails_unless_it_replaces_one_instance_at_a_time(project):

@@ -84,6 +84,7 @@ def python(engine):
     image = StandInImage(engine, "python")
     for folder in ("bin", "lib"):
         image.copy(home / folder, f"/usr/local/{folder}")
+    image.copy(home / "ssl/cacert.pem", "/etc/ssl/certs/ca-certificates.crt")
     image.copy(wheels, "/wheels")
     return image.load("ENV PIP_NO_INDEX=1 PIP_FIND_LINKS=/wheels")
 

@@ -58,7 +58,8 @@ def shared_rig(request, tmp_path_factory):
         )
         # The control plane resolves the public registry's tags. Only the agent may reach the private one.
         up.settings |= {"resolve_image_tags": True, "plain_http_registries": public.host}
-        up.settings["allowed_hosts"] = f"{public.host},{CONTROL_PLANE_ADDRESS}:{TELEMETRY_PORT}"
+        telemetry = [f"{CONTROL_PLANE_ADDRESS}:{port}" for port in (TELEMETRY_PORT, TELEMETRY_PORT + 1)]
+        up.settings["allowed_hosts"] = ",".join([public.host, *telemetry])
         up.settings |= {"base_image": f"{public.host}/library/python:{{python}}", "base_python": PYTHON_VERSION}
         agent_host = stack.enter_context(
             AgentHost(host, directory, engine=request.param, registries=[private.host, public.host])
