@@ -45,6 +45,8 @@ class WorkloadSpec(ScalingSettings):
     """The deployment's custom autoscaling rules, in NVCF's format. If absent, fnplane's default policy applies."""
     image_pins: list[ImagePin] = Field(default_factory=list)
     """The pins of the image's tag that the deployment starts with, such as those of the version's last deployment."""
+    pins_per_cluster: bool = False
+    """Whether each cluster gets a pin of its own, because clusters may get different images for the tag."""
 
     @property
     def is_task(self) -> bool:

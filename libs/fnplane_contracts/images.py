@@ -43,8 +43,12 @@ def is_resolvable(image: str) -> bool:
 
 
 def by_digest(image: str, digest: str | None) -> str:
-    """Return the name that pulls `digest` from the image's repository, or `image` itself if there is no digest."""
-    return f"{repository_of(image)}@{digest}" if digest else image
+    """Return the name that pulls `digest`, or else the digest in `image`. Without either, return `image` itself.
+
+    The tag is dropped. It has no effect beside a digest, and some versions of Podman and CRI-O refuse the two together.
+    """
+    digest = digest or image.partition("@")[2]
+    return f"{repository_of(image)}@{digest}" if digest and not image.startswith(PROCESS_SCHEME) else image
 
 
 class TagLookup(ApiModel):
@@ -65,6 +69,10 @@ class TagLookupResult(ApiModel):
     """Why the digest is not known."""
     is_missing: bool = False
     """Whether the registry answered that it has no such image."""
+    is_outage: bool = False
+    """Whether the registry was unreachable, overloaded or failing, so that asking again later may succeed."""
+    is_disabled: bool = False
+    """Whether the control plane is set not to ask registries, because its clusters may get other images."""
 
 
 class ImageSource(CaseInsensitiveEnum):
@@ -76,21 +84,29 @@ class ImageSource(CaseInsensitiveEnum):
 
 
 class FoundImage(ExtensibleModel):
-    """The image that an instance got for a tag."""
+    """What an instance found when it pulled its image."""
 
     digest: Digest
     """The image's digest."""
     source: ImageSource = ImageSource.REGISTRY
     """What kind of digest it is."""
+    is_missing: bool = False
+    """Whether the instance asked for this digest, and neither its node nor the registry has it."""
 
 
-class ImagePin(FoundImage):
+class ImagePin(ExtensibleModel):
     """The image that a deployment's instances must run, whatever its tag names later."""
 
+    digest: Digest
+    """The image's digest."""
+    source: ImageSource = ImageSource.REGISTRY
+    """What kind of digest it is."""
     cluster_id: UUID | None = None
     """The cluster on which the pin applies. If absent, it applies on all."""
     has_tag_moved: bool = False
     """Whether an instance has since got another image for the tag."""
+    fallback_digest: Digest | None = None
+    """The digest that the registry has since given for the tag. It replaces `digest` if that cannot be pulled."""
 
 
 class ImagePinResponse(ApiModel):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from fnplane import client
 from fnplane.deploy.progress import ProgressReporter
+from fnplane_contracts.api.images import ResolvedImage
 from fnplane_contracts.images import is_resolvable, qualified_name
 from fnplane_contracts.workloads import registry_of
 
@@ -22,49 +23,27 @@ _PUSHED_DIGEST = re.compile(r"\bdigest: (sha256:[0-9a-f]{64})")
 _DENIED = re.compile(r"denied|unauthorized|forbidden|authentication required|no basic auth", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class PinnedImage:
-    """The name under which to register an image."""
+def pin_or_keep(api: client.Client, image: str, previous: str | None, progress: ProgressReporter) -> str:
+    """Return `name:tag@digest` for an image's tag. If the control plane gets no digest, print why and return the tag.
 
-    reference: str
-    note: str
-    """Why the tag could not be pinned and what that means, for the user. Empty if there is nothing to say."""
-
-
-def pin_image(api: client.Client, image: str) -> PinnedImage:
-    """Have the control plane resolve an image's tag, and return `name:tag@digest`, or else the tag with a note.
-
-    A `process://` image, a `localhost/` image and a name with a digest are returned as they are. Raise `Invalid` if the
+    During a registry's outage, keep the digest in `previous`, so that the outage does not look like a change. A
+    `process://` image, a `localhost/` image and a name with a digest are returned as they are. Raise `Invalid` if the
     image does not exist.
     """
     if not is_resolvable(image):
-        return PinnedImage(image, "")
+        return image
     try:
-        resolved = api.request("POST", "/v2/nvcf/images/resolve", json={"image": image})
+        resolved = ResolvedImage.model_validate(api.request("POST", "/v2/nvcf/images/resolve", json={"image": image}))
     except client.Forbidden as error:  # An API key may cover only tasks.
-        resolved = {"image": image, "reason": str(error)}
-    if not (reason := resolved.get("reason")):
-        return PinnedImage(resolved["image"], "")
-    return PinnedImage(image, f"{image} is not pinned to a digest, so pushing it again is not a change. {reason}")
-
-
-def pin_or_keep(api: client.Client, image: str, previous: str | None, progress: ProgressReporter) -> str:
-    """Return an image's name with its current digest.
-
-    If the registry cannot be asked, keep the digest in `previous`, so that an outage does not look like a change.
-    """
-    pinned = pin_image(api, image)
-    if pinned.note and previous and previous != image and same_tag(previous, image):
-        progress.print_line(f"The registry of {image} cannot be asked for its digest, so the last one is kept.")
+        resolved = ResolvedImage(image=image, reason=str(error))
+    if resolved.is_outage and previous and previous.startswith(f"{image}@"):
+        progress.print_line(f"Keeping the last digest of {image}. {resolved.reason}")
         return previous
-    if pinned.note:
-        progress.print_line(pinned.note)
-    return pinned.reference
-
-
-def same_tag(first: str, second: str) -> bool:
-    """Return whether two images have the same repository and tag, whatever digests they are pinned to."""
-    return first.partition("@")[0] == second.partition("@")[0]
+    if resolved.reason:
+        # A control plane without internet access says this at every deploy, so the details are left out.
+        reason = "The control plane cannot reach its registry." if resolved.is_outage else resolved.reason
+        progress.print_line(f"Using {image} by its tag. {reason}")
+    return resolved.image
 
 
 def build_and_push(context: Path, image: str, *, dry_run: bool) -> str:

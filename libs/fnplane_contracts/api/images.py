@@ -18,3 +18,5 @@ class ResolvedImage(ApiModel):
     """The name as it was given, followed by `@` and the digest if its tag was resolved."""
     reason: str | None = None
     """Why the tag could not be resolved. Absent if it was, or if the name has no tag to resolve."""
+    is_outage: bool | None = None
+    """True if the registry was unreachable, overloaded or failing, so that asking again later may succeed."""

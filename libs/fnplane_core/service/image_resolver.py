@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fnplane_contracts.chart_validation import RegistryAuthConfig
-from fnplane_contracts.errors import DomainError
+from fnplane_contracts.errors import DomainError, Retryable
 from fnplane_contracts.images import TagLookup, TagLookupResult, is_resolvable
 from fnplane_contracts.workloads import pull_secrets_path, registry_of
 from fnplane_core.clients.ess import EssClient
@@ -30,4 +30,4 @@ class ImageResolver:
             auth = RegistryAuthConfig.of({registry: credentials})
             return await self.reval.look_up_tag(TagLookup(image=image, image_registry_auth_config=auth))
         except DomainError as error:
-            return TagLookupResult(reason=str(error))
+            return TagLookupResult(reason=str(error), is_outage=isinstance(error, Retryable))

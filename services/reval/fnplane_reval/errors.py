@@ -19,5 +19,9 @@ class FetchError(Exception):
     """
 
 
+class HostUnavailable(FetchError):
+    """Raised when a host is unreachable, overloaded or failing, so that trying again later may succeed."""
+
+
 class NoSuchManifest(FetchError):
     """Raised when a registry answers that it has no such repository or tag."""

@@ -14,7 +14,7 @@ import httpx2 as httpx
 
 from fnplane_contracts.chart_validation import RegistryAuthConfig
 from fnplane_core.net.egress import EgressDenied
-from fnplane_reval.errors import FetchError
+from fnplane_reval.errors import FetchError, HostUnavailable
 
 DENIED_STATUSES = (401, 403, 404)
 """The HTTP statuses that are taken to mean that a download was denied.
@@ -46,10 +46,16 @@ def authorizations_for(host: str, credentials: RegistryAuthConfig, api_key: str)
     return [*(f"Basic {encoded}" for encoded in dict.fromkeys(well_formed)), None]
 
 
+def is_outage(status: int) -> bool:
+    """Return whether an HTTP status means that the host is overloaded or failing."""
+    return status == 429 or status >= 500
+
+
 def status_error(host: str, status: int, credential_kind: str) -> FetchError:
     """Return the `FetchError` for an HTTP error status from a chart's host, with advice on what to check."""
     fix = f"Check the name and version, and the account's {credential_kind} registry credential for {host}."
-    return FetchError(f"{host} answered {status}. {fix if status in DENIED_STATUSES else 'Try again later.'}")
+    kind = HostUnavailable if is_outage(status) else FetchError
+    return kind(f"{host} answered {status}. {fix if status in DENIED_STATUSES else 'Try again later.'}")
 
 
 class Fetcher:
@@ -101,7 +107,7 @@ class Fetcher:
         except (httpx.InvalidURL, UnicodeError):
             raise FetchError("It leads to an address that is not valid. Correct the address.") from None
         except httpx.HTTPError as error:
-            raise FetchError(_unreachable_message(host, error)) from None
+            raise _unreachable_error(host, error) from None
         raise FetchError(f"It is redirected more than {_MAX_REDIRECTS} times. Give its final address.")
 
 
@@ -115,8 +121,11 @@ async def _read_body(response: httpx.Response, limit: int) -> bytes:
     return bytes(body)
 
 
-def _unreachable_message(host: str, error: httpx.HTTPError) -> str:
+def _unreachable_error(host: str, error: httpx.HTTPError) -> FetchError:
     if isinstance(error, httpx.ConnectError) and re.search("WRONG_VERSION_NUMBER|RECORD_LAYER", str(error)):
-        return f"{host} does not speak HTTPS. An administrator can list a registry in FNPLANE_PLAIN_HTTP_REGISTRIES."
+        return FetchError(
+            f"{host} does not speak HTTPS. An administrator can list a registry in FNPLANE_PLAIN_HTTP_REGISTRIES."
+        )
     reason = str(error) if isinstance(error, httpx.ConnectError) else type(error).__name__
-    return f"{host} cannot be reached ({reason}). Check the address, or try again later."
+    kind = FetchError if "CERTIFICATE_VERIFY_FAILED" in reason else HostUnavailable
+    return kind(f"{host} cannot be reached ({reason}). Check the address, or try again later.")

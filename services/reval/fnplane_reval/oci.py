@@ -12,7 +12,7 @@ from pydantic import Field, ValidationError
 from fnplane_contracts.images import qualified_name
 from fnplane_contracts.workloads import canonical_registry
 from fnplane_reval.errors import FetchError, NoSuchManifest
-from fnplane_reval.fetcher import DENIED_STATUSES, Fetcher, FetchResponse, status_error
+from fnplane_reval.fetcher import DENIED_STATUSES, Fetcher, FetchResponse, is_outage, status_error
 from fnplane_reval.kube_models import AliasOnlyModel
 
 S = TypeVar("S", bound=AliasOnlyModel)
@@ -181,6 +181,8 @@ class OciRepository:
         except (ValueError, LookupError, httpx.InvalidURL):
             raise self._not_a_registry() from None
         response = await self._fetcher.get(realm, authorization, _MAX_DOCUMENT_BYTES)
+        if is_outage(response.status):
+            raise status_error(self._reference.host, response.status, self._credential_kind)
         token_response = self._parse(_TokenResponse, response.body) if response.status == 200 else _TokenResponse()
         return token_response.token or token_response.access_token
 

@@ -46,8 +46,8 @@ class ImageSettings(RegistrySettings):
     resolve_image_tags: bool = True
     """Whether the control plane asks registries for the digests of images' tags.
 
-    Turn it off if clusters get other images under the same names, from a mirror or preloaded on their nodes. A
-    deployment is then pinned to the image that its first instance gets.
+    Turn it off if clusters get other images under the same names, from a mirror or preloaded on their nodes. On each
+    cluster, a deployment is then pinned to the image that its first instance there gets.
     """
 
 

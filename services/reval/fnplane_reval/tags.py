@@ -4,7 +4,7 @@ import asyncio
 
 from fnplane_contracts.images import TagLookup, TagLookupResult
 from fnplane_core.net.egress import EgressGuard
-from fnplane_reval.errors import FetchError, NoSuchManifest
+from fnplane_reval.errors import FetchError, HostUnavailable, NoSuchManifest
 from fnplane_reval.fetcher import Fetcher, authorizations_for
 from fnplane_reval.oci import OciReference, OciRepository
 from fnplane_reval.settings import ImageSettings
@@ -28,7 +28,7 @@ class TagResolver:
         from fnplane_core.net.egress_http import guarded_client
 
         if not self._settings.resolve_image_tags:
-            return TagLookupResult(reason="The control plane does not ask registries (FNPLANE_RESOLVE_IMAGE_TAGS).")
+            return TagLookupResult(reason="The control plane is set not to resolve tags.", is_disabled=True)
         try:
             reference = OciReference.of_image(request.image)
         except FetchError as error:
@@ -39,7 +39,9 @@ class TagResolver:
                 fetcher = Fetcher(http, self._settings.plain_http_registries)
                 repository = OciRepository(fetcher, reference, authorizations, "CONTAINER")
                 return TagLookupResult(digest=await repository.digest_of(reference.version or "latest"))
+        except HostUnavailable as error:
+            return TagLookupResult(reason=str(error), is_outage=True)
         except FetchError as error:
             return TagLookupResult(reason=str(error), is_missing=isinstance(error, NoSuchManifest))
         except TimeoutError:
-            return TagLookupResult(reason=f"{reference.host} did not answer in {_TIMEOUT_SECONDS} s.")
+            return TagLookupResult(reason=f"{reference.host} did not answer in {_TIMEOUT_SECONDS} s.", is_outage=True)

@@ -146,7 +146,7 @@ def test_a_tag_that_is_pushed_again_is_a_change_and_a_rollback_gets_the_old_imag
 def test_a_rollback_gets_the_old_image_from_a_registry_that_only_the_agent_reaches(rig, project):
     image = rig.private.push(edition("first"), "acme/unresolved:1")
     project.describe(image=image)
-    assert "is not pinned to a digest" in project.run("deploy", project.directory).stderr
+    assert f"Using {image} by its tag" in project.run("deploy", project.directory).stderr
     rig.private.push(edition("second"), "acme/unresolved:1")
     project.describe(image=image, env={"ANOTHER": "version"})
     project.deploy()

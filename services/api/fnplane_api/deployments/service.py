@@ -23,7 +23,7 @@ from fnplane_contracts.api.deployments import (
 )
 from fnplane_contracts.errors import Invalid, NotFound
 from fnplane_contracts.gpu_usage import GpuUsage, InstanceBounds
-from fnplane_contracts.images import ImagePin
+from fnplane_contracts.images import ImagePin, TagLookupResult
 from fnplane_contracts.routing import FunctionStatus
 from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.clock import Clock
@@ -70,9 +70,16 @@ class DeploymentService:
             for index, spec in enumerate(requested)
         ]
         specs = await self._charts.admit(version, with_shared_autoscaling(specs))
-        pins = version.image_pins if keep_image and version.image_pins else await self._resolve_tag(version)
+        pins, resolved = version.image_pins if keep_image else [], TagLookupResult()
+        if not pins:
+            resolved = await self._images.resolve(version.account, version.definition.container_image or "")
+            pins = (
+                [ImagePin(digest=resolved.digest)] if resolved.digest else []
+            )  # Otherwise the first instance decides.
         now = self._clock()
-        deployment = Deployment(id=uuid4(), specs=specs, created_at=now, updated_at=now)
+        deployment = Deployment(
+            id=uuid4(), specs=specs, created_at=now, updated_at=now, pins_per_cluster=resolved.is_disabled
+        )
         await self._store.index_owner(version)
         await self._store.deployment_index.insert(
             DeploymentIndex(
@@ -173,11 +180,6 @@ class DeploymentService:
             return current.changed(deployment=deployment.with_warm_until(self._clock() + duration))
 
         return await self._change(version, keep_warm)
-
-    async def _resolve_tag(self, version: FunctionVersion) -> list[ImagePin]:
-        """Return a pin of the image that the version's tag names now, or no pin if the first instance must find out."""
-        resolved = await self._images.resolve(version.account, version.definition.container_image or "")
-        return [ImagePin(digest=resolved.digest)] if resolved.digest else []
 
     async def _change(
         self, version: FunctionVersion, change: Callable[[FunctionVersion], FunctionVersion]

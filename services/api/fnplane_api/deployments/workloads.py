@@ -24,6 +24,7 @@ def workload_spec(
         launch=_launch(version, spec, account_generation),
         placement=spec.placement,
         image_pins=version.image_pins,
+        pins_per_cluster=deployment.pins_per_cluster,
     )
 
 

@@ -20,7 +20,9 @@ class ImageService:
         result = await self.resolver.resolve(account, image)
         if result.is_missing and not await self._may_be_preloaded(account):
             raise Invalid(f"The image {image} does not exist. {result.reason}")
-        return ResolvedImage(image=f"{image}@{result.digest}" if result.digest else image, reason=result.reason)
+        if result.digest:
+            return ResolvedImage(image=f"{image}@{result.digest}")
+        return ResolvedImage(image=image, reason=result.reason, is_outage=result.is_outage or None)
 
     async def _may_be_preloaded(self, account: str) -> bool:
         """Return whether the account has a cluster that can run an image which its registry lacks.

@@ -30,6 +30,8 @@ class Deployment(ExtensibleModel):
     An undeploy request with `keepWarm` sets this field. It is cleared if the traffic split gives the version calls
     again.
     """
+    pins_per_cluster: bool = False
+    """Whether each cluster gets an image pin of its own, because the control plane is set not to resolve tags."""
     health: list[HealthInfo] = Field(default_factory=list)
     failure: str | None = None
     """Why every instance is failing to start, or None if that is not the case.

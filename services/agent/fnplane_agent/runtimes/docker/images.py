@@ -79,7 +79,6 @@ class ImagePuller:
         If a function names its image by a tag, the result is the image that the function's deployment is pinned to.
         """
         name = qualified_image_name(assignment.launch.image)
-        name = by_digest(name, name.partition("@")[2])  # A tag beside a digest has no effect, and Podman can refuse it.
         if not assignment.launch.needs_image_pin:
             return (await self._fetch(name, assignment, record_event)).id
         icms, cluster_id = self._secrets.icms, self._secrets.cluster_id

@@ -9,6 +9,7 @@ import re
 from fnplane_contracts.images import FoundImage, ImagePin, ImageSource, by_digest, qualified_name, repository_of
 
 _IMAGE_ID = re.compile(r"([a-z-]+://)?((?P<repository>[^@]+)@)?(?P<digest>sha256:[0-9a-f]{64})")
+_NOT_FOUND = re.compile("not found|manifest unknown", re.IGNORECASE)
 
 
 def image_to_run(image: str, pin: ImagePin | None) -> str:
@@ -20,6 +21,11 @@ def image_to_run(image: str, pin: ImagePin | None) -> str:
     if pin is None or not (pin.source is ImageSource.REGISTRY or pin.has_tag_moved):
         return image
     return pin.digest if pin.source is ImageSource.HOST else by_digest(image, pin.digest)
+
+
+def is_missing(pin: ImagePin, pull_error: str) -> bool:
+    """Return whether a pod's failure to pull an image shows that its node cannot get the pinned one."""
+    return pin.digest in pull_error and (pin.source is ImageSource.HOST or bool(_NOT_FOUND.search(pull_error)))
 
 
 def found_image(image: str, image_id: str) -> FoundImage | None:

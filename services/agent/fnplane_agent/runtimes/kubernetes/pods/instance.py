@@ -18,6 +18,7 @@ from fnplane_agent.runtimes.kubernetes.specs.plan import FUNCTION_CONTAINER, gra
 from fnplane_agent.runtimes.registries import check_registry
 from fnplane_contracts.agents import Assignment, RuntimeEvent
 from fnplane_contracts.errors import DomainError, Unavailable
+from fnplane_contracts.images import FoundImage, ImagePin
 from fnplane_contracts.workloads import Failure, InstanceState
 from fnplane_core.clock import utc_now
 from fnplane_core.loops import background
@@ -39,6 +40,9 @@ class PodInstance(KubernetesInstance):
         self._telemetry = PodTelemetry(assignment, self._new_exporter(), self._log)
         install_log = ContainerLog(cluster.kubernetes, cluster.pods, self._secrets, self._id, INSTALL_INIT_CONTAINER)
         self._install = InstallProgress(install_log, self._secrets.masker, self.record_event, adopted=adopted)
+        self._pin: ImagePin | None = None
+        """The deployment's image pin when the pod was created."""
+        self._has_wrong_image = False
 
     async def _run(self) -> None:
         async with background(self._install.run()):
@@ -105,16 +109,12 @@ class PodInstance(KubernetesInstance):
         assignment, source = self.assignment, self._cluster.secrets
         if not assignment.launch.needs_image_pin:
             return assignment
-        image = image_pins.image_to_run(
-            assignment.launch.image, await source.icms.image_pin(source.cluster_id, self._id)
-        )
+        self._pin = await source.icms.image_pin(source.cluster_id, self._id)
+        image = image_pins.image_to_run(assignment.launch.image, self._pin)
         return assignment.changed(launch=assignment.launch.changed(image=image))
 
     async def _check_image(self, pod: Pod) -> bool:
-        """Return whether the pod is known to run its deployment's image. If it runs another, stop the instance.
-
-        The stop is not a failure, because the instance's replacement is created with the pinned image.
-        """
+        """Return whether the pod is known to run its deployment's image. If it runs another, stop the instance."""
         config, source = SidecarConfig.from_annotation(pod), self._cluster.secrets
         if not (config and config.awaits_image_check):
             return True
@@ -124,11 +124,28 @@ class PodInstance(KubernetesInstance):
         found = image_pins.found_image(self.assignment.launch.image, container.image_id)
         pin = await source.icms.report_image(source.cluster_id, self._id, found) if found else None
         if found and pin and pin.digest != found.digest:
-            message = f"It got the image {found.digest}, but its deployment runs {pin.digest}, so it is replaced."
-            self.record_event(RuntimeEvent(key="image", time=utc_now(), reason="ImageMismatch", message=message))
-            self.stop()
+            self._stop_for_image(f"It got the image {found.digest}, but its deployment runs {pin.digest}")
             return False
         return True
+
+    async def _replace_missing_pin(self, failure: pod_status.PodFailure) -> bool:
+        """Report it if the pod failed for lack of the pinned image. Return whether the deployment now has another."""
+        old, source = self._pin, self._cluster.secrets
+        if not (old and failure.kind == "pull" and image_pins.is_missing(old, failure.cause)):
+            return False
+        missing = FoundImage(digest=old.digest, source=old.source, is_missing=True)
+        pin = await source.icms.report_image(source.cluster_id, self._id, missing)
+        if pin is None or pin.digest == old.digest:
+            return False
+        self._stop_for_image(f"The image {old.digest} cannot be pulled, and its deployment now runs {pin.digest}")
+        return True
+
+    def _stop_for_image(self, cause: str) -> None:
+        """Stop the instance. This is not a failure, because its replacement is created with the pinned image."""
+        message = f"{cause}, so it is replaced."
+        self.record_event(RuntimeEvent(key="image", time=utc_now(), reason="ImageMismatch", message=message))
+        self._has_wrong_image = True
+        self.stop()
 
     def _may_start(self) -> bool:
         """Return whether the agent may now let Kubernetes schedule the pod, by removing its scheduling gate.
@@ -147,14 +164,17 @@ class PodInstance(KubernetesInstance):
         Unless the pod has failed, also update the pod annotation that holds the worker sidecar's configuration.
         """
         if pod_failure := pod_status.find_failure(pod, self._blocker, utc_now(), self._scheduling_timeout):
-            await self._fail_with_log(pod_failure, await self._last_log_lines())
+            if not await self._replace_missing_pin(pod_failure):
+                await self._fail_with_log(pod_failure, await self._last_log_lines())
         else:
             self._set_readiness(pod.status.is_ready)
             config = SidecarConfig.for_instance(self.assignment, self._location)
             await self._update_sidecar_config(pod, config.changed(awaits_image_check=not await self._check_image(pod)))
 
     async def _stop_pod(self, pod: Pod | None) -> None:
-        await self._delete_own_pod(FAILED_GRACE_SECONDS if self._failure else grace_seconds(self.assignment))
+        # A pod with the wrong image has no calls to finish, and a sidecar that is still starting can miss SIGTERM.
+        is_urgent = self._failure or self._has_wrong_image
+        await self._delete_own_pod(FAILED_GRACE_SECONDS if is_urgent else grace_seconds(self.assignment))
 
     async def _await_deletion(self, pod: Pod) -> None:
         """Report the instance as TERMINATING while its pod is being deleted, unless the instance has failed.
