@@ -60,6 +60,11 @@ class Eviction:
     in_use: Set[str]
     listed_at: datetime
     idle_timeout: timedelta
+    is_urgent: bool
+    """Whether to sweep with a critical pod, the only kind that a kubelet admits under disk pressure.
+
+    Routine sweeps do not, because such a pod preempts another if the node already runs as many pods as it can.
+    """
 
 
 @dataclass(frozen=True)
@@ -127,6 +132,8 @@ class Sweeper:
             "containers": [container],
             "volumes": [{"name": "cache", "hostPath": {"path": path, "type": "DirectoryOrCreate"}}],
         }
+        if eviction.is_urgent:
+            spec["priorityClassName"] = "system-node-critical"
         owners = [self.index.owner_reference]
         meta = {"name": name, "namespace": WORKLOAD_NAMESPACE, "labels": MANAGED, "ownerReferences": owners}
         return {"apiVersion": "v1", "kind": "Pod", "metadata": meta, "spec": spec}

@@ -69,6 +69,8 @@ class BundleCacheOptions(StrictOptions):
     """The cache's directory on each node. It must hold nothing else."""
     idle_timeout: Timeout = IDLE_TIMEOUT
     """How long an unused bundle or environment stays in the cache, as an ISO 8601 duration."""
+    disk_reserve: Annotated[float, Field(ge=0, lt=1)] = 0.15
+    """The fraction of the cache's disk that downloads leave free. By default, a kubelet evicts pods below 15%."""
 
 
 def _check_quantity(value: Any) -> str:

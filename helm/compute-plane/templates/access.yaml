@@ -8,6 +8,14 @@ kind: ServiceAccount
 metadata: {name: worker, namespace: nvcf-backend}
 automountServiceAccountToken: false
 ---
+# The pod that sweeps a full node's cache of bundles has this priority, which GKE allows only where a quota covers it.
+apiVersion: v1
+kind: ResourceQuota
+metadata: {name: bundle-sweepers, namespace: nvcf-backend}
+spec:
+  hard: {pods: 10k}
+  scopeSelector: {matchExpressions: [{scopeName: PriorityClass, operator: In, values: [system-node-critical]}]}
+---
 # The admission policy nvca-confinement limits this role's writes to the namespaces of the agent's instances.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

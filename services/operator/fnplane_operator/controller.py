@@ -173,7 +173,7 @@ class BackendController:
         if (index := await self._kubernetes.get(ConfigMap, INDEX, WORKLOAD_NAMESPACE)) is None:
             return
         # The time is in the future, in case a node's clock is ahead.
-        everything = Eviction(frozenset(), self._clock() + timedelta(days=1), timedelta())
+        everything = Eviction(frozenset(), self._clock() + timedelta(days=1), timedelta(), is_urgent=True)
 
         async def purge(node: str, path: str) -> None:
             try:

@@ -3,6 +3,7 @@
 The cluster connects out to the control plane, and the control plane never connects to the cluster.
 """
 
+import glob
 import json
 import shlex
 from contextlib import closing, contextmanager
@@ -141,7 +142,15 @@ class KubernetesRig(ManagedStack):
 
     def cached_bundles(self, pattern):
         """Return the paths that match a glob pattern in any account's part of the node's cache of bundles."""
-        return list((self.cluster.directory / "lib/fnplane/bundles").glob(f"*/{pattern}"))
+        root = self.cluster.directory / "lib/fnplane/bundles"
+        # `Path.glob` raises an error if a directory is evicted while it searches.
+        return [root / path for path in glob.glob(f"*/{pattern}", root_dir=root)]  # noqa: PTH207
+
+    def set_disk_reserve(self, fraction):
+        """Set how much of the node's disk the cache of bundles leaves free. `override` does not undo this."""
+        changes = {"spec": {"agentConfig": {"workload": {"bundleCache": {"diskReserve": fraction}}}}}
+        self.cluster.patch(*BACKEND, changes=changes, namespace="nvca-operator")
+        self.until_healthy()
 
     def view(self, name=CLUSTER_NAME):
         """Return the cluster as the control plane's API lists it."""

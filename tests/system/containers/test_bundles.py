@@ -1,5 +1,6 @@
 """Tests of folders that a team deploys to the `docker` runtime, where they run in a base image."""
 
+import glob
 import json
 from contextlib import contextmanager
 from copy import copy
@@ -235,7 +236,11 @@ def test_a_rebuilt_image_gets_its_own_environment_and_an_unprivileged_agent_remo
         packages = layer(lambda files: files.write(f"{IMAGE_PACKAGES}/preinstalled.py", f"print({version})"))
         return rig.agent_host.engine.load(python_image(packages, user="999", entrypoint=["false"]), "localhost/base:1")
 
-    project, cache = new_project(), rig.agent_host.data_dir / "bundles"
+    def cached(pattern):
+        # `Path.glob` raises an error if a directory is evicted while it searches.
+        return glob.glob(pattern, root_dir=rig.agent_host.data_dir / "bundles")  # noqa: PTH207
+
+    project = new_project()
     project.write(requirements(index, "greeter") | {"model/weights": "w" * (11 << 20)})
     without_override = ["setpriv", "--bounding-set=-dac_override,-dac_read_search,-fowner"]
     private_umask = ["sh", "-c", 'umask 077; exec "$@"', "sh"]
@@ -247,7 +252,13 @@ def test_a_rebuilt_image_gets_its_own_environment_and_an_unprivileged_agent_remo
             assert project.shell(script).split() == ["999", "hi", str(version), "w"]
         rig.agent_host.agent.stop()
         rig.agent_host.start_agent()
-        until(lambda: len(list(cache.glob("*/python/*/*/bin/greet"))) == 1)
+        until(lambda: len(cached("*/python/*/*/bin/greet")) == 1)
         throughout(2, lambda: project.shell("greet") == "hi")
+
+        # The agent does not see this container exit, and must still remove the files that it has no right to.
+        assert project.shell("mkdir -p -m 700 own; touch own/file; ls own") == "file"
+        rig.agent_host.agent.kill()
+        rig.agent_host.engine.docker("rm", "--force", *rig.agent_host.engine.containers())
+        rig.agent_host.start_agent()
         rig.plane.clear()
-        until(lambda: not rig.leftovers() and not [*cache.glob("*/python/*"), *cache.glob("*/trash/*")])
+        until(lambda: not rig.leftovers() and not [*cached("*/python/*"), *cached("*/trash/*")])

@@ -11,6 +11,7 @@ def shared_rig(tmp_path_factory):
     """One registered cluster for the whole package. Each test must leave it registered and healthy."""
     with KubernetesRig(tmp_path_factory.mktemp("kubernetes")) as rig:
         rig.join()
+        rig.set_disk_reserve(0)  # The node shares this machine's disk, which may be nearly full.
         rig.credential = add_registry_credential(rig.plane, rig.registry, "dev", REGISTRY_USERS["dev"])
         yield rig
 

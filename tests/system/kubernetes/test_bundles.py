@@ -1,7 +1,9 @@
 """Tests of folders that a team deploys to Kubernetes, and of the nodes' caches of them."""
 
 import json
+import os
 import shutil
+import time
 from contextlib import chdir
 from copy import copy
 from zipfile import ZipFile
@@ -11,10 +13,11 @@ import pytest
 import yaml
 
 from fnplane_kube.node_caches import INDEX
+from tests.support.bundles import Bundle
 from tests.support.cli_runner import home, run  # noqa: F401
 from tests.support.containers.python_image import python_image
 from tests.support.folders import PROBE
-from tests.support.kubernetes.rig import TELEMETRY_PORT, until
+from tests.support.kubernetes.rig import H100, TELEMETRY_PORT, until
 from tests.support.plane import Function, ok
 from tests.support.second_machine import PLANE_ADDRESS
 from tests.support.servers.package_index import PackageIndex
@@ -113,9 +116,10 @@ sys.exit("no compiler for " + json.load(open("/var/secrets/secrets.json"))["TOKE
 """
     index.add_sdist("broken", on_build=wait)
     project.require(index, "broken")
-    project.describe(secrets=["TOKEN"], startupTimeout="1s")
+    project.describe(secrets=["TOKEN"], startupTimeout="5s")
     deploying = rig.plane.threads.submit(_in_host, rig.home, project.run, "deploy", code=1)
-    until(lambda: deploying.done() or sum(it.path == "/files/go" for it in index.asked) > 15)
+    # The build pauses for 0.2 seconds between requests, so 35 of them take longer than the timeout.
+    until(lambda: deploying.done() or sum(it.path == "/files/go" for it in index.asked) > 35)
     assert not deploying.done(), deploying.result()
     index.login = None
     index.add_file("go", b"")
@@ -150,6 +154,33 @@ def test_a_task_runs_without_the_cache_where_host_paths_are_refused(rig, project
     with ZipFile(project.directory / "working-dir.zip") as written:
         assert written.namelist() == ["report"]
         assert written.read("report").decode() == f"999 1.0 {len(WEIGHTS)}\n"
+
+
+def test_a_bundle_that_does_not_fit_is_refused_and_its_node_is_swept_at_once(rig, project):
+    def deploy(client, plane, note):
+        bundle = Bundle({"note": note}).upload(client)
+        definition = {"name": "f", "inferenceUrl": "/"} | bundle.program("python3 -S /dev/null", rig.image)
+        function = plane.register(definition)
+        ok(function.try_deploy(**H100, drainTimeout="PT1S"))
+        return function, bundle.digest
+
+    unused, old = deploy(rig.plane.http, rig.plane, "unused")
+    until(lambda: rig.cached_bundles(f"trees/{old}/note"))
+    unused.undeploy()
+    until(lambda: not rig.cluster.get("pods"))
+    try:
+        rig.set_disk_reserve(0.999)
+        (stamp,) = rig.cached_bundles(f"used/trees+{old}")
+        os.utime(stamp, (time.time() - 120,) * 2)  # No routine sweep would evict it yet.
+        earlier = set(rig.cached_bundles("used"))
+        refused, _ = deploy(project.team, project.plane, "too large")
+        until(lambda: not rig.cached_bundles(f"trees/{old}"))
+        until(lambda: "does not fit on the disk" in json.dumps(refused.events()))
+        (of_new_account,) = set(rig.cached_bundles("used")) - earlier
+        assert of_new_account.parent.stat().st_mode & 0o777 == 0o700
+    finally:
+        project.team.clear()
+        rig.set_disk_reserve(0)
 
 
 def test_a_folder_is_fetched_and_installed_once_never_changed_and_evicted_when_idle(rig, project, index, non_root):

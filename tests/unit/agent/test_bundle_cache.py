@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import subprocess
+import sys
 from dataclasses import replace
 from datetime import timedelta
 from uuid import uuid4
@@ -9,6 +11,7 @@ from uuid import uuid4
 import pytest
 
 from fnplane_agent.bundles.cache import BundleCache
+from fnplane_agent.bundles.download import NoRoom
 from fnplane_agent.bundles.layout import entries_in_use
 from fnplane_agent.bundles.working_dir import MAX_COPIED_FILE_BYTES, populate
 from fnplane_agent.instances.base import StartFailed
@@ -173,6 +176,15 @@ async def test_agent_does_not_trust_the_manifest_or_the_lock(cache):
         await Source({LOCK_FILE: b"1"}, environment=PythonEnvironment(python="3.12", lock="0" * 64)).fetch(cache)
 
 
+async def test_download_leaves_the_reserve_free_but_a_cached_bundle_needs_no_room(cache):
+    cached, new, full = Source({"main.py": b"1"}), Source({"main.py": b"2"}), replace(cache, disk_reserve=1)
+    await cached.fetch(cache)
+    assert ((await cached.fetch(full)).tree / "main.py").read_bytes() == b"1"
+    with pytest.raises(NoRoom, match="room for 0"):
+        await new.fetch(full)
+    assert not new.reads
+
+
 async def test_eviction_keeps_what_running_and_recent_bundles_need(cache):
     old, new = Source({"weights": WEIGHTS, "old": b"o" * 10_000}), Source({"weights": WEIGHTS})
     await old.fetch(cache)
@@ -207,3 +219,48 @@ async def test_eviction_removes_environments_and_follows_no_link_that_an_install
     await evict_all_but(cache)
     assert not python_dir.exists()
     assert ((outside / "precious").read_text(), outside.stat().st_mode & 0o777) == ("1", 0o750)
+
+
+def evict_without_privileges(cache, in_use):
+    """Evict everything but `in_use`, in a process to which file permissions apply even if the tests run as root."""
+    program = f"""\
+import asyncio, datetime, pathlib
+from fnplane_agent.bundles.cache import BundleCache
+limit = datetime.datetime.fromtimestamp(3600, datetime.UTC)
+asyncio.run(BundleCache(pathlib.Path({str(cache.root)!r})).evict({in_use!r}, limit))
+"""
+    for stamp in cache.root.glob("*/used/*"):
+        os.utime(stamp, (1, 1))
+    wrapper = ["setpriv", "--bounding-set=-dac_override,-dac_read_search,-fowner"] if os.geteuid() == 0 else []
+    subprocess.run([*wrapper, sys.executable, "-c", program], check=True)
+
+
+async def test_eviction_restores_the_permissions_that_an_installer_removed(cache, tmp_path):
+    (outside := tmp_path / "outside").mkdir(mode=0o500)
+    sources = [Source({"main.py": b"1"}, environment=PythonEnvironment(python=it)) for it in ("3.10", "3.11", "3.12")]
+    kept, locked, linked = [
+        (it := await source.fetch(cache)).python_dir / it.paths.environment_key for source in sources
+    ]
+    for directory, mode in ((kept, 0o755), (locked, 0), (kept.with_name("work"), 0o555)):
+        (directory / "lib").mkdir(parents=True)
+        directory.chmod(mode)
+    linked.symlink_to(outside)
+    kept.parent.chmod(0o555)
+
+    evict_without_privileges(cache, entries_in_use([sources[0].launch]))
+    assert list(kept.parent.iterdir()) == [kept]
+    assert not list(cache.root.glob("*/trash/*"))
+    assert outside.stat().st_mode & 0o777 == 0o500
+
+
+async def test_entry_or_account_that_cannot_be_evicted_keeps_nothing_else(cache):
+    stuck, other = [await Source({"main.py": content}).fetch(cache) for content in (b"1", b"2")]
+    accounts = [await Source({"main.py": b"1"}, account=name).fetch(cache) for name in "bcd"]
+    first, *later = sorted(accounts, key=lambda it: it.paths.account)
+    for obstacle in (cache.root / stuck.paths.manifest, cache.root / first.paths.account / "lock"):
+        obstacle.unlink(missing_ok=True)
+        obstacle.mkdir()
+
+    await evict_all_but(cache)
+    assert [it.tree.exists() for it in (first, other, *later)] == [True, False, False, False]
+    assert not list((cache.root / other.paths.account).glob("files/*"))

@@ -22,7 +22,8 @@ from fnplane_agent.runtimes.kubernetes.specs.manifests import instance_pod
 from fnplane_agent.runtimes.kubernetes.specs.network import base_policies
 from fnplane_agent.runtimes.kubernetes.specs.plan import PREFERRED_AFFINITY, bundle_cache_dir, plan_class
 from fnplane_contracts.agents import Assignment
-from fnplane_kube.objects import Event, Namespace, Pod, ResourceSlice
+from fnplane_kube.node_caches import Eviction, Sweeper
+from fnplane_kube.objects import ConfigMap, Event, Namespace, Pod, ResourceSlice
 from fnplane_kube.options import NetworkOptions
 from tests.support.kubernetes.objects import H100, NOW, catalog_of, meta, node
 from tests.support.waiting import until
@@ -305,6 +306,21 @@ def test_without_the_cache_a_pod_has_no_host_path_and_no_sub_path(cluster):
     assert not any("hostPath" in it for it in spec["volumes"])
     assert not any("subPath" in mount for it in containers.values() for mount in it["volumeMounts"])
     assert writable_paths(containers["fnplane-install"]) == {"/var/fnplane/python"}
+
+
+@pytest.mark.parametrize(
+    ("cache", "expected"), [({}, ["0.15"]), ({"diskReserve": 0}, ["0.0"]), ({"enabled": False}, [])]
+)
+def test_a_download_to_the_nodes_cache_stays_clear_of_the_kubelets_eviction_threshold(cache, expected):
+    fetcher = spec_and_containers(bundle_plan(options={"bundleCache": cache}))[1]["fnplane-bundle"]
+    assert [it["value"] for it in fetcher["env"] if it["name"] == "FNPLANE_DISK_RESERVE"] == expected
+
+
+@pytest.mark.parametrize(("is_urgent", "priority"), [(True, "system-node-critical"), (False, None)])
+def test_only_an_urgent_sweeper_has_the_priority_that_a_node_under_disk_pressure_admits(is_urgent, priority):
+    sweeper = Sweeper(None, ConfigMap.model_validate({"metadata": meta()}), "w", [], timedelta())
+    pod = sweeper._pod("sweeper", "node", "/var/cache", Eviction(set(), NOW, timedelta(), is_urgent))
+    assert pod["spec"].get("priorityClassName") == priority
 
 
 def test_only_a_tasks_sidecar_mounts_the_working_directory():

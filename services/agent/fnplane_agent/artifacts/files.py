@@ -25,13 +25,15 @@ def safe_relative_path(name: str) -> str:
     return name
 
 
-def require_disk_space(directory: Path, needed: int) -> None:
+def require_disk_space(directory: Path, needed: int, reserve_fraction: float = 0) -> None:
     """Raise `Invalid` unless `needed` bytes can be written to the disk while leaving some space in reserve.
 
-    The reserve is kept because logs, results and the control plane's database may be on the same disk.
+    The reserve is kept because logs, results and the control plane's database may be on the same disk. It is at least
+    `reserve_fraction` of the disk.
     """
     disk = shutil.disk_usage(directory)
-    if needed > (available := max(0, disk.free - min(_RESERVED_BYTES, disk.total // 20))):
+    reserve = max(min(_RESERVED_BYTES, disk.total // 20), int(disk.total * reserve_fraction))
+    if needed > (available := max(0, disk.free - reserve)):
         raise Invalid(f"It needs at least {needed} more bytes, and the disk has room for {available}.")
 
 

@@ -4,9 +4,11 @@ The module `layout` describes its contents.
 """
 
 import asyncio
+import logging
 import os
-from collections.abc import Callable, Iterable, Set
-from contextlib import suppress
+import stat
+from collections.abc import Callable, Iterable, Iterator, Set
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path, PurePosixPath
@@ -25,6 +27,8 @@ from fnplane_contracts.errors import DomainError, Invalid, Unavailable
 from fnplane_contracts.launches import Launch
 from fnplane_core.clock import age, utc_now
 from fnplane_core.files import write_atomically
+
+log = logging.getLogger(__name__)
 
 _MIN_PART_AGE = timedelta(hours=1)  # A download that was written to more recently may only be slow.
 
@@ -57,6 +61,8 @@ class BundleCache:
     """Fetches bundles into a directory, and evicts the bundles and environments that are no longer used."""
 
     root: Path
+    disk_reserve: float = 0
+    """The fraction of the disk that downloads must leave free."""
 
     async def fetch(
         self, launch: Launch, read: ReadBundle, record_event: Callable[[RuntimeEvent], None]
@@ -69,8 +75,8 @@ class BundleCache:
         try:
             await run_in_thread(self._record_use, paths)
             manifest = await self._manifest(paths, read)
-            download = TreeDownload(self.root / paths.account, self.root / paths.tree, read, StepProgress(record_event))
-            await download.run(manifest)
+            account, tree = self.root / paths.account, self.root / paths.tree
+            await TreeDownload(account, tree, read, StepProgress(record_event), self.disk_reserve).run(manifest)
             await run_in_thread(self._record_use, paths)
         except Unavailable:
             raise
@@ -91,10 +97,11 @@ class BundleCache:
 
         Those in `in_use`, which `entries_in_use` returns, are kept, and their time of last use is set to now.
         """
-        for account in sorted(self.root.glob("*/used")):
-            await run_in_thread(self._move_unused_to_trash, account.parent, in_use, unused_since)
-            await _empty(account.with_name("trash"))
-            await run_in_thread(_remove_unlinked_files, account.parent, min(unused_since, utc_now() - _MIN_PART_AGE))
+        for account in sorted(used.parent for used in self.root.glob("*/used")):
+            with _log_failure(account):
+                await run_in_thread(self._move_unused_to_trash, account, in_use, unused_since)
+                await _empty(account / "trash")
+                await run_in_thread(_remove_unlinked_files, account, min(unused_since, utc_now() - _MIN_PART_AGE))
 
     async def _manifest(self, paths: BundlePaths, read: ReadBundle) -> Manifest:
         path = self.root / paths.manifest
@@ -131,9 +138,13 @@ class BundleCache:
     def _move_unused_to_trash(self, account: Path, in_use: Set[str], unused_since: datetime) -> None:
         def discard(path: Path) -> None:
             with suppress(FileNotFoundError):
+                _restore_owner_access(path)  # Moving a directory needs the permission to write to it.
                 path.rename(account / "trash" / token_hex(16))
 
         with FileLock(account / "lock"):
+            for group_dir in (group_dirs := list(account.glob("python/*"))):
+                with _log_failure(group_dir):
+                    _restore_owner_access(group_dir)
             needed = [entry for entry in map(PurePosixPath, in_use) if entry.parts[0] == account.name]
             self._touch(needed)
             for entry in needed:
@@ -141,12 +152,35 @@ class BundleCache:
                     self._touch_if_installing(entry)
             for stamp in list((account / "used").iterdir()):
                 if _is_older(stamp.stat().st_mtime, unused_since):
-                    discard(entry_dir := account.joinpath(*stamp.name.split("+")))
-                    (account / "manifests" / entry_dir.name).unlink(missing_ok=True)
-                    stamp.unlink()
-            for image_dir in list(account.glob("python/*")):
-                if not any(account.glob(f"used/python+{image_dir.name}+*")):
-                    discard(image_dir)
+                    with _log_failure(entry_dir := account.joinpath(*stamp.name.split("+"))):
+                        discard(entry_dir)
+                        (account / "manifests" / entry_dir.name).unlink(missing_ok=True)
+                        stamp.unlink()
+            for group_dir in group_dirs:
+                if not any(account.glob(f"used/python+{group_dir.name}+*")):
+                    with _log_failure(group_dir):
+                        discard(group_dir)
+
+
+@contextmanager
+def _log_failure(path: Path) -> Iterator[None]:
+    """Log and suppress an `OSError`, so that what one account has left cannot stop the eviction of anything else."""
+    try:
+        yield
+    except OSError as error:
+        log.warning("The cache's directory %s was not swept. The next sweep will retry: %s", path, error)
+
+
+def _restore_owner_access(path: Path) -> None:
+    """Give a directory's owner all permissions, which an install may have removed. Ignore a file or a link."""
+    with suppress(NotADirectoryError):
+        # An install may replace the directory with a link at any moment, so the path is resolved only once.
+        descriptor = os.open(path, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            if ~(mode := os.fstat(descriptor).st_mode) & stat.S_IRWXU:
+                Path(f"/proc/self/fd/{descriptor}").chmod(stat.S_IMODE(mode) | stat.S_IRWXU)
+        finally:
+            os.close(descriptor)
 
 
 def _is_older(seconds: float, limit: datetime) -> bool:

@@ -22,6 +22,9 @@ from fnplane_contracts.errors import Invalid
 _SMALL_BYTES, _SMALL_AT_ONCE, _CHUNKS_AT_ONCE = 2**20, 6, 2
 _LOCK_POLL_SECONDS = 0.2
 
+NO_ROOM = "The function's bundle does not fit on the disk."
+"""The sentence with which the message of `NoRoom` begins."""
+
 ReadBundle = Callable[[str | None], Awaitable[bytes]]
 """A function that fetches the chunk with a given hash, or the bundle's manifest if it is given None."""
 
@@ -36,11 +39,14 @@ class TreeDownload:
     Many processes may fill the same tree at once. A file that has been written to since it was cached is replaced.
     """
 
-    def __init__(self, account_dir: Path, tree: Path, read: ReadBundle, progress: StepProgress) -> None:
+    def __init__(
+        self, account_dir: Path, tree: Path, read: ReadBundle, progress: StepProgress, disk_reserve: float
+    ) -> None:
         self._files, self._parts = account_dir / "files", account_dir / "parts"
         self._tree = tree
         self._read = read
         self._progress = progress
+        self._disk_reserve = disk_reserve
         self._received = self._total = 0
 
     async def run(self, manifest: Manifest) -> None:
@@ -50,10 +56,7 @@ class TreeDownload:
             return
         self._total = sum({self._cached(file): file.size for file in missing}.values())
         resumed = sum(part.stat().st_size for file in missing if (part := self._part(file)).exists())
-        try:
-            require_disk_space(self._parts, self._total - resumed)
-        except Invalid as error:
-            raise NoRoom(f"The function's bundle cannot be stored. {error}") from None
+        self._require_room(self._total - resumed)
         self._progress.announce("Downloading", f"Downloading {len(missing):,} of the bundle's files.")
 
         async def fetch_each(files: Iterator[BundleFile]) -> None:
@@ -69,6 +72,12 @@ class TreeDownload:
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
         self._progress.announce("Downloaded", f"Downloaded {self._received:,} bytes in {self._progress.seconds:.1f} s.")
+
+    def _require_room(self, needed: int) -> None:
+        try:
+            require_disk_space(self._parts, needed, self._disk_reserve)
+        except Invalid as error:
+            raise NoRoom(f"{NO_ROOM} {error}") from None
 
     def _link_cached(self, manifest: Manifest) -> list[BundleFile]:
         """Link the files that are cached into the tree, and return the others."""
@@ -133,6 +142,7 @@ class TreeDownload:
         content = await self._read(chunk)
         if await asyncio.to_thread(sha256_of, content) != chunk:
             raise Invalid(f"The control plane's copy of {file.path} does not match its hash.")
+        self._require_room(len(content))  # Other downloads may have taken the room that there was at the start.
         self._received += len(content)
         self._progress.update("Downloading", f"{self._received:,} of {self._total:,} bytes of the bundle have arrived.")
         return content

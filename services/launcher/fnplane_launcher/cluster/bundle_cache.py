@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -11,7 +12,9 @@ from typing import TypeVar
 from uv import find_uv_bin
 
 from fnplane_agent.bundles.cache import BundleCache, CachedBundle
+from fnplane_agent.bundles.download import NoRoom
 from fnplane_agent.bundles.install_log import INSTALL_FAILED
+from fnplane_agent.bundles.layout import BundlePaths
 from fnplane_agent.bundles.sandbox import CONTAINER_TREE, CONTAINER_WORKING_DIR, INSTALLER, Sandbox
 from fnplane_agent.bundles.working_dir import populate
 from fnplane_agent.instances.base import StartFailed
@@ -28,6 +31,7 @@ from fnplane_launcher.cluster.fetching import FetchSettings, RecordEvent, run_do
 T = TypeVar("T")
 
 _CACHE = BundleCache(Path(BUNDLE_CACHE_DIR))
+_SEE_OPTIONS = "See the cluster's agentConfig.workload.bundleCache."
 _MIN_OUTAGE = timedelta(minutes=5)
 # By default, the kubelet evicts pods when less than 15% of the disk is free. It cannot reclaim this cache instead.
 _LOW_DISK_FRACTION, _LOW_DISK_IDLE_TIMEOUT = 0.2, timedelta(minutes=10)
@@ -40,6 +44,8 @@ class FetchBundleSettings(FetchSettings):
     """The path at which the instance's container sees the bundle's cached files."""
     bundle_image: str
     """The image that the pod runs. Unlike the one in the instance's launch, it may have been pinned to a digest."""
+    disk_reserve: float = 0
+    """The fraction of the disk that the download must leave free."""
 
 
 class EvictBundlesSettings(Settings):
@@ -65,16 +71,19 @@ async def _download(
         request = partial(secrets.icms.read_bundle, secrets.cluster_id, assignment.instance_id, chunk)
         return await _through_outages(assignment, request)
 
+    launch = assignment.launch.changed(image=settings.bundle_image)
     try:
-        bundle = await _CACHE.fetch(assignment.launch.changed(image=settings.bundle_image), read, record_event)
+        if settings.bundle_tree == CONTAINER_TREE:  # Otherwise the instance's own path leads through this directory.
+            (_CACHE.root / BundlePaths.of(launch).account).chmod(0o700)  # This keeps the node's other users out.
+        bundle = await replace(_CACHE, disk_reserve=settings.disk_reserve).fetch(launch, read, record_event)
+    except OSError as error:  # SELinux, for one, can forbid writing to the node's directory.
+        raise StartFailed(f"The function's bundle cannot be stored: {error.strerror}. {_SEE_OPTIONS}") from error
     except StartFailed as error:
-        if isinstance(error.__cause__, OSError):  # SELinux, for one, can forbid writing to the node's directory.
-            raise StartFailed(f"{error} See the cluster's agentConfig.workload.bundleCache.") from error
+        if isinstance(error, NoRoom) or isinstance(error.__cause__, OSError):
+            raise StartFailed(f"{error} {_SEE_OPTIONS}") from error
         raise
     try:
         await populate(Path(CONTAINER_WORKING_DIR), bundle, settings.bundle_tree)
-        if settings.bundle_tree == CONTAINER_TREE:  # Otherwise the instance's own path leads through this directory.
-            (bundle.root / bundle.paths.account).chmod(0o700)  # This keeps the node's other users out.
         if environment := bundle.paths.environment:
             _provide_tools(bundle)
             if names := {name for login in environment.logins for name in login.secret_names}:

@@ -60,10 +60,13 @@ class ContainerDir:
         self.path = path
         self.name = path.name
         self.record = path / "instance.json"
+        self.image_id = path / "image"
+        """The file that names the container's image. It is written before the container can create any file."""
         self.podman_log = path / "podman.log"
         self.output = path / "output"
         self.working_dir = path / "app"
         """The instance's own copy of its bundle, if it has one."""
+        self.writable_dirs = (self.output, self.working_dir)
         self.assets = path / ASSETS_DIR_NAME
         self._secrets = path / "secrets"
         self.secrets = SecretDirectory(self._secrets, path, mode=0o644)
@@ -218,8 +221,9 @@ class DockerContainer:
         return _exit_cause(inspected)
 
     async def _make_files_accessible(self, inspected: Mapping[str, Any]) -> None:
-        for writable in (self._directory.output, self._directory.working_dir):
-            await make_accessible(self._engine, self._directory.name, inspected, writable)
+        image_id, labels = inspected["Image"], inspected["Config"]["Labels"]
+        for writable in self._directory.writable_dirs:
+            await make_accessible(self._engine, self._directory.name, image_id, labels, writable)
 
     async def _send_signal_on_request(self, signal: str) -> None:
         """Wait until the method `terminate` or `kill` asks for `signal` to be sent, then send it to the container.

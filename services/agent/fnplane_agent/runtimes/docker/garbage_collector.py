@@ -16,7 +16,7 @@ from uuid import UUID
 from fnplane_agent.runtimes.docker.container import ContainerDir
 from fnplane_agent.runtimes.docker.engine import ContainerEngine, EngineError
 from fnplane_agent.runtimes.docker.firewall import Firewall
-from fnplane_agent.runtimes.docker.permissions import HELPER_SUFFIX
+from fnplane_agent.runtimes.docker.permissions import HELPER_SUFFIX, make_accessible
 from fnplane_core.loops import background, repeat
 
 log = logging.getLogger(__name__)
@@ -42,6 +42,8 @@ class GarbageCollector:
         """The name of each container that is in use or about to be created, mapped to the name of its network."""
         self.bundle_entries: dict[str, Collection[str]] = {}
         """The directories of the bundle cache that each container in use needs, by the container's name."""
+        self._being_removed: str | None = None
+        """The name of the container whose files a helper container may be making removable."""
         self._lock = asyncio.Lock()
         self._sweep_requested = asyncio.Event()
 
@@ -113,6 +115,8 @@ class GarbageCollector:
 
     async def sweep(self) -> None:
         """Remove the containers, networks and directories that no instance uses, and update the firewall rules."""
+        # These are listed first, so that their containers have been removed by the time that they are deleted.
+        orphans = [path for path in self._directory.iterdir() if path.name not in self._retained]
         async with self._lock:
             with _log_engine_error("list what it has"):
                 await self._sweep_containers()
@@ -121,13 +125,26 @@ class GarbageCollector:
                         with _log_engine_error(f"remove network {network}"):
                             await self._engine.remove_network(network)
                 await self._refresh_firewall()
-        if orphans := [path for path in self._directory.iterdir() if path.name not in self._retained]:
+        for orphan in orphans:
+            await self._make_removable(ContainerDir(orphan))
+        if orphans:
             # A function can leave a tree that is too deep for `shutil`. Like `shutil`, `rm` follows no symlinks.
             await (await asyncio.create_subprocess_exec("rm", "-rf", "--", *orphans)).wait()
 
+    async def _make_removable(self, orphan: ContainerDir) -> None:
+        """Let the agent delete what a container wrote, in case the agent did not see that container exit."""
+        self._being_removed = orphan.name
+        try:
+            with suppress(OSError):  # The file is missing if no container was created, or if this was tried before.
+                image_id = orphan.image_id.read_text()
+                for writable in orphan.writable_dirs:
+                    await make_accessible(self._engine, orphan.name, image_id, self.labels, writable)
+        finally:
+            self._being_removed = None
+
     async def _sweep_containers(self) -> None:
         for name in await self._engine.list_containers(self.labels):
-            if name.removesuffix(HELPER_SUFFIX) not in self._retained:
+            if (owner := name.removesuffix(HELPER_SUFFIX)) not in self._retained and owner != self._being_removed:
                 with _log_engine_error(f"remove container {name}"):
                     await self._engine.remove(name)
 

@@ -5,7 +5,6 @@ import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from fnplane_agent.runtimes.docker.engine import ContainerEngine, EngineError
 
@@ -16,7 +15,7 @@ _HELPER_TIMEOUT_SECONDS = 120
 
 
 async def make_accessible(
-    engine: ContainerEngine, container: str, inspected: Mapping[str, Any], directory: Path
+    engine: ContainerEngine, container: str, image_id: str, labels: Mapping[str, str], directory: Path
 ) -> None:
     """Let the agent read and delete the files in a directory to which a container, now exited, could write.
 
@@ -39,12 +38,12 @@ async def make_accessible(
         "LogConfig": {"Type": "none"},
     }
     helper = {
-        "Image": inspected["Image"],
+        "Image": image_id,
         "Entrypoint": ["chmod"],
         "Cmd": ["-R", "a+rwX", "/var/task"],
         "User": "0",
         "Env": ["NVIDIA_VISIBLE_DEVICES=void"],
-        "Labels": inspected["Config"]["Labels"],
+        "Labels": labels,
         "HostConfig": host_config,
     }
     try:

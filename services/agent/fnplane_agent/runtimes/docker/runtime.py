@@ -153,6 +153,7 @@ class DockerRuntime:
             gpus_are_fake=self._inventory.is_fake,
             podman_log=container_dir.podman_log,
         )
+        container_dir.image_id.write_text(image_id)
         container_dir.secrets.write(request.secrets)
         bundle_entries = []
         if bundle := request.bundle:

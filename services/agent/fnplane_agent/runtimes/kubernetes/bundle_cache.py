@@ -8,9 +8,14 @@ from collections import defaultdict
 from collections.abc import Iterable
 from datetime import timedelta
 
+from fnplane_agent.bundles.download import NO_ROOM
 from fnplane_agent.runtimes.kubernetes.settings import KubernetesSettings
 from fnplane_agent.runtimes.kubernetes.sidecars.contract import SidecarConfig
-from fnplane_agent.runtimes.kubernetes.specs.bundle_volumes import CACHE_ANNOTATION, ENTRIES_ANNOTATION
+from fnplane_agent.runtimes.kubernetes.specs.bundle_volumes import (
+    BUNDLE_INIT_CONTAINER,
+    CACHE_ANNOTATION,
+    ENTRIES_ANNOTATION,
+)
 from fnplane_contracts.artifacts import sweep_seconds
 from fnplane_contracts.errors import DomainError, Unavailable
 from fnplane_contracts.launches import Launch
@@ -24,6 +29,8 @@ from fnplane_kube.objects import ConfigMap, Node, Pod
 
 _SWEEP_TIMEOUT = timedelta(minutes=30)
 _MAX_RESYNC_SECONDS = 60
+# A full node keeps only what is in use. This margin spares a new pod's entries if its node's clock is behind.
+_FULL_IDLE_TIMEOUT = timedelta(minutes=1)
 _MAX_PREFERRED_NODES, _MAX_REMEMBERED_NAMES = 8, 10_000
 
 
@@ -45,6 +52,8 @@ class NodeBundleCaches:
         self._caches: dict[str, NodeCache] | None = None
         self._used_paths = defaultdict[str, set[str]](set)
         """For each node, the cache directories that pods have used since the node was last reconciled."""
+        self._out_of_room: set[str] = set()
+        """The nodes on which a bundle did not fit since they were last swept."""
         self._recent_nodes: dict[tuple[str, str], list[str]] = {}
         """The nodes that ran each function or task last, by account and name. The latest comes first."""
         every = min(self._sweep_seconds, _MAX_RESYNC_SECONDS)
@@ -55,6 +64,8 @@ class NodeBundleCaches:
         if not ((node := pod.spec.node_name) and (path := pod.metadata.annotations.get(CACHE_ANNOTATION))):
             return
         self._used_paths[node].add(path)
+        if _found_no_room(pod):
+            self._out_of_room.add(node)
         self.loop.wake(node)
         if config := SidecarConfig.from_annotation(pod):
             launch = config.assignment.launch
@@ -91,10 +102,15 @@ class NodeBundleCaches:
         except DomainError as error:
             self._used_paths[node] |= used
             raise Unavailable(str(error)) from error
-        is_due = age(cache.swept_at).total_seconds() >= self._sweep_seconds or cache.swept_at > utc_now()
-        if is_due and cache.paths and (found := self._nodes.items.get(node)) and found.status.is_ready:
+        if not (cache.paths and (found := self._nodes.items.get(node)) and found.status.is_ready):
+            return
+        has_pressure, had_no_room = found.status.condition("DiskPressure").status == "True", node in self._out_of_room
+        interval = min(self._sweep_seconds, _MAX_RESYNC_SECONDS) if has_pressure else self._sweep_seconds
+        if had_no_room or age(cache.swept_at).total_seconds() >= interval or cache.swept_at > utc_now():
+            self._out_of_room.discard(node)
             try:
-                paths = [path for path in cache.paths if not await self._sweep(node, path)]
+                is_full = has_pressure or had_no_room
+                paths = [path for path in cache.paths if not await self._sweep(node, path, is_full=is_full)]
                 await self._save(node, NodeCache(paths=paths, swept_at=utc_now()))
             except DomainError as error:
                 raise Unavailable(str(error)) from error
@@ -108,7 +124,7 @@ class NodeBundleCaches:
             await save_node_cache(self._kubernetes, node, None)
             del caches[node]
 
-    async def _sweep(self, node: str, path: str) -> bool:
+    async def _sweep(self, node: str, path: str, *, is_full: bool) -> bool:
         """Evict what is idle from one of a node's caches, and return whether the cache needs no more sweeps."""
         settings, index = self._settings, await ensure_index(self._kubernetes)
         sweeper = Sweeper(self._kubernetes, index, settings.worker_image, settings.worker_pull_secrets, _SWEEP_TIMEOUT)
@@ -120,5 +136,13 @@ class NodeBundleCaches:
             if (pod.spec.node_name, pod.metadata.annotations.get(CACHE_ANNOTATION)) == (node, path)
             for entry in pod.metadata.annotations.get(ENTRIES_ANNOTATION, "").split()
         }
-        eviction = Eviction(in_use, utc_now(), settings.pods.bundle_cache.idle_timeout)
+        idle_timeout = settings.pods.bundle_cache.idle_timeout
+        if is_full:
+            idle_timeout = min(idle_timeout, _FULL_IDLE_TIMEOUT)
+        eviction = Eviction(in_use, utc_now(), idle_timeout, is_urgent=is_full)
         return await sweeper.sweep(node, path, eviction) and not in_use
+
+
+def _found_no_room(pod: Pod) -> bool:
+    fetchers = (status for status in pod.status.init_container_statuses if status.name == BUNDLE_INIT_CONTAINER)
+    return any(state.message.startswith(NO_ROOM) for status in fetchers for state in status.state.values())

@@ -100,10 +100,13 @@ def with_bundle(spec: Manifest, plan: InstancePlan) -> Manifest:
     storage = _Storage.on_node(paths, plan.bundle_cache_dir) if plan.bundle_cache_dir else _Storage.in_pod(paths)
     working_dir, tools = _mount(_WORKING_DIR, CONTAINER_WORKING_DIR), _mount(_TOOLS, CONTAINER_TOOLS_DIR)
     logins = _mount(_LOGINS, contract.SECRETS_DIR)
+    variables = {"FNPLANE_BUNDLE_TREE": str(storage.tree), "FNPLANE_BUNDLE_IMAGE": plan.launch.image}
+    if plan.bundle_cache_dir:
+        variables["FNPLANE_DISK_RESERVE"] = str(plan.settings.pods.bundle_cache.disk_reserve)
     # It runs before the containers that have a `subPath`, for which the kubelet would create directories of its own.
     fetcher = extended(
         worker.container(plan, BUNDLE_INIT_CONTAINER, [storage.fetcher_mount, working_dir, tools, logins]),
-        env=env_entries({"FNPLANE_BUNDLE_TREE": str(storage.tree), "FNPLANE_BUNDLE_IMAGE": plan.launch.image}),
+        env=env_entries(variables),
     ) | {"args": ["fetch-bundle"]}
     return extended(
         spec,
