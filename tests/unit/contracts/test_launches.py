@@ -56,7 +56,7 @@ def with_new_defaults(launch):
 @pytest.mark.parametrize(("row", "kind"), [(FUNCTION_WORKLOAD, FunctionLaunch), (TASK_WORKLOAD, TaskLaunch)])
 def test_a_stored_workload_is_written_back_as_it_was(row, kind):
     workload, expected = WorkloadSpec.model_validate_json(row), json.loads(row)
-    expected |= {"launch": with_new_defaults(expected["launch"]), "imagePins": []}
+    expected |= {"launch": with_new_defaults(expected["launch"]), "imagePins": [], "pinsPerCluster": False}
     assert type(workload.launch) is kind
     assert json.loads(workload.model_dump_json(exclude_none=True)) == expected
 
