@@ -197,6 +197,7 @@ async def test_eviction_keeps_what_running_and_recent_bundles_need(cache):
     assert (tree / "weights").read_bytes() == WEIGHTS
     await evict_all_but(cache)
     assert stored_bytes(cache) == 0
+    assert not list(cache.root.glob("*/*/*"))  # A node is swept until even the lock files are gone.
 
 
 async def test_eviction_removes_environments_and_follows_no_link_that_an_installer_left(cache, tmp_path):

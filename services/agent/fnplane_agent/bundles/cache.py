@@ -14,7 +14,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path, PurePosixPath
 from secrets import token_hex
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from fnplane_agent.artifacts.files import run_in_thread
 from fnplane_agent.bundles.download import ReadBundle, TreeDownload, make_public_directory
@@ -203,11 +203,11 @@ def _remove_unlinked_files(account: Path, unused_since: datetime) -> None:
     for path in (*account.glob("files/*"), *account.glob("parts/*")):
         with suppress(FileNotFoundError):
             status = path.lstat()
-            if path.parent.name == "files":
-                is_unused = status.st_nlink == 1
-            else:  # The time of a lock file does not change while its download goes on.
-                is_unused = _is_older(status.st_ctime, unused_since) and not (
-                    path.suffix and path.with_suffix("").exists()
-                )
-            if is_unused:
+            if path.suffix == ".lock":
+                with suppress(Timeout), FileLock(path, blocking=False):  # A download holds the lock while it goes on.
+                    path.unlink()
+            elif path.parent.name == "parts":
+                if _is_older(status.st_ctime, unused_since):
+                    path.unlink()
+            elif status.st_nlink == 1:
                 path.unlink()
