@@ -50,6 +50,17 @@ async def ensure_index(kubernetes: KubernetesClient) -> ConfigMap:
     return ConfigMap.model_validate(await kubernetes.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": meta}))
 
 
+async def delete_sweepers(kubernetes: KubernetesClient, index: ConfigMap | None) -> None:
+    """Delete the pods that an agent has left by stopping in the middle of a sweep."""
+    for node, cache in node_caches(index).items():
+        for path in cache.paths:
+            await kubernetes.delete(Pod, _sweeper_name(node, path), WORKLOAD_NAMESPACE, grace=0)
+
+
+def _sweeper_name(node: str, path: str) -> str:
+    return f"bundle-sweeper-{hashlib.sha256(f'{node}:{path}'.encode()).hexdigest()[:16]}"
+
+
 @dataclass(frozen=True)
 class Eviction:
     """What to delete from a cache: the entries that are not `in_use`, and were idle for `idle_timeout` at `listed_at`.
@@ -79,7 +90,7 @@ class Sweeper:
 
     async def sweep(self, node: str, path: str, eviction: Eviction) -> bool:
         """Delete unused entries from the cache at `path` on a node, and return whether the cache is now empty."""
-        name = f"bundle-sweeper-{hashlib.sha256(f'{node}:{path}'.encode()).hexdigest()[:16]}"
+        name = _sweeper_name(node, path)
         await self.kubernetes.delete(Pod, name, WORKLOAD_NAMESPACE, grace=0)  # An earlier agent may have left one.
         try:
             pod: Pod | None = Pod.model_validate(await self.kubernetes.apply(self._pod(name, node, path, eviction)))

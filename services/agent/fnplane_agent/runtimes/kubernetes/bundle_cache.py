@@ -4,6 +4,7 @@ A network volume would not do. Importing a large package reads thousands of smal
 file owners and the CPU architecture of the node that installed it.
 """
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Iterable
 from datetime import timedelta
@@ -24,7 +25,16 @@ from fnplane_core.loops import Reconciler
 from fnplane_kube.client import KubernetesClient
 from fnplane_kube.informer import Informer
 from fnplane_kube.names import WORKLOAD_NAMESPACE
-from fnplane_kube.node_caches import INDEX, Eviction, NodeCache, Sweeper, ensure_index, node_caches, save_node_cache
+from fnplane_kube.node_caches import (
+    INDEX,
+    Eviction,
+    NodeCache,
+    Sweeper,
+    delete_sweepers,
+    ensure_index,
+    node_caches,
+    save_node_cache,
+)
 from fnplane_kube.objects import ConfigMap, Node, Pod
 
 _SWEEP_TIMEOUT = timedelta(minutes=30)
@@ -50,6 +60,7 @@ class NodeBundleCaches:
         self._nodes = nodes
         self._sweep_seconds = sweep_seconds(settings.pods.bundle_cache.idle_timeout)
         self._caches: dict[str, NodeCache] | None = None
+        self._loading = asyncio.Lock()
         self._used_paths = defaultdict[str, set[str]](set)
         """For each node, the cache directories that pods have used since the node was last reconciled."""
         self._out_of_room: set[str] = set()
@@ -82,13 +93,15 @@ class NodeBundleCaches:
         return list(await self._load())
 
     async def _load(self) -> dict[str, NodeCache]:
-        if self._caches is None:
-            try:
-                index = await self._kubernetes.get(ConfigMap, INDEX, WORKLOAD_NAMESPACE)
-            except DomainError as error:
-                raise Unavailable(str(error)) from error
-            self._caches = node_caches(index) if self._caches is None else self._caches
-        return self._caches
+        async with self._loading:
+            if self._caches is None:
+                try:
+                    index = await self._kubernetes.get(ConfigMap, INDEX, WORKLOAD_NAMESPACE)
+                    await delete_sweepers(self._kubernetes, index)
+                except DomainError as error:
+                    raise Unavailable(str(error)) from error
+                self._caches = node_caches(index)
+            return self._caches
 
     async def _reconcile(self, node: str) -> None:
         caches = await self._load()
