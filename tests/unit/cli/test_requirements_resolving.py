@@ -120,7 +120,7 @@ def test_reuses_pins_however_the_file_is_saved(folder, index):
     index.asked.clear()
     folder.write({"more.txt": "gamma", "pyproject.toml": "[tool.ruff]\nline-length = 99"})
     variants = ["\ufeffalpha>=1 \r\ngamma\r\n", "# é\ngamma  # why\n\nAlpha \\\n >= 1", "alpha>=1\n-r more.txt"]
-    for text in [*variants, "alpha>=1\r\ngamma\r\n".encode("utf-16")]:
+    for text in variants:
         assert folder.resolve(text, previous=first, on_resolving=pytest.fail) is first
     assert not index.asked
     assert folder.resolve() == first

@@ -1,6 +1,5 @@
 """Reads and writes the text files that describe requirements, and checks the paths that they name."""
 
-import codecs
 import json
 import os
 import tomllib
@@ -16,27 +15,22 @@ Table = dict[str, Any]
 
 
 def read_text(path: Path) -> str:
-    """Return the text of a file in UTF-8, or in UTF-16 with a byte order mark, which PowerShell's `>` writes."""
+    """Return the text of a file. Raise `Invalid` if it cannot be read, or is not UTF-8."""
     try:
-        content = path.read_bytes()
-        text = content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        # UTF-16 without a byte order mark can be valid UTF-8, with a NUL beside each letter.
+        if "\0" not in (text := path.read_text(encoding="utf-8-sig")):
+            return text
     except OSError as error:
         raise Invalid(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
-        text = None
-    if text is None or "\0" in text:
-        raise Invalid(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    return text
+        pass
+    raise Invalid(f"{path} is not UTF-8 text. Save it as UTF-8, which Windows PowerShell's `>` does not write.")
 
 
 def read_toml(path: Path) -> Table:
     """Return the contents of a TOML file, or an empty table if there is no such file."""
     try:
-        return tomllib.loads(path.read_bytes().decode("utf-8-sig")) if path.is_file() else {}
-    except OSError as error:
-        raise Invalid(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise Invalid(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        return tomllib.loads(read_text(path)) if os.path.isfile(path) else {}  # noqa: PTH113
     except tomllib.TOMLDecodeError as error:
         raise Invalid(f"{path} is not valid TOML: {error}.") from None
 
