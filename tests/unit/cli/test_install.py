@@ -68,7 +68,7 @@ class Checkout:
         self.directory = directory
         (directory / "scripts").mkdir()
         shutil.copy(ROOT / "scripts/run_uv.py", directory / "scripts")
-        (directory / "requirements-dev.txt").write_text("uv==1.0\n")
+        (directory / "requirements.txt").write_text("uv==1.0\n")
         venv.create(directory / ".venv", symlinks=True)
         self.packages = Path(sysconfig.get_path("purelib", "venv", {"base": directory / ".venv"}))
         (self.packages / "pip").symlink_to(Path(pip.__file__).parent)
