@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import socket
+from contextlib import suppress
 
 import httpx2 as httpx
 import pytest
@@ -79,7 +80,8 @@ def test_disconnect_frees_the_slot_and_the_close_code_reaches_the_function(front
                 function.until_queued(1)
             function.until_queued(0)
             ws.socket.sendall(b"\x88\x82\0\0\0\0" + (1001).to_bytes(2))
-            ws.socket.shutdown(socket.SHUT_RDWR)
+            with suppress(OSError):  # The client has closed the socket itself if the reply has already come.
+                ws.socket.shutdown(socket.SHUT_RDWR)
         until(lambda number=number: len(function.journal("closed")) > number)
     assert [entry["code"] for entry in function.journal("closed")] == [1001, 1001]
     assert [entry["tag"] for entry in function.journal("began")] == ["/chat", "/chat"]
