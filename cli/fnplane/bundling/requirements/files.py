@@ -30,7 +30,9 @@ def read_text(path: Path) -> str:
 def read_toml(path: Path) -> Table:
     """Return the contents of a TOML file, or an empty table if there is no such file."""
     try:
-        return tomllib.loads(read_text(path)) if os.path.isfile(path) else {}  # noqa: PTH113
+        return tomllib.loads(read_text(path)) if path.is_file() else {}
+    except OSError as error:  # Its directory cannot be searched.
+        raise Invalid(f"Cannot read {path}: {error.strerror}.") from None
     except tomllib.TOMLDecodeError as error:
         raise Invalid(f"{path} is not valid TOML: {error}.") from None
 
