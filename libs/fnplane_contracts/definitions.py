@@ -111,6 +111,8 @@ class Program(ExtensibleModel):
     Their names must not start with `NVCF_`. For a task, they must not start with `NVCT_` either. With a `process://`
     image, the variables that the agent sets, such as `PORT` and `CUDA_VISIBLE_DEVICES`, are refused too.
     """
+    secret_environment: list[str] | None = None
+    """The names of the secrets that are also set as environment variables."""
     helm_chart: ChartUrl | None = None
     """The URL of a Helm chart to install, in place of a container image."""
     models: Sequence[ArtifactEntry] | None = None

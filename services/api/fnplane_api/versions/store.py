@@ -3,13 +3,14 @@
 The indexes find versions by function id, by deployment id, or by an account that they are shared with.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from uuid import UUID
 
 from sqlmodel import Field
 
 from fnplane_api.versions.deployment import Deployment
+from fnplane_api.versions.rollout_state import RolloutState, annotated_state, without_annotated_state
 from fnplane_api.versions.sharing import Sharing, SharingIndex
 from fnplane_api.versions.traffic_split import TrafficSplit
 from fnplane_contracts.api.functions import FunctionDefinition
@@ -42,6 +43,26 @@ class FunctionVersion(Record):
     """The images that the definition's tag is pinned to for the current deployment or, if there is none, the last."""
     isolates_packages: bool = False
     """Whether the bundle's packages are installed apart from those of the account's other functions."""
+    rollout: RolloutState | None = None
+    """What rollouts have recorded. Read it through `rollout_state`."""
+
+    @property
+    def rollout_state(self) -> RolloutState:
+        """What rollouts have recorded, including those of release 0.1.
+
+        That release used an annotation, which the next write migrates. It is read here, and not in a schema migration,
+        because it can also arrive later, from a restored backup.
+        """
+        return annotated_state(self.definition) or self.rollout or RolloutState()
+
+    def with_rollout_state(self, state: RolloutState) -> "FunctionVersion":
+        return self.changed(rollout=state, definition=without_annotated_state(self.definition))
+
+
+def functions_named(name: str, versions: Iterable[FunctionVersion]) -> list[UUID]:
+    """Return the ids of the functions that have this name. A function's name is that of its newest version."""
+    names = {it.function_id: it.definition.name for it in sorted(versions, key=lambda version: version.created_at)}
+    return [function_id for function_id, other in names.items() if other == name]
 
 
 def secrets_path(function_id: UUID, version_id: UUID) -> str:
