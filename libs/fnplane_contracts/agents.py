@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Annotated
 from uuid import UUID
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from fnplane_contracts.base import ApiModel, ExtensibleModel, Text
 from fnplane_contracts.bundles import PythonVersion
@@ -139,6 +139,8 @@ class InstanceReport(ApiModel):
     """Why the instance failed, if it did."""
     completed: bool = False
     """Whether the instance is a task that exited with code 0."""
+    detail: Annotated[str, AfterValidator(lambda text: text[:1000])] | None = None
+    """What the instance is waiting for, if it is not ready, such as its health check's address and last result."""
 
 
 class RuntimeEvent(ApiModel):

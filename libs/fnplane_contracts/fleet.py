@@ -77,6 +77,8 @@ class InstanceView(ApiModel):
     """When the instance was created."""
     updated_at: datetime
     """When the instance last changed."""
+    detail: str | None = None
+    """What a starting or unhealthy instance is waiting for, such as its health check's address and last result."""
 
     @property
     def shown_state(self) -> InstanceState:

@@ -111,6 +111,8 @@ class InstanceRecord(Record):
     created_at: datetime
     updated_at: datetime
     ready_at: datetime | None = None
+    detail: str | None = None
+    """What the instance is waiting for in its current state, as its agent last reported."""
     failure: Failure | None = None
     """Why this instance failed.
 
