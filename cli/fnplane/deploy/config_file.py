@@ -15,6 +15,8 @@ from fnplane.client import Invalid
 FieldPath = tuple[str | int, ...]
 Model = TypeVar("Model", bound=BaseModel)
 
+DESCRIPTION_NAMES = ("fnplane.yaml", "fnplane.yml")
+
 _YAML_TAG_PREFIX = "tag:yaml.org,2002:"
 _TYPED_PATH = ("values",)
 """The path of the field that holds a Helm chart's values in a user's YAML file.
@@ -43,6 +45,18 @@ class ConfigError(Exception):
         self.field_path = field_path
 
 
+def find_description(path: Path) -> Path:
+    """Return the description file in the folder `path`, or `path` itself if it is not a folder."""
+    if not path.is_dir():
+        return path
+    found = [path / name for name in DESCRIPTION_NAMES if (path / name).exists()]
+    if len(found) > 1:
+        raise Invalid(f"{found[0]} and {found[1]} both exist. Delete one, or name the one to deploy.")
+    if not found:
+        raise Invalid(f"{path.resolve()} has no {DESCRIPTION_NAMES[0]}. `fnplane init` writes one.")
+    return found[0]
+
+
 class ConfigFile:
     """A parsed YAML or JSON file, which remembers the line of each field."""
 
@@ -68,11 +82,7 @@ class ConfigFile:
         try:
             yield
         except ConfigError as config_error:
-            prefixes = (config_error.field_path[:depth] for depth in range(len(config_error.field_path), 0, -1))
-            line, message = (
-                next((self._lines[field_path] for field_path in prefixes if field_path in self._lines), 1),
-                str(config_error),
-            )
+            raise Invalid(self.describe(config_error)) from None
         except json.JSONDecodeError as error:
             line, message = error.lineno, f"is not JSON ({error.msg})"
         except yaml.MarkedYAMLError as error:
@@ -87,6 +97,12 @@ class ConfigFile:
         else:
             return
         raise Invalid(f"{self.path}, line {line}: {message.rstrip('.')}.") from None
+
+    def describe(self, error: ConfigError) -> str:
+        """Return the message for an error in one of this file's fields, with the file's name and the line."""
+        prefixes = (error.field_path[:depth] for depth in range(len(error.field_path), 0, -1))
+        line = next((self._lines[field_path] for field_path in prefixes if field_path in self._lines), 1)
+        return f"{self.path}, line {line}: {str(error).rstrip('.')}."
 
     def _parse(self, text: str) -> object:
         if self.path.suffix.lower() != ".json":

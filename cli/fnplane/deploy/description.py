@@ -316,7 +316,8 @@ class FunctionDescription(ApiModel):
             "instanceType": instance_type,
             "maxInstances": self.max_instances or max(1, self.min_instances),
             "maxRequestConcurrency": self.concurrency,
-            "volumes": [{"name": name, "mountPath": path} for name, path in sorted((self.volumes or {}).items())],
+            "volumes": [{"name": name, "mountPath": path} for name, path in sorted((self.volumes or {}).items())]
+            or None,
             "configuration": self.values,
             "helmValidationPolicy": self.chart_policy,
             "autoscalingConfiguration": self.autoscaling,

@@ -4,19 +4,18 @@ import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from uuid import UUID
 
 from fnplane.bundling.folder import Folder
 from fnplane.bundling.requirements import Requirements
 from fnplane.client import Invalid
 from fnplane.deploy.config_file import ConfigError, ConfigFile, FieldPath, validate_fields
 from fnplane.deploy.description import FunctionDescription
+from fnplane.deploy.nvcf_files import DEPLOYMENT_FIELDS, SPECIFICATIONS, DeploymentFile, parse_function
 from fnplane.deploy.source import FolderSource
-from fnplane.deploy.state import Specs, canonical_specs
-from fnplane_contracts import errors
-from fnplane_contracts.api.deployments import NewDeployment, NewGpuSpec
+from fnplane_contracts.api.deployments import NewGpuSpec
 from fnplane_contracts.api.function_requests import NewFunction
 from fnplane_contracts.api.functions import FunctionDefinition
 from fnplane_contracts.definitions import as_secret_data
@@ -30,7 +29,6 @@ plane is asked only after the user's file has been validated.
 """
 
 _PLACEHOLDER_IMAGE = "unknown"
-_SPECIFICATIONS = "deploymentSpecifications"
 _DESCRIPTION_FIELDS = {
     "containerEnvironment": "env",
     "containerArgs": "command",
@@ -43,18 +41,28 @@ _DESCRIPTION_FIELDS = {
 class DesiredState:
     """The definition, deployment specifications, secrets and code that a user's files ask for."""
 
-    definition: FunctionDefinition
-    specs: Specs
+    definition: FunctionDefinition | None
+    """None if the user gave only a deployment file, which names an existing version."""
+    specs: list[NewGpuSpec]
     """The deployment specifications (instance types and counts) that the user's files ask for.
 
     If the files give none, this is empty. The deploy then reuses the specifications of the version that is serving, or
     asks for 0 to 1 CPU instances if no version is serving.
     """
     secrets: SecretData = field(default_factory=dict, repr=False)
+    """The secrets for which the user has a value."""
     source: FolderSource | None = None
     """The folder to upload. Until it has been packaged, `definition` has no bundle, and a placeholder for an image."""
     build_context: Path | None = None
     """The folder from which to build the definition's image."""
+    unset_secrets: Mapping[str, str] = field(default_factory=dict)
+    """For each listed secret that has no value here, the error message to show if the function lacks it too."""
+    authorized_parties: list[str] | None = None
+    """The ids of the accounts to share the function with. None leaves the sharing as it is."""
+    function_id: UUID | None = None
+    """The function that a deployment file names."""
+    version_id: UUID | None = None
+    """The version that a deployment file names."""
 
 
 def read_desired_state(
@@ -66,30 +74,41 @@ def read_desired_state(
     """Read what the user wants deployed from `file`.
 
     A file with an `inferenceUrl` field is read as a function definition in NVCF's JSON format. `deployment` may then
-    name a second file, with the deployment specifications. Any other file is read in the format of `fnplane.yaml`, and
-    the values of its secrets come from `environment`.
+    name a second file, with the deployment specifications. A deployment file that names a version may also be given
+    alone. Any other file is read in the format of `fnplane.yaml`, and the values of its secrets come from
+    `environment`.
     """
     source = ConfigFile(file)
     if "inferenceUrl" in source.fields:
         return _from_nvcf_json(source, ConfigFile(deployment) if deployment else None, available_types)
     if deployment:
         raise Invalid(f"{deployment} goes with a definition in NVCF's JSON, and {file} has no inferenceUrl.")
+    if SPECIFICATIONS in source.fields and "name" not in source.fields:
+        return _from_deployment_alone(source, available_types)
     with source.locating_errors():
         return _from_description(
-            validate_fields(FunctionDescription, source.fields), file, environment, available_types
+            validate_fields(FunctionDescription, source.fields), source, environment, available_types
         )
 
 
 def _from_description(
     description: FunctionDescription,
-    file: Path,
+    config: ConfigFile,
     environment: Mapping[str, str],
     available_types: AvailableTypes,
 ) -> DesiredState:
-    for index, name in enumerate(description.secrets or ()):
-        if not environment.get(name, "").strip():
-            raise ConfigError(("secrets", index), f"the environment variable {name} is not set, or is empty")
-    values = {name: environment[name] for name in description.secrets or ()}
+    file, names = config.path, description.secrets or []
+    values = {name: environment[name] for name in names if environment.get(name, "").strip()}
+    unset = {
+        name: config.describe(
+            ConfigError(
+                ("secrets", index),
+                f"the function has no secret {name} yet, so set the environment variable {name} to its value",
+            )
+        )
+        for index, name in enumerate(names)
+        if name not in values
+    }
     secrets = [{"name": name, "value": value} for name, value in values.items()]
     image = _PLACEHOLDER_IMAGE if description.runs_folder else description.image
     try:
@@ -103,7 +122,10 @@ def _from_description(
     )
     spec = validate_fields(NewGpuSpec, description.to_api_specification(gpu, instance_type))
     secret_data = as_secret_data(function.secrets or [])
-    return DesiredState(function.to_definition(), canonical_specs([spec]), secret_data, source, build_context)
+    definition = function.to_definition().changed(
+        secret_environment=None if description.chart else sorted(names) or None
+    )
+    return DesiredState(definition, [spec], secret_data, source, build_context, unset)
 
 
 def _folder_source(description: FunctionDescription, file: Path, secrets: Mapping[str, str]) -> FolderSource:
@@ -142,36 +164,36 @@ def _translate_field_name(error: ConfigError) -> ConfigError:
 
 
 def _from_nvcf_json(source: ConfigFile, deployment: ConfigFile | None, available_types: AvailableTypes) -> DesiredState:
-    fields = dict(source.fields)
-    inline = fields.pop(_SPECIFICATIONS, None)
+    inline = {name: value for name, value in source.fields.items() if name in DEPLOYMENT_FIELDS and value is not None}
     with source.locating_errors():
-        function = validate_fields(NewFunction, fields)
-        if deployment and inline is not None:
-            raise ConfigError((_SPECIFICATIONS,), f"is also given by {deployment.path}")
-    specs: Specs = []
-    if deployment or inline is not None:
+        function, parties = parse_function({k: v for k, v in source.fields.items() if k not in DEPLOYMENT_FIELDS})
+        if deployment and inline:
+            raise ConfigError((next(iter(inline)),), f"is also given by {deployment.path}")
+    desired = DesiredState(None, [])
+    if deployment or inline:
         with (deployment or source).locating_errors():
-            specs = _parse_specs(deployment.fields if deployment else {_SPECIFICATIONS: inline}, available_types)
+            desired = _from_deployment(deployment.fields if deployment else inline, available_types)
     if function.llm_invocation_config and not function.llm_invocation_config.priority:
         function = function.changed(llm_invocation_config=None)  # The control plane stores an empty one as None.
-    return DesiredState(function.to_definition(), specs, as_secret_data(function.secrets or []))
+    secrets = as_secret_data(function.secrets or [])
+    return replace(desired, definition=function.to_definition(), secrets=secrets, authorized_parties=parties)
 
 
-def _parse_specs(fields: dict[str, Any], available_types: AvailableTypes) -> Specs:
-    specs, offered = validate_fields(NewDeployment, fields).deployment_specifications, available_types()
-    names = [
-        _resolve_instance_type((_SPECIFICATIONS, n), spec.gpu, spec.instance_type, 1, offered)
-        for n, spec in enumerate(specs)
-    ]
-    try:
-        return canonical_specs(
-            [
-                spec.changed(gpu=gpu, instance_type=instance_type)
-                for spec, (gpu, instance_type) in zip(specs, names, strict=True)
-            ]
-        )
-    except errors.Invalid as error:
-        raise ConfigError((_SPECIFICATIONS,), str(error)) from None
+def _from_deployment_alone(source: ConfigFile, available_types: AvailableTypes) -> DesiredState:
+    with source.locating_errors():
+        desired = _from_deployment(source.fields, available_types)
+        for name, id in (("functionId", desired.function_id), ("versionId", desired.version_id)):
+            if id is None:
+                raise ConfigError((name,), "must be a UUID, unless the function's definition is given before this file")
+    return desired
+
+
+def _from_deployment(fields: object, available_types: AvailableTypes) -> DesiredState:
+    deployment, offered, specs = validate_fields(DeploymentFile, fields), available_types(), []
+    for index, spec in enumerate(deployment.deployment_specifications):
+        gpu, instance_type = _resolve_instance_type((SPECIFICATIONS, index), spec.gpu, spec.instance_type, 1, offered)
+        specs.append(NewGpuSpec.from_request(spec, gpu=gpu, instance_type=instance_type))
+    return DesiredState(None, specs, function_id=deployment.function_id, version_id=deployment.version_id)
 
 
 def _resolve_instance_type(

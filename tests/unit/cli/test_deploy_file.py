@@ -68,6 +68,7 @@ def test_file_becomes_the_api_definition_and_specification(read):
             {"key": "NOTE", "value": "crème\nbrûlée\n"},
             {"key": "VERSION", "value": "1.10"},
         ],
+        "secretEnvironment": ["TOKEN"],
         "health": {"protocol": "HTTP", "uri": "/ok", "port": 9000, "timeout": "PT1M30S", "expectedStatusCode": 200},
         "rateLimit": {"rateLimit": "5-S"},
         "models": [
@@ -118,7 +119,6 @@ def test_a_file_saved_on_windows_means_the_same(read, encoding):
         (BASE + "env:\n  A: [b]", "line 4: env.A: must be text"),
         (BASE + "env:\n  A B: c", "line 4: env.A B: "),
         (BASE + "env:\n  A: " + "b" * 130_000, "line 3: env: can hold"),
-        (BASE + "secrets:\n- TOKEN\n- GONE", "line 5: secrets[1]: the environment variable GONE is not set"),
         (BASE + "secrets: [TOKEN=hunter2]", "line 3: secrets: must be a list of the names"),
         (BASE + "secrets: {TOKEN: hunter2}", "line 3: secrets: must be a list of the names"),
         (BASE + "secrets: [BIG]", "line 3: secrets: can hold"),
