@@ -11,6 +11,7 @@ from fnplane.client.config import resolve_context
 from fnplane.client.models import Json
 from fnplane.client.registries import RegistryMethods
 from fnplane.client.session import ApiSession
+from fnplane.client.sharing import SharingMethods
 from fnplane.client.tasks import TaskMethods
 
 _HAS_ADMIN_ROUTE = re.compile(r"^(/v2/nvcf|/v1/nvct)(?=/(?!(accounts|clients|instances|tokens|pexec|exec)\b))")
@@ -38,7 +39,7 @@ class ClientOptions(TypedDict, total=False):
     """Allow credentials to be sent without TLS to another machine."""
 
 
-class ApiMethods(CallMethods, TaskMethods, AccountMethods, BundleMethods, RegistryMethods):
+class ApiMethods(CallMethods, SharingMethods, TaskMethods, AccountMethods, BundleMethods, RegistryMethods):
     """All of the client's API methods, as coroutines."""
 
     def __init__(self, session: ApiSession) -> None:

@@ -142,6 +142,10 @@ class Client:
     stream = _blocking_generator(ApiMethods.stream)
     stream_events = _blocking_generator(ApiMethods.stream_events)
 
+    sharing = _blocking(ApiMethods.sharing)
+    share = _blocking(ApiMethods.share)
+    unshare = _blocking(ApiMethods.unshare)
+
     launch = _blocking(ApiMethods.launch)
     tasks = _blocking(ApiMethods.tasks)
     task = _blocking(ApiMethods.task)

@@ -27,6 +27,11 @@ def is_uuid(text: str) -> bool:
     return _UUID.fullmatch(text) is not None
 
 
+def named_path(name: str, owner: str | None = None) -> str:
+    """Return the URL path under which a function is called by name. Other accounts must give its `owner`."""
+    return f"/f/{name}@{owner}" if owner else f"/f/{name}"
+
+
 def find_one(items: Sequence[N], name_or_id: str, kind: str) -> N:
     """Return the item that has the given name or, if there is none, the item whose id starts with that text.
 

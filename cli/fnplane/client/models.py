@@ -164,6 +164,18 @@ class Traffic(ResponseModel, frozen=True, kw_only=True):
     """
 
 
+class Sharing(Struct, frozen=True):
+    """The other accounts that may list and call a function. `*` stands for every account."""
+
+    function_id: str
+    owner: str
+    """The account that owns the function."""
+    accounts: list[str]
+    """The accounts that may use every version, including future ones."""
+    versions: dict[str, list[str]]
+    """The accounts that single versions are shared with, by version id."""
+
+
 class Stats(ResponseModel, frozen=True, kw_only=True):
     """A version's call count, error count and latency percentiles, over the period that was requested."""
 

@@ -38,7 +38,12 @@ async def list_function_parties(
     versions = await functions.own_versions(caller, function_id)
     sharing = await sharings.get(versions[0])
     return SharingList(
-        functions=[SharingView.of(sharing, version.id, sharing.parties_of(version.id)) for version in versions]
+        functions=[SharingView.of(sharing, version.id, sharing.parties_of(version.id)) for version in versions],
+        lists=[
+            SharingView.of(sharing, id, parties)
+            for id in (None, *(version.id for version in versions))
+            if (parties := sharing.own_parties(id))
+        ],
     )
 
 

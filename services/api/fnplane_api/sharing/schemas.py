@@ -68,3 +68,8 @@ class SharingResponse(ApiModel):
 class SharingList(ApiModel):
     functions: list[SharingView]
     """One entry for each version, with the accounts that it is shared with."""
+    lists: list[SharingView]
+    """The lists that grant that access: the whole function's, which has no `versionId`, and each version's own.
+
+    Empty lists are left out.
+    """
