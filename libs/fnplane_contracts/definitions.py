@@ -11,7 +11,7 @@ from fnplane_contracts.artifacts import Artifact, ArtifactEntry, artifacts_of
 from fnplane_contracts.base import ApiModel, ExtensibleModel, Text
 from fnplane_contracts.bundles import BundleReference
 from fnplane_contracts.charts import Chart, ChartUrl
-from fnplane_contracts.secrets import MAX_SECRET_BYTES, SecretData
+from fnplane_contracts.secrets import MAX_SECRET_BYTES, SecretData, as_variable, encoded_size
 from fnplane_contracts.telemetries import Telemetries
 from fnplane_contracts.workloads import PROCESS_SCHEME, PROCESS_VARIABLES, pull_secrets_path, registry_of
 
@@ -49,6 +49,8 @@ Description = Annotated[str, Field(max_length=256)]
 Image = Annotated[Text, Field(min_length=1, max_length=4096)]
 Args = Annotated[Text, Field(max_length=32 * 1024), AfterValidator(_check_shell_syntax)]
 Tag = Annotated[str, Field(pattern=r"^[A-Za-z0-9_:=-]+$", max_length=128)]
+SecretName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=48)]
+SecretVariable = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_.-]*$", max_length=48)]
 Tags = Annotated[list[Tag], AfterValidator(_deduplicate), Field(max_length=64)]
 
 
@@ -75,6 +77,7 @@ class ProgramLaunchFields(TypedDict):
     chart: Chart | None
     args: str
     environment: dict[str, str]
+    secret_environment: list[str]
     pull_secrets_path: str | None
     artifacts: list[Artifact]
     telemetries: Telemetries | None
@@ -111,8 +114,12 @@ class Program(ExtensibleModel):
     Their names must not start with `NVCF_`. For a task, they must not start with `NVCT_` either. With a `process://`
     image, the variables that the agent sets, such as `PORT` and `CUDA_VISIBLE_DEVICES`, are refused too.
     """
-    secret_environment: list[str] | None = None
-    """The names of the secrets that are also set as environment variables."""
+    secret_environment: Annotated[list[SecretVariable], Field(max_length=256)] | None = None
+    """The names of the secrets that are set as environment variables, as well as written to the secrets file.
+
+    Each must have a value, and follow the rules for names in `containerEnvironment`. A value that is not a string is
+    set as JSON. When one changes, a function's instances are replaced one at a time. A Helm chart cannot have any.
+    """
     helm_chart: ChartUrl | None = None
     """The URL of a Helm chart to install, in place of a container image."""
     models: Sequence[ArtifactEntry] | None = None
@@ -131,6 +138,18 @@ class Program(ExtensibleModel):
         """The models and other files that are downloaded for an instance."""
         return artifacts_of(self.models, self.resources)
 
+    @property
+    def needed_secrets(self) -> set[str]:
+        """The names of the secrets without which no instance can start: variables, and logins to package indexes."""
+        logins = self.bundle.environment.logins if self.bundle and self.bundle.environment else []
+        return set(self.secret_environment or ()).union(*(login.secret_names for login in logins))
+
+    def check_secret_values(self, secrets: SecretData) -> None:
+        """Raise `ValueError` if one of these secrets is to be an environment variable, and cannot be one."""
+        for name in self.secret_environment or ():
+            if "\0" in as_variable(secrets.get(name, "")):
+                raise ValueError(f"secrets: {name} has a NUL character, which an environment variable cannot hold")
+
     def check_command(self) -> None:
         """Check the image, arguments and environment variables, and raise `ValueError` if they break a rule.
 
@@ -147,11 +166,19 @@ class Program(ExtensibleModel):
         if sum(len(f"{variable.key}={variable.value}".encode()) for variable in variables) > _MAX_ENVIRONMENT_BYTES:
             raise ValueError(f"containerEnvironment can hold {_MAX_ENVIRONMENT_BYTES} bytes in all")
         keys = [variable.key for variable in variables]
-        require_unique("containerEnvironment", keys)
+        self._check_variable_names("containerEnvironment", keys)
+        self._check_variable_names("secretEnvironment", self.secret_environment or [])
+        if both := set(keys).intersection(self.secret_environment or ()):
+            raise ValueError(f"secretEnvironment and containerEnvironment both set {min(both)}")
+        if self.helm_chart and self.secret_environment:
+            raise ValueError("secretEnvironment cannot be given with helmChart, whose pods read the secrets file")
+
+    def _check_variable_names(self, field: str, keys: list[str]) -> None:
+        require_unique(field, keys)
         for key in keys:
             is_set_by_agent = (self.is_process and key in PROCESS_VARIABLES) or (self.bundle and key == "PORT")
             if key.startswith(self.reserved_prefixes) or is_set_by_agent:
-                raise ValueError(f"containerEnvironment cannot set {key}, which is reserved for the platform")
+                raise ValueError(f"{field} cannot set {key}, which is reserved for the platform")
 
     def _check_bundle(self) -> None:
         if not self.container_image or (self.is_process and self.container_image != PROCESS_SCHEME):
@@ -174,6 +201,7 @@ class Program(ExtensibleModel):
             chart=chart,
             args=self.container_args or "",
             environment={variable.key: variable.value for variable in self.container_environment or ()},
+            secret_environment=self.secret_environment or [],
             pull_secrets_path=None if self.is_process or chart else pull_secrets_path(account, registry_of(image)),
             artifacts=self.artifacts,
             telemetries=self.telemetries,
@@ -189,7 +217,7 @@ def _require_content(value: Any) -> Any:
 class NamedSecret(ApiModel):
     """A secret that is given to a function or task."""
 
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=48)]
+    name: SecretName
     """The secret's name."""
     value: Annotated[Any, AfterValidator(_require_content)] = Field(repr=False)
     """The secret's value: a non-blank string, or any other JSON value."""
@@ -201,7 +229,7 @@ def as_secret_data(secrets: list[NamedSecret]) -> SecretData:
 
 def _check_secrets(secrets: list[NamedSecret]) -> list[NamedSecret]:
     require_unique("secrets", (secret.name for secret in secrets))
-    if len(json.dumps(as_secret_data(secrets), separators=(",", ":"), ensure_ascii=False).encode()) > MAX_SECRET_BYTES:
+    if encoded_size(as_secret_data(secrets)) > MAX_SECRET_BYTES:
         raise ValueError(f"can hold {MAX_SECRET_BYTES} bytes of JSON together")
     return secrets
 
@@ -210,7 +238,7 @@ NamedSecrets = Annotated[list[NamedSecret], AfterValidator(_check_secrets)]
 
 
 class SecretsUpdate(ApiModel):
-    """A request to update the secrets of a function version or a task."""
+    """A request to update the secrets of a function, a version or a task."""
 
     secrets: Annotated[NamedSecrets, Field(min_length=1)]
     """The secrets to set. Together they can hold at most 32 KiB of JSON."""

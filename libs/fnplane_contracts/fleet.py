@@ -79,6 +79,8 @@ class InstanceView(ApiModel):
     """When the instance last changed."""
     detail: str | None = None
     """What a starting or unhealthy instance is waiting for, such as its health check's address and last result."""
+    outdated: bool = False
+    """Whether the instance is to be replaced, because it was started with secrets that it cannot update."""
 
     @property
     def shown_state(self) -> InstanceState:

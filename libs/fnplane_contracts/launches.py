@@ -96,6 +96,10 @@ class BaseLaunch(Timeouts):
     """The path of the instance's secrets in `ess`, the secret store. Absent if there are no secrets."""
     secrets_revision: int = 0
     """A counter that increases when the secrets change."""
+    secret_environment: list[str] = Field(default_factory=list)
+    """The names of the secrets that are also set as environment variables."""
+    restart_revision: int = 0
+    """A counter that increases when a function's instances must be replaced to pick up a change of their secrets."""
     pull_secrets_path: str | None = None
     """The path in `ess` (the secret store) of the account's credentials for the image's registry.
 

@@ -1,5 +1,6 @@
 """The requests, responses and headers of `ess`, the service that stores secrets."""
 
+import json
 from datetime import datetime
 from typing import Any
 from uuid import UUID
@@ -10,6 +11,9 @@ NAMESPACE = "nvcf"
 NAMESPACE_HEADER = "X-ESS-NAMESPACE"
 ASSERTION_HEADER = "X-ESS-TOKEN"
 MAX_SECRET_BYTES = 32 * 1024
+FUNCTION_RECORD = "record"
+"""The path, among a function's secrets, of the record that `api` keeps of its current and replaced values."""
+MAX_FUNCTION_RECORD_BYTES = 8 * MAX_SECRET_BYTES
 NO_VERSION = UUID(int=0)
 """The all-zero UUID, which stands for a secret that does not exist yet.
 
@@ -18,6 +22,20 @@ succeeds only if it creates the secret.
 """
 
 SecretData = dict[str, Any]
+
+
+def function_record_path(function_id: UUID) -> str:
+    return f"functions/{function_id}/{FUNCTION_RECORD}"
+
+
+def encoded_size(data: SecretData) -> int:
+    """Return the size of a set of secrets as JSON, which is what the limits apply to."""
+    return len(json.dumps(data, separators=(",", ":"), ensure_ascii=False).encode())
+
+
+def as_variable(value: Any) -> str:
+    """Return a secret's value as an environment variable holds it: a string as it is, and anything else as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
 class SecretWriteOptions(BaseModel):
@@ -73,3 +91,17 @@ class SecretReadResponse(BaseModel, hide_input_in_errors=True):
 
     data: VersionedSecret
     """The secret and its metadata."""
+
+
+class ListedKeys(BaseModel):
+    """The contents of a folder, or the versions of a secret."""
+
+    keys: list[str]
+    """The paths in the folder, or the ids of the secret's versions."""
+
+
+class ListResponse(BaseModel):
+    """A response that lists either the secret paths under a path prefix, or the versions of one secret."""
+
+    data: ListedKeys
+    """The paths in the listed folder, or the version ids of the listed secret."""

@@ -132,6 +132,7 @@ class SeededAccount:
             "open_cluster": {"authorizedNCAIds": ["*"]},
             "replace_cluster_keys": {"jwks": self.cluster.registration["jwks"], "oidcIssuer": "urn:another"},
             "reserve": {"gpuType": self.cluster.gpu, "reservedGpuCount": 1},
+            "set_function_secrets": {"secrets": [secret | {"name": "added"}]},
             "update_secrets": {"secrets": [secret | {"name": "added"}]},
             "add_telemetry": {"endpoint": "https://otel.example", "protocol": "HTTP", "secret": secret}
             | {"provider": "OTEL_COLLECTOR", "types": ["LOGS"]},
@@ -173,6 +174,7 @@ class SeededAccount:
             "entity_type": "functions",
             "path": f"versions/{self.function.version_id}",
             "purpose": "secrets",
+            "secretName": "password",
             "namespace": "nvcf",
             "service_id": FUNCTIONS_SERVICE,
             "token": "guessed",

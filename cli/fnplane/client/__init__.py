@@ -42,6 +42,7 @@ from fnplane.client.models import (
     Version,
 )
 from fnplane.client.registries import RegistryCredential
+from fnplane.client.secrets import Secret
 
 __all__ = [
     "Account",
@@ -67,6 +68,7 @@ __all__ = [
     "NotFound",
     "RegistryCredential",
     "Result",
+    "Secret",
     "Sharing",
     "Specification",
     "Stats",

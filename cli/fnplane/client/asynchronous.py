@@ -10,6 +10,7 @@ from fnplane.client.calls import CallMethods
 from fnplane.client.config import resolve_context
 from fnplane.client.models import Json
 from fnplane.client.registries import RegistryMethods
+from fnplane.client.secrets import SecretMethods
 from fnplane.client.session import ApiSession
 from fnplane.client.sharing import SharingMethods
 from fnplane.client.tasks import TaskMethods
@@ -39,7 +40,9 @@ class ClientOptions(TypedDict, total=False):
     """Allow credentials to be sent without TLS to another machine."""
 
 
-class ApiMethods(CallMethods, SharingMethods, TaskMethods, AccountMethods, BundleMethods, RegistryMethods):
+class ApiMethods(
+    CallMethods, SharingMethods, TaskMethods, AccountMethods, BundleMethods, RegistryMethods, SecretMethods
+):
     """All of the client's API methods, as coroutines."""
 
     def __init__(self, session: ApiSession) -> None:

@@ -155,7 +155,11 @@ class Client:
     download = _blocking_generator(ApiMethods.download)
     events = _blocking(ApiMethods.events)
     logs = _blocking_generator(ApiMethods.logs)
+
+    secrets = _blocking(ApiMethods.secrets)
+    secret_names = _blocking(ApiMethods.secret_names)
     set_secrets = _blocking(ApiMethods.set_secrets)
+    unset_secret = _blocking(ApiMethods.unset_secret)
 
     begin_upload = _blocking(ApiMethods.begin_upload)
     upload_chunk = _blocking(ApiMethods.upload_chunk)

@@ -1,6 +1,6 @@
-"""The client's methods for tasks, and for the logs, events and secrets of both tasks and versions."""
+"""The client's methods for tasks, and for the logs and events of both tasks and versions."""
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
@@ -17,7 +17,7 @@ _PAGE_SIZE = 1000
 class TaskMethods:
     """The client's methods for tasks.
 
-    The methods for logs, events and secrets also work on function versions.
+    The methods for logs and events also work on function versions.
     """
 
     _session: ApiSession
@@ -97,20 +97,6 @@ class TaskMethods:
         async with aclosing(read_log(self._session, path, tail, follow, has_ended)) as lines:
             async for line in lines:
                 yield line
-
-    async def set_secrets(self, of: Version | Task, secrets: Mapping[str, Any]) -> None:
-        """Add or replace secrets of a function version or a task, by name. Its other secrets are kept.
-
-        Running instances receive the new values without a restart. A version must be undeployed to get its first
-        secret. A task must not have ended, and must have been created with at least one secret.
-        """
-        if isinstance(of, Task):
-            path = f"{self._session.account_root('/v1/nvct')}/secrets/tasks/{path_segment(of.id)}"
-        else:
-            path = self._version_resource_path(of, "secrets")
-        await self._session.request_json(
-            "PUT", path, json={"secrets": [{"name": n, "value": v} for n, v in secrets.items()]}
-        )
 
     def _version_resource_path(self, version: Version, resource: str) -> str:
         return f"{self._session.account_root('/v2/nvcf')}/{resource}/{version_path(version)}"

@@ -9,6 +9,7 @@ from fnplane_contracts.secrets import (
     NAMESPACE,
     NAMESPACE_HEADER,
     NO_VERSION,
+    ListResponse,
     SecretData,
     SecretReadResponse,
     SecretWriteOptions,
@@ -33,6 +34,18 @@ class EssClient(ServiceClient):
         """
         headers = {NAMESPACE_HEADER: NAMESPACE} | ({ASSERTION_HEADER: assertion} if assertion else {})
         return (await self._request_model(SecretReadResponse, "GET", f"/v1/{path}", headers=headers)).data
+
+    async def history(self, path: str) -> list[VersionedSecret]:
+        """Return the versions of the secret at `path` that are still kept, oldest first."""
+        url, headers, found = f"/v1/{path}", {NAMESPACE_HEADER: NAMESPACE}, []
+        with suppress(NotFound):  # A write may drop the oldest version meanwhile.
+            query = {"query_type": "LIST_VERSIONS"}
+            for id in (await self._request_model(ListResponse, "GET", url, headers=headers, params=query)).data.keys:
+                read = await self._request_model(
+                    SecretReadResponse, "GET", url, headers=headers, params={"version": id}
+                )
+                found.append(read.data)
+        return found[::-1]
 
     async def read_values(self, path: str) -> list[str]:
         """Return the values of the secret at `path`, such as a registry's credentials, or none if it does not exist."""

@@ -4,7 +4,7 @@ from fnplane_api.accounts.store import Account, AccountClient
 from fnplane_api.assets.store import Asset, AssetLink
 from fnplane_api.bundles.store import Bundle, BundleOwner, Chunk
 from fnplane_api.registries.store import RegistryCredentials, RegistryIntent
-from fnplane_api.secrets.store import SecretsIntent
+from fnplane_api.secrets.store import RecordMarker, SecretsIntent
 from fnplane_api.telemetries.store import AccountTelemetries, TelemetryIntent
 from fnplane_api.versions.sharing import Sharing, SharingIndex
 from fnplane_api.versions.store import DeploymentIndex, FunctionOwner, FunctionVersion
@@ -36,6 +36,6 @@ SCHEMA = Schema(
             ),
         ),
         Migration(3, adds=(Account, AssetLink)),
-        Migration(4, adds=(Bundle, BundleOwner, Chunk, FunctionVersion)),
+        Migration(4, adds=(Bundle, BundleOwner, Chunk, FunctionVersion, RecordMarker)),
     ),
 )

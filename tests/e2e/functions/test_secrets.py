@@ -82,7 +82,6 @@ def test_invalid_secret_is_refused_without_echoing_its_value(plane, secrets):
 
 
 def test_an_update_that_cannot_be_applied_changes_nothing(plane):
-    refused(update(plane.probe().deploy(minInstances=0), A="x"), 400, "Delete its deployment")
     function = plane.probe(secrets=secret_list(A="x" * 20_000))
     refused(update(function, B="x" * 20_000), 400, "32768")
     assert ok(function.deploy().call())["secrets"].keys() == {"A"}

@@ -18,6 +18,7 @@ from uuid import UUID, uuid5
 
 from fnplane_api.accounts.store import Account
 from fnplane_api.registries.store import RegistryCredentials, RegistryIntent
+from fnplane_api.secrets.store import RecordMarker, SecretsIntent
 from fnplane_api.telemetries.store import AccountTelemetries
 from fnplane_api.versions.sharing import Sharing, SharingIndex
 from fnplane_api.versions.store import DeploymentIndex, FunctionVersion
@@ -126,6 +127,7 @@ class RestoreRepairer:
         await self._repair_api_keys()
         await self._repair_gpu_limits()
         await self._repair_registries()
+        await self._repair_function_secrets()
         await self._repair_sharing_index()
         await self._repair_deployments()
         await self._repair_clusters()
@@ -170,6 +172,25 @@ class RestoreRepairer:
                         bucket=bucket_of(id), id=id, account=row.account, registry=registry, value_ids=[], since=since
                     )
                 )
+
+    async def _repair_function_secrets(self) -> None:
+        """Make the `api` service check each function's record of its secrets when it next starts.
+
+        The record is read after the versions. So it may be newer than their copies, or its function may be missing.
+        """
+        since = self._taken_at - STALE_AFTER
+        async for marker in self._api.scan(RecordMarker):
+            id = uuid5(marker.function_id, "restore")
+            await self._api.save(
+                SecretsIntent(
+                    bucket=bucket_of(id),
+                    id=id,
+                    version_id=id,
+                    account=marker.account,
+                    function_id=marker.function_id,
+                    since=since,
+                )
+            )
 
     async def _repair_sharing_index(self) -> None:
         """Add any missing entries to the index through which an account finds the functions shared with it."""

@@ -16,10 +16,12 @@ from fnplane_api.assets.store import Asset
 from fnplane_api.bundles.store import Bundle, Chunk
 from fnplane_api.registries.model import published_paths, value_path
 from fnplane_api.registries.store import RegistryCredentials
+from fnplane_api.secrets.store import RecordMarker
 from fnplane_api.telemetries.store import AccountTelemetries
 from fnplane_api.versions.store import FunctionVersion, secrets_path
 from fnplane_apikeys.keys.store import ApiKey
 from fnplane_contracts.errors import Unavailable
+from fnplane_contracts.secrets import FUNCTION_RECORD, function_record_path
 from fnplane_contracts.telemetries import destination_path
 from fnplane_core.service.audit_log import AuditRow
 from fnplane_core.store import Record, Store
@@ -34,7 +36,7 @@ from fnplane_tasks.store import Task, TaskResult
 _MAX_ATTEMPTS = 50
 _UUID = "[0-9a-f-]{36}"
 _OWNED_SECRET_PATH = re.compile(
-    rf"functions/{_UUID}/versions/{_UUID}|tasks/{_UUID}/secrets"
+    rf"functions/{_UUID}/(versions/{_UUID}|{FUNCTION_RECORD})|tasks/{_UUID}/secrets"
     rf"|accounts/[^/]+/((registry-credentials|telemetries)/{_UUID}|(pull|chart|models|resources)-secrets/[0-9a-f]{{32}})"
 )
 """Matches the path of a secret that belongs to one database row, such as a task's or a version's row.
@@ -50,7 +52,11 @@ def _codecs_by_table(*records: tuple[str, type[Record]]) -> dict[str, RecordCode
 
 _TABLES_WITH_BLOBS = _codecs_by_table(("api", Asset), ("api", Bundle), ("api", Chunk), ("tasks", TaskResult))
 _TABLES_WITH_SECRETS = _codecs_by_table(
-    ("api", FunctionVersion), ("api", RegistryCredentials), ("api", AccountTelemetries), ("tasks", Task)
+    ("api", FunctionVersion),
+    ("api", RecordMarker),
+    ("api", RegistryCredentials),
+    ("api", AccountTelemetries),
+    ("tasks", Task),
 )
 (_SECRETS_TABLE,) = _codecs_by_table(("ess", StoredSecret))
 _READ_FIRST = list(
@@ -185,7 +191,9 @@ def _read_order(layout: TableLayout) -> tuple[int, int]:
 
 def _secret_paths(record: Record) -> set[str]:
     match record:
-        case FunctionVersion(secret_names=[_, *_]):
+        case RecordMarker():
+            return {function_record_path(record.function_id)}
+        case FunctionVersion(has_secrets_file=True):
             return {secrets_path(record.function_id, record.id)}
         case Task(secret_names=[_, *_]):
             return {record.secrets_path}

@@ -90,8 +90,7 @@ class DeploymentReconciler:
         fleet = await self._put_workloads(version, version.deployment)
         if fleet is None:
             return _RECHECK_SECONDS
-        if version.definition.bundle and not all(workload.spec.launch.bundle for workload in fleet):
-            # A replica of release 0.1 has sent a workload without its bundle. A new generation replaces that workload.
+        if any(_is_incomplete(workload, version) for workload in fleet):  # A new generation replaces the workload.
             resent = version.deployment.changed(generation=version.deployment.generation + 1)
             await self._write(version.changed(deployment=resent))
             return _RECHECK_SECONDS
@@ -195,3 +194,11 @@ class DeploymentReconciler:
         if await self._store.versions.replace(version):
             ROUTES_CHANGED.send(self._bus, version.function_id)
         return _IMMEDIATELY
+
+
+def _is_incomplete(workload: WorkloadView, version: FunctionVersion) -> bool:
+    """Return whether a workload lacks its bundle or secret variables, because a replica of release 0.1 sent it."""
+    launch, definition = workload.spec.launch, version.definition
+    return bool(
+        (definition.bundle and not launch.bundle) or (definition.secret_environment and not launch.secret_environment)
+    )

@@ -5,6 +5,7 @@ start or stop instances to match.
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 from uuid import UUID, uuid4
@@ -12,6 +13,7 @@ from uuid import UUID, uuid4
 from fnplane_api.deployments import admission
 from fnplane_api.deployments.admission import ChartDeployAdmission
 from fnplane_api.deployments.model import initial_status
+from fnplane_api.secrets.service import FunctionSecrets
 from fnplane_api.versions.deployment import Deployment
 from fnplane_api.versions.store import DeploymentIndex, FunctionVersion, VersionStore
 from fnplane_contracts.api.deployments import (
@@ -21,7 +23,7 @@ from fnplane_contracts.api.deployments import (
     with_shared_autoscaling,
     with_spec_changes,
 )
-from fnplane_contracts.errors import Invalid, NotFound
+from fnplane_contracts.errors import DomainError, Invalid, NotFound
 from fnplane_contracts.gpu_usage import GpuUsage, InstanceBounds
 from fnplane_contracts.images import ImagePin, TagLookupResult
 from fnplane_contracts.routing import FunctionStatus
@@ -48,6 +50,7 @@ class DeploymentService:
         icms: IcmsClient,
         charts: ChartDeployAdmission,
         images: ImageResolver,
+        secrets: FunctionSecrets,
         on_change: Callable[[FunctionVersion], None],
         clock: Clock,
     ) -> None:
@@ -55,6 +58,7 @@ class DeploymentService:
         self._icms = icms
         self._charts = charts
         self._images = images
+        self._secrets = secrets
         self._on_change = on_change
         self._clock = clock
 
@@ -76,6 +80,7 @@ class DeploymentService:
             pins = (
                 [ImagePin(digest=resolved.digest)] if resolved.digest else []
             )  # Otherwise the first instance decides.
+        await self._secrets.prepare_to_serve(version)
         now = self._clock()
         deployment = Deployment(
             id=uuid4(), specs=specs, created_at=now, updated_at=now, pins_per_cluster=resolved.is_disabled
@@ -97,7 +102,10 @@ class DeploymentService:
             _require_undeployed(current)
             return current.changed(deployment=deployment, status=initial_status(specs), image_pins=pins)
 
-        return await self._change(version, deploy)
+        deployed = await self._change(version, deploy)
+        with suppress(DomainError):  # This catches a secret that was set while the version was not yet deployed.
+            await self._secrets.prepare_to_serve(deployed)
+        return deployed
 
     async def find(self, caller: Principal, deployment_id: UUID) -> FunctionVersion:
         """Return the version that has this deployment, if the caller may access it."""

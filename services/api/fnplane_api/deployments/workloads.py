@@ -51,7 +51,10 @@ def _launch(version: FunctionVersion, spec: GpuSpec, account_generation: int) ->
         ),
         max_concurrency=spec.max_request_concurrency,
         isolates_packages=version.isolates_packages,
-        secrets_path=secrets_path(version.function_id, version.id) if version.secret_names else None,
+        secrets_path=secrets_path(version.function_id, version.id) if version.has_secrets_file else None,
         secrets_revision=version.secrets_revision,
+        # The `icms` of release 0.1 may place an instance on an agent that sets no secret variables. It records no
+        # revision, so starting at 1 has such an instance replaced.
+        restart_revision=version.restart_revision + bool(definition.secret_environment),
         volumes=spec.volumes or [],
     )

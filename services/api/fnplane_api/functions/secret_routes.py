@@ -1,26 +1,83 @@
-"""The HTTP route that updates a function version's secrets."""
+"""The HTTP routes that list, set and remove the secrets of a function or of one version."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from fnplane_api.functions.dependencies import VERSION_PATH, version_in_path
+from fastapi import Depends, Path
+
+from fnplane_api.functions.dependencies import (
+    FUNCTION_PATH,
+    VERSION_PATH,
+    FunctionId,
+    FunctionServiceDep,
+    version_in_path,
+)
 from fnplane_api.secrets.service import FunctionSecrets
 from fnplane_api.versions.store import FunctionVersion
-from fnplane_contracts.definitions import SecretsUpdate, as_secret_data
+from fnplane_contracts.api.secrets import SecretList
+from fnplane_contracts.definitions import SecretName, SecretsUpdate, as_secret_data
 from fnplane_contracts.scopes import Scope
+from fnplane_core.identity import Principal
 from fnplane_core.service import provided, requires, router
 
 routes = router("/v2/nvcf/secrets")
+
+
+def _all_versions(guard: Any) -> Any:
+    """Return a dependency that loads all versions of the function in the path, for a caller who may use all of them."""
+
+    async def find(
+        caller: Annotated[Principal, guard], function_id: FunctionId, functions: FunctionServiceDep
+    ) -> list[FunctionVersion]:
+        caller.require_covers(function_id)
+        return await functions.own_versions(caller, function_id)
+
+    return Depends(find)
+
+
+SecretsDep = Annotated[FunctionSecrets, provided(FunctionSecrets)]
+FunctionToChange = Annotated[list[FunctionVersion], _all_versions(requires(Scope.UPDATE_SECRETS))]
+FunctionToList = Annotated[
+    list[FunctionVersion], _all_versions(requires(Scope.LIST_FUNCTIONS_DETAILS, Scope.UPDATE_SECRETS))
+]
+
+
+@routes.get(FUNCTION_PATH)
+async def list_function_secrets(versions: FunctionToList, secrets: SecretsDep) -> SecretList:
+    """List the names of a function's secrets. A deploy needs no value for these."""
+    return SecretList(secrets=await secrets.describe(versions))
+
+
+@routes.put(FUNCTION_PATH, status_code=204)
+async def set_function_secrets(body: SecretsUpdate, versions: FunctionToChange, secrets: SecretsDep) -> None:
+    """Add or replace a function's secrets by name, and keep its other secrets.
+
+    The deployed versions get the values now, and any other version when it is next deployed. A replaced value comes
+    back only by being set again. Instances are replaced one at a time if the secret is an environment variable, or is
+    their first. Otherwise their secrets file changes without a restart.
+    """
+    await secrets.set(versions, as_secret_data(body.secrets))
+
+
+@routes.delete(FUNCTION_PATH + "/names/{secretName}", status_code=204)
+async def unset_function_secret(
+    name: Annotated[SecretName, Path(alias="secretName", description="The secret's name.")],
+    versions: FunctionToChange,
+    secrets: SecretsDep,
+) -> None:
+    """Remove a secret from a function. This is refused while a deployed version needs it, as a variable or a login."""
+    await secrets.unset(versions, name)
 
 
 @routes.put(VERSION_PATH, status_code=204)
 async def update_secrets(
     body: SecretsUpdate,
     version: Annotated[FunctionVersion, version_in_path(requires(Scope.UPDATE_SECRETS))],
-    secrets: Annotated[FunctionSecrets, provided(FunctionSecrets)],
+    secrets: SecretsDep,
 ) -> None:
-    """Add or replace a version's secrets by name, and keep its other secrets.
+    """Add or replace one version's secrets by name, and keep its other secrets.
 
-    Running instances see the change in their secrets file, without a restart. A version that has no secrets yet must be
-    undeployed before it can be given its first one.
+    Its instances are replaced one at a time if the secret is an environment variable, or is their first. Otherwise
+    their secrets file changes without a restart. If the version serves most of the function's calls, later rollouts use
+    the new values too.
     """
     await secrets.merge(version, as_secret_data(body.secrets))

@@ -1,7 +1,7 @@
 """Registers, finds, updates and deletes function versions."""
 
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from uuid import UUID, uuid4
 
 from fnplane_api.bundles.holds import BundleHolds
@@ -162,7 +162,7 @@ class FunctionService:
 
     async def _try_delete(self, version: FunctionVersion) -> bool:
         """Delete the version and its secrets. Return False if the version has changed since it was read."""
-        async with self._secrets.syncing(version) if version.secret_names else nullcontext():
+        async with self._secrets.deleting(version):
             deleted = await self._store.versions.delete(version)
             self._on_change(version)
         return deleted

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from uuid import UUID
 
 from fnplane_api.functions.service import FunctionService
+from fnplane_api.secrets.service import FunctionSecrets
 from fnplane_api.versions.store import FunctionVersion, VersionStore
 from fnplane_api.versions.traffic_split import TrafficSplit, Weights, nonzero_weights
 from fnplane_contracts.errors import Invalid
@@ -14,10 +15,15 @@ class TrafficService:
     """The operations on a function's traffic split."""
 
     def __init__(
-        self, store: VersionStore, functions: FunctionService, on_change: Callable[[FunctionVersion], None]
+        self,
+        store: VersionStore,
+        functions: FunctionService,
+        secrets: FunctionSecrets,
+        on_change: Callable[[FunctionVersion], None],
     ) -> None:
         self._store = store
         self._functions = functions
+        self._secrets = secrets
         self._on_change = on_change
 
     async def get(self, caller: Principal, function_id: UUID) -> TrafficSplit:
@@ -60,6 +66,12 @@ class TrafficService:
             _require_served(weights, versions)
             return split.changed(weights=weights, previous=split.weights)
 
+        before = await self._store.split_of(function_id, versions)
+        after = new_weights(before)
+        for version in versions:
+            is_idle = before.weights and not before.weights.get(version.id)
+            if version.deployment and is_idle and (not after or after.get(version.id)):
+                await self._secrets.prepare_to_serve(version)
         split = await self._store.splits.update((function_id,), change)
         for version in [version for version in versions if version.deployment] or versions[:1]:
             self._on_change(version)

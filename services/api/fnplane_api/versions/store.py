@@ -39,12 +39,21 @@ class FunctionVersion(Record):
     deployment: Deployment | None = None
     secret_names: list[str] = Field(default_factory=list)
     secrets_revision: int = 0
+    restart_revision: int = 0
+    """Counts the changes of the secrets that an instance picks up only by being replaced."""
+    changing_secrets: list[str] = Field(default_factory=list)
+    """The names of the secrets that are being changed, of which the instances have not been told yet."""
     image_pins: list[ImagePin] = Field(default_factory=list)
     """The images that the definition's tag is pinned to for the current deployment or, if there is none, the last."""
     isolates_packages: bool = False
     """Whether the bundle's packages are installed apart from those of the account's other functions."""
     rollout: RolloutState | None = None
     """What rollouts have recorded. Read it through `rollout_state`."""
+
+    @property
+    def has_secrets_file(self) -> bool:
+        """Whether the version has a copy of its secrets in `ess`. The copy stays if its last secret is removed."""
+        return bool(self.secret_names or self.secrets_revision)
 
     @property
     def rollout_state(self) -> RolloutState:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from uuid import UUID
 
 from fastapi import Depends, Header, Path, Query, Request, Response
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from fnplane_contracts.assertions import SecretsAssertion
 from fnplane_contracts.enums import CaseInsensitiveEnum
@@ -17,6 +17,8 @@ from fnplane_contracts.secrets import (
     ASSERTION_HEADER,
     NAMESPACE,
     NAMESPACE_HEADER,
+    ListedKeys,
+    ListResponse,
     SecretReadResponse,
     SecretWriteRequest,
     SecretWriteResponse,
@@ -37,20 +39,6 @@ class SecretQueryType(CaseInsensitiveEnum):
     FETCH_SECRET = "FETCH_SECRET"
     LIST_VERSIONS = "LIST_VERSIONS"
     LIST_SECRETS = "LIST_SECRETS"
-
-
-class ListedKeys(BaseModel):
-    """The contents of a folder, or the versions of a secret."""
-
-    keys: list[str]
-    """The paths in the folder, or the ids of the secret's versions."""
-
-
-class ListResponse(BaseModel):
-    """A response that lists either the secret paths under a path prefix, or the versions of one secret."""
-
-    data: ListedKeys
-    """The paths in the listed folder, or the version ids of the listed secret."""
 
 
 class ReaderGuard(Guard):

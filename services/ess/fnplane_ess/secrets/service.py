@@ -5,7 +5,15 @@ from dataclasses import dataclass
 from uuid import UUID, uuid4
 
 from fnplane_contracts.errors import Conflict, Invalid, NotFound
-from fnplane_contracts.secrets import MAX_SECRET_BYTES, NO_VERSION, SecretData, SecretMetadata, VersionedSecret
+from fnplane_contracts.secrets import (
+    FUNCTION_RECORD,
+    MAX_FUNCTION_RECORD_BYTES,
+    MAX_SECRET_BYTES,
+    NO_VERSION,
+    SecretData,
+    SecretMetadata,
+    VersionedSecret,
+)
 from fnplane_core.clock import Clock
 from fnplane_core.store import Keyspace
 from fnplane_ess.envelope import EnvelopeCipher
@@ -27,6 +35,12 @@ class SecretAddress:
     def __str__(self) -> str:
         return f"{self.entity}/{self.path}"
 
+    @property
+    def max_bytes(self) -> int:
+        """The most JSON that the secret may hold. A function's record holds more than one version's secrets."""
+        is_record = self.entity.startswith("functions/") and self.path == FUNCTION_RECORD
+        return MAX_FUNCTION_RECORD_BYTES if is_record else MAX_SECRET_BYTES
+
 
 class SecretService:
     """The operations on secrets, which are encrypted before they are stored."""
@@ -44,8 +58,8 @@ class SecretService:
         `a/b`.
         """
         plaintext = json.dumps(data, separators=(",", ":"), ensure_ascii=False).encode()
-        if len(plaintext) > MAX_SECRET_BYTES:
-            raise Invalid(f"The secrets at one path can hold {MAX_SECRET_BYTES} bytes of JSON together.")
+        if len(plaintext) > address.max_bytes:
+            raise Invalid(f"The secrets at one path can hold {address.max_bytes} bytes of JSON together.")
         for other in await self._table.list(address.entity):
             if other.path.startswith(f"{address.path}/") or address.path.startswith(f"{other.path}/"):
                 raise Conflict(f"{address} would be both a secret and a folder, or inside a secret.")
