@@ -25,6 +25,7 @@ from fnplane.commands import (
     registry,
     secret,
     server,
+    share,
     task,
     usage,
 )
@@ -38,6 +39,7 @@ for top_level in (
     invoke.app,
     logs.app,
     functions.app,
+    share.app,
     usage.app,
     prune.app,
     login.app,

@@ -120,6 +120,24 @@ class RouteList(ApiModel):
     """The routing details of each deployed version."""
 
 
+class NamedFunction(ApiModel):
+    """What the `invocation` service needs to know to find a function by its name."""
+
+    function_id: UUID
+    """The function's id."""
+    name: str
+    """The function's name, which is that of its newest version."""
+    versions: dict[UUID, frozenset[str]]
+    """The accounts that each version is shared with, by version id. They are given only in a list of shared names."""
+
+
+class NameList(ApiModel):
+    """The names of an account's functions."""
+
+    functions: list[NamedFunction]
+    """One entry for each function, deployed or not."""
+
+
 class AssetContent(ApiModel):
     """Where an uploaded asset's content is stored."""
 

@@ -14,6 +14,13 @@ from fnplane_contracts.scopes import Scope
 
 Backend = Literal["store", "bus", "vault", "blobs"]
 
+NAMED_CALL_PREFIX = "/f/"
+"""The start of the path of a call that names its function, as in `/f/NAME/path`.
+
+It goes to `invocation` on every service's host name. It is not one of that service's `paths`, because those are
+reserved on vanity hosts too.
+"""
+
 
 class Service(NamedTuple):
     """The facts about one service that the launcher, the gateway and the other services need."""

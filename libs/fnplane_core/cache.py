@@ -69,7 +69,8 @@ class Cache(Generic[K, V]):
             if age < TRUST_FOR or (entry.source_down and now - entry.refresh_at < TRUST_FOR):
                 return entry.value
             await asyncio.wait([task], timeout=_FETCH_WAIT_SECONDS)
-            if self._entries.get(key) is entry:
+            has_fetched = task.done() and not task.cancelled() and not task.exception()
+            if self._entries.get(key) is entry and not has_fetched:
                 entry.source_down, entry.refresh_at = True, self._clock() + _RETRY_AFTER
                 return entry.value
         return await asyncio.shield(task)
@@ -103,6 +104,13 @@ class Cache(Generic[K, V]):
         """Evict a value. A running fetch may have read the old value, so its result will not be cached."""
         self._entries.pop(key, None)
         self._fetches.pop(key, None)
+
+    def expire(self, key: K) -> None:
+        """Make readers wait for a fresh value, but keep the old one to serve if the source turns out to be down."""
+        self._fetches.pop(key, None)
+        if entry := self._entries.get(key):
+            entry.fetched_at = entry.refresh_at = min(entry.fetched_at, self._clock() - TRUST_FOR - _RETRY_AFTER)
+            entry.source_down = False
 
     def invalidate_where(self, is_outdated: Callable[[V], bool]) -> None:
         """Evict every value for which `is_outdated` returns True.

@@ -179,6 +179,7 @@ class SeededAccount:
             "service_id": FUNCTIONS_SERVICE,
             "token": "guessed",
             "name": "result.zip",
+            "functionName": "echo@lab",
         }
 
     def send(self, route, credential, *, account="lab", naming_owner=False):

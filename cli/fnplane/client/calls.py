@@ -7,20 +7,22 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager
 from os import fsencode
-from typing import Any, TypedDict, Unpack
+from typing import Any, NamedTuple, TypedDict, Unpack
 
 import httpx2 as httpx
 
-from fnplane.client.errors import CallFailed, Error, Forbidden, Invalid, NotFound, TimedOut
+from fnplane.client import redirects
+from fnplane.client.call_errors import call_error
+from fnplane.client.errors import Error, Forbidden, Invalid, NotFound, TimedOut
 from fnplane.client.functions import FunctionMethods
+from fnplane.client.lookup import is_uuid
 from fnplane.client.models import Answer, Function, Version
-from fnplane.client.session import CONNECT_TIMEOUT_SECONDS, error_from_response, path_segment, split_lines
+from fnplane.client.session import CONNECT_TIMEOUT_SECONDS, path_segment, split_lines
 
 _DEFAULT_TIMEOUT_SECONDS = 300
 _MAX_POLL_SECONDS = 3600
 _POLL_PAUSE_SECONDS = 0.1
 _LARGE_RESULT_PATH = re.compile(r"/v2/nvcf/pexec/results/[\w-][\w.-]*/[\w-]+\.zip$")
-_PLATFORM_PROBLEM_TYPE = b'"urn:nv-boot:problem-details:'
 
 CallTarget = Function | Version | str
 
@@ -46,6 +48,20 @@ class CallOptions(TypedDict, total=False):
     """
     on_progress: Callable[[Answer], None]
     """A callback for slow calls. It receives each 202 (still running) response while the client polls."""
+    follow_redirects: bool
+    """Whether to follow the function's redirects to its other paths, which is the default.
+
+    Any other redirect then raises `CallFailed`. If this is False, every redirect is returned as the response.
+    """
+
+
+class _CallRequest(NamedTuple):
+    method: str
+    path: str
+    body: bytes | None
+    headers: httpx.Headers
+    poll_headers: dict[str, str]
+    is_direct: bool
 
 
 class CallMethods(FunctionMethods):
@@ -61,8 +77,8 @@ class CallMethods(FunctionMethods):
         """Call a function and return its whole response. Raises `CallFailed` if the function returns 4xx or 5xx.
 
         If the call is slow, this method polls for the result. If the response is too large to be returned directly, the
-        returned content is a zip file that holds it. Neither applies if the `path` option is given: the first response
-        is then returned as it is, even if it is a 202 or a redirect.
+        returned content is a zip file that holds it. Neither applies if the `path` option is given: a 202 is then
+        returned as it is.
         """
         async with self._open_call(function, body, {}, options) as (response, request_id):
             return await _read_response(response, request_id)
@@ -95,41 +111,72 @@ class CallMethods(FunctionMethods):
     ) -> AsyncIterator[tuple[httpx.Response, str | None]]:
         """Send a call, and yield the final response and the call's request id. The response's body is unread.
 
-        After a 202 (still running) response, this method polls for the result. If the control plane redirects to the
-        download of a large result, this method follows the redirect.
-
-        The `path` option sends the call to a given URL path of the function. With that option, this method neither
-        polls nor follows a redirect.
+        A redirect within the function is followed with a direct call to the new path.
         """
-        seconds = options.get("timeout", _DEFAULT_TIMEOUT_SECONDS)
-        deadline, timeout = time.monotonic() + seconds, httpx.Timeout(seconds + 10, connect=CONNECT_TIMEOUT_SECONDS)
-        method, path, headers = _build_request(*await self._resolve_target(function), options)
+        deadline = time.monotonic() + options.get("timeout", _DEFAULT_TIMEOUT_SECONDS)
+        method, path = options.get("method", "POST").upper(), options.get("path")
+        if method != "POST" and not path:
+            raise Invalid(f"A {method} needs a path.")
+        ids, headers, sent = await self._resolve_target(function), httpx.Headers(extra_headers), []
         if not (body is None or isinstance(body, bytes)):
             body, headers["content-type"] = json.dumps(body).encode(), "application/json"
-        headers.update(extra_headers | _poll_header(deadline))
         headers.update({fsencode(name): fsencode(value) for name, value in options.get("headers", {}).items()})
-        request: dict[str, Any] = {"content": body, "headers": headers}
-        request_id = None
-        while True:
-            async with self._session.open_stream(method, path, timeout=timeout, **request) as response:
-                request_id = response.headers.get("nvcf-reqid", request_id)
-                if response.is_error:
-                    error = await _call_error(response)
-                    if isinstance(error, NotFound) and isinstance(function, str):
-                        self._function_ids.pop(function, None)
-                    raise error
-                if (result_path := _large_result_path(response)) and not options.get("path"):
-                    method, path, request = "GET", result_path, {"anonymous": True}
-                    continue
-                if response.status_code != 202 or not request_id or options.get("path"):
-                    yield response, request_id
-                    return
-                options.get("on_progress", lambda _: None)(await _read_response(response, request_id))
-            if time.monotonic() >= deadline:
-                raise TimedOut(f"The call was still running after {seconds:g} s.", request_id=request_id)
-            await self._session.sleep(_POLL_PAUSE_SECONDS)
-            method, path = "GET", f"/v2/nvcf/pexec/status/{path_segment(request_id)}"
-            request = {"headers": extra_headers | _poll_header(deadline)}
+        try:
+            while True:
+                sent.append((method, path or ""))
+                url, routing_headers = _address(*ids, path)
+                request_headers = httpx.Headers(routing_headers | _poll_header(deadline))
+                request_headers.update(headers)
+                request = _CallRequest(method, url, body, request_headers, extra_headers, is_direct=bool(path))
+                async with self._send_and_poll(request, deadline, options) as (response, request_id):
+                    if not (redirects.is_redirect(response) and options.get("follow_redirects", True)):
+                        yield response, request_id
+                        return
+                    await response.aread()
+                    method, path = redirects.next_request(response, method, sent)
+                if method != sent[-1][0]:
+                    body = None
+                    headers = httpx.Headers([it for it in headers.raw if not it[0].lower().startswith(b"content-")])
+        except NotFound:
+            if isinstance(function, str):
+                self._function_ids.pop(function, None)
+            raise
+
+    @asynccontextmanager
+    async def _send_and_poll(
+        self, call: _CallRequest, deadline: float, options: CallOptions
+    ) -> AsyncIterator[tuple[httpx.Response, str | None]]:
+        """Send one request to a function, and yield the final response and the request id.
+
+        Unless it is a direct call, this method polls for the result after a 202 (still running) response, and follows
+        the control plane's redirect to a large result.
+        """
+        seconds = options.get("timeout", _DEFAULT_TIMEOUT_SECONDS)
+        timeout = httpx.Timeout(seconds + 10, connect=CONNECT_TIMEOUT_SECONDS)
+        method, path, request_id = call.method, call.path, None
+        request: dict[str, Any] = {"content": call.body, "headers": call.headers}
+        try:
+            while True:
+                async with self._session.open_stream(method, path, timeout=timeout, **request) as response:
+                    request_id = response.headers.get("nvcf-reqid", request_id)
+                    if response.is_error:
+                        await response.aread()
+                        raise call_error(response)
+                    if (result_path := _large_result_path(response)) and not call.is_direct:
+                        method, path, request = "GET", result_path, {"anonymous": True}
+                        continue
+                    if response.status_code != 202 or not request_id or call.is_direct:
+                        yield response, request_id
+                        return
+                    options.get("on_progress", lambda _: None)(await _read_response(response, request_id))
+                if time.monotonic() >= deadline:
+                    raise TimedOut(f"The call was still running after {seconds:g} s.")
+                await self._session.sleep(_POLL_PAUSE_SECONDS)
+                method, path = "GET", f"/v2/nvcf/pexec/status/{path_segment(request_id)}"
+                request = {"headers": call.poll_headers | _poll_header(deadline)}
+        except Error as error:
+            error.request_id = error.request_id or request_id
+            raise
 
     async def _resolve_target(self, function: CallTarget) -> tuple[str, str | None]:
         """Return the function id and version id to call, given a `Version`, a `Function`, or a name or id.
@@ -140,32 +187,52 @@ class CallMethods(FunctionMethods):
             return function.function_id, function.id
         if isinstance(function, Function):
             return function.id, None
-        if function not in self._function_ids:
+        if not (function_id := function if is_uuid(function) else self._function_ids.get(function)):
+            function_id = self._function_ids[function] = await self._id_to_call(function)
+        return function_id, None
+
+    async def _id_to_call(self, name: str) -> str:
+        """Return the id of the function that `/f/NAME` would call, or else of the one whose id starts with `name`.
+
+        The first needs only the scope `invoke_function`.
+        """
+        account = self._session.context.account
+        qualified = f"{name}@{account}" if account and "@" not in name else name
+        try:
+            resolved = await self._session.request_json("GET", f"/v2/nvcf/pexec/names/{path_segment(qualified)}")
+            return str(resolved["functionId"])
+        except (NotFound, Forbidden) as error:
             try:
-                self._function_ids[function] = await self._function_id(function)
-            except Forbidden as error:
-                raise Forbidden(f"Give the function's id, as its name cannot be looked up. {error}") from error
-        return self._function_ids[function], None
+                function = await self.function(name)
+            except Forbidden:
+                raise error from None
+        require_named_owner(function, name)
+        return function.id
 
 
-def _build_request(function_id: str, version_id: str | None, options: CallOptions) -> tuple[str, str, httpx.Headers]:
-    """Return the HTTP method and path for a call, and any headers that name the function and version."""
-    method = options.get("method", "POST").upper()
-    if path := options.get("path"):
+def require_named_owner(function: Function, name: str) -> None:
+    """Raise `NotFound` if a bare name has found another account's function.
+
+    Otherwise any account could receive the calls for a mistyped or deleted name, by making a function public.
+    """
+    if function.latest.shared and function.name == name:
+        owner = function.latest.raw.get("ncaId")
+        raise NotFound(f"Your account has no function named {name}. To call the shared one, write {name}@{owner}.")
+
+
+def _address(function_id: str, version_id: str | None, path: str | None) -> tuple[str, dict[str, str]]:
+    """Return the URL path for a call, and any headers that name the function and version."""
+    if path:
         headers = {"function-id": function_id} | ({"function-version-id": version_id} if version_id else {})
-        # One leading slash, so that the path cannot name another host.
-        return method, "/" + path.lstrip("/"), httpx.Headers(headers)
-    if method != "POST":
-        raise Invalid(f"A {method} needs a path.")
+        return "/" + path.lstrip("/"), headers  # One leading slash, so that the path cannot name another host.
     version = f"/versions/{version_id}" if version_id else ""
-    return method, f"/v2/nvcf/pexec/functions/{function_id}{version}", httpx.Headers()
+    return f"/v2/nvcf/pexec/functions/{function_id}{version}", {}
 
 
 def _large_result_path(response: httpx.Response) -> str | None:
     """Return the download path if a response redirects to a large result that the control plane stored.
 
-    Otherwise return None. Any other redirect comes from the function itself, so the client passes it on to its caller
-    unchanged.
+    Otherwise return None. Any other redirect comes from the function itself.
     """
     match = _LARGE_RESULT_PATH.search(response.headers.get("location", "")) if response.status_code == 302 else None
     return match[0] if match else None
@@ -181,22 +248,3 @@ def _poll_header(deadline: float) -> dict[str, str]:
 
 async def _read_response(response: httpx.Response, request_id: str | None) -> Answer:
     return Answer(response.status_code, response.headers, await response.aread(), request_id)
-
-
-async def _call_error(response: httpx.Response) -> Error:
-    """Return the exception for a call's error response.
-
-    It is `CallFailed` if the error came from the function itself. If the error came from the control plane, the
-    exception's class depends on the HTTP status.
-    """
-    content = await response.aread()
-    if "nvcf-reqid" not in response.headers or _PLATFORM_PROBLEM_TYPE in content:
-        return error_from_response(response)
-    is_problem = response.headers.get("content-type") == "application/problem+json"
-    detail = (
-        str(error_from_response(response)) if is_problem else response.text[:1000].strip() or response.reason_phrase
-    )
-    status, request_id = response.status_code, response.headers["nvcf-reqid"]
-    failed = CallFailed(f"The call failed with {status}: {detail}", status=status, request_id=request_id)
-    failed.content = content
-    return failed

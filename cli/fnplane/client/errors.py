@@ -16,6 +16,9 @@ class Error(Exception):
         self.request_id = request_id
         self.retry_after = retry_after
 
+    def __str__(self) -> str:
+        return f"{super().__str__()} (request id {self.request_id})" if self.request_id else super().__str__()
+
 
 class Invalid(Error):
     """The request, or one of the client's settings, is invalid."""
@@ -56,6 +59,9 @@ class Unreachable(Error):
 
 
 class CallFailed(Error):
-    """The function itself responded with an error. `content` is the body of its response."""
+    """The function itself responded with an error, or with a redirect that cannot be followed.
+
+    `content` is the body of its response.
+    """
 
     content = b""

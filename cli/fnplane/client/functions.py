@@ -26,7 +26,7 @@ class FunctionMethods:
         return _group_by_function(await self._nvcf_request("GET", "functions"))
 
     async def function(self, name: str) -> Function:
-        """Find a function by name, id or id prefix.
+        """Find a function by name, `NAME@ACCOUNT`, id or id prefix.
 
         If the account has a function with that name, and another account shares one with the same name, the account's
         own function is returned.
@@ -36,6 +36,10 @@ class FunctionMethods:
                 _group_by_function(await self._nvcf_request("GET", f"functions/{name}/versions")), name, "function"
             )
         functions = await self.functions()
+        if "@" in name:
+            name, _, owner = name.partition("@")
+            owned = [item for item in functions if item.latest.raw.get("ncaId") == owner]
+            return find_one(owned, name, f"function of the account {owner}")
         own = [item for item in functions if item.name == name and not item.latest.shared]
         return find_one(own or functions, name, "function")
 

@@ -14,7 +14,7 @@ from fnplane.commands.options import argument, duration_option, flag, option, pa
 from fnplane.deploy.formatting import sanitise
 
 if TYPE_CHECKING:
-    from fnplane.client import Answer
+    from fnplane.client import Answer, Client, Version
     from fnplane.client.calls import CallOptions
 
 app = typer.Typer()
@@ -40,7 +40,7 @@ def invoke(
         timedelta | None, duration_option("How long to wait for the response to start. Default: 5m.")
     ] = None,
 ) -> None:
-    """Call a function, and print its response."""
+    """Call a function, and print its response. Name another account's function as NAME@ACCOUNT."""
     if stream and wants_json(context):
         raise typer.BadParameter("--json wraps a whole response, so it cannot go with --stream.")
     if method.upper() != "POST" and not path:
@@ -54,13 +54,21 @@ def invoke(
     if timeout is not None:
         options["timeout"] = timeout.total_seconds()
     client = connect(context)
-    target = client.function(name).version(version) if version else name
+    target = _find_version(client, name, version) if version else name
     if stream:
         _print_body(client.stream(target, content, **options))
     elif wants_json(context):
         output.print_json(_response_document(client.invoke(target, content, **options)))
     else:
         _print_body([client.invoke(target, content, **options).content], is_whole=True)
+
+
+def _find_version(client: "Client", name: str, version: str) -> "Version":
+    from fnplane.client.calls import require_named_owner
+
+    function = client.function(name)
+    require_named_owner(function, name)
+    return function.version(version)
 
 
 def _content_type(content: bytes) -> str:

@@ -100,7 +100,7 @@ def _transport_options(url: str, ca_file: str | None) -> list[str]:
     if "[" in url:
         options.append("--globoff")
     if ca_file and parts.scheme == "https":
-        options += ["--cacert", os.path.abspath(ca_file)]
+        options += ["--cacert", str(Path(ca_file).absolute())]
     if is_loopback(parts.hostname or "") and {f"{parts.scheme}_proxy", "all_proxy"} & set(map(str.lower, os.environ)):
         options += ["--noproxy", "*"]
     return options
@@ -117,13 +117,13 @@ def _token_substitution(
     is_chosen_by_options = any(connection.get(name) for name in ("server", "plane", "data_dir"))
     data_dir = connection.get("data_dir") if is_chosen_by_options else os.getenv("FNPLANE_DATA_DIR")
     if context_name == LOCAL and data_dir:
-        options = ["--data-dir", os.path.abspath(data_dir)]
+        options = ["--data-dir", str(Path(data_dir).absolute())]
     elif context_name in (None, LOCAL):
         options = ["--server", server]
     else:
         options = ["--plane", str(context_name)]
     if ca_file and (connection.get("ca_file") or os.getenv("FNPLANE_CA_FILE")):
-        options += ["--ca-file", os.path.abspath(ca_file)]
+        options += ["--ca-file", str(Path(ca_file).absolute())]
     if is_exposed(server):
         options.append("--allow-plaintext")
     if shutil.which("fnplane"):

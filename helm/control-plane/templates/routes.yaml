@@ -14,11 +14,15 @@
     "reval" (list "reval" "nvcf" 8080 (list "reval.") true)
     "ess" (list "ess-api" "ess" 8080 (list "ess.") true)
     "nvcfUi" (list "nvcf-ui" "nvcf-ui" 8300 (list "nvcf-ui.") $addons.nvcfUi.enabled) }}
+{{- $otherHostnames := list }}
 {{- range $key, $to := $http }}
 {{- $route := get $api.routes $key }}
 {{- if and $route.enabled (index $to 4) }}
 {{- $hostnames := list }}
 {{- range index $to 3 }}{{ $hostnames = append $hostnames (print . $.Values.global.domain) }}{{ end }}
+{{- if not (has $key (list "gateway" "invocation" "llmApiGateway" "vanityGateway")) }}
+  {{- $otherHostnames = concat $otherHostnames ($route.hostnames | default $hostnames) }}
+{{- end }}
 ---
 apiVersion: gateway.networking.k8s.io/v1
 kind: HTTPRoute
@@ -29,6 +33,23 @@ spec:
   rules:
     - backendRefs: [{name: {{ index $to 0 }}, port: {{ index $to 2 }}}]
       # Calls, uploads and logs may stream for hours. The services have limits of their own.
+      timeouts: {request: 0s}
+{{- end }}
+{{- end }}
+
+{{- /* Calls by name on the hosts that do not lead to invocation. A route can list at most 16 hosts. */}}
+{{- if $api.routes.invocation.enabled }}
+{{- range $index, $hostnames := uniq $otherHostnames | chunk 16 }}
+---
+apiVersion: gateway.networking.k8s.io/v1
+kind: HTTPRoute
+metadata: {{- include "plane.metadata" (list $ (printf "named-calls-%d" $index) "nvcf") | nindent 2 }}
+spec:
+  parentRefs: [{{ include "plane.parent" (list $ "shared" "invocation") }}]
+  hostnames: {{ toJson $hostnames }}
+  rules:
+    - matches: [{path: {type: PathPrefix, value: /f}}]
+      backendRefs: [{name: invocation, port: 8080}]
       timeouts: {request: 0s}
 {{- end }}
 {{- end }}

@@ -51,6 +51,8 @@ ROUTES_CHANGED = Notice("routes", UUID)
 
 A route is what the `invocation` service needs to know in order to call one deployed version of the function.
 """
+NAMES_CHANGED = Notice("names", str)
+"""Sent with the SHA-256 digest of an account's id when its functions' names, versions or sharing may have changed."""
 FLEET_CHANGED = Notice("fleet", UUID)
 """Sent with a function version's id when the version's instances, or the requests to run them, change.
 

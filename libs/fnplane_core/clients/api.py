@@ -8,7 +8,7 @@ from uuid import UUID
 
 from fnplane_contracts.accounts import DEFAULT_ACCOUNT, AccountGenerationLookup, AccountLimits, AccountLookup
 from fnplane_contracts.api.bundles import BundleHold
-from fnplane_contracts.routing import AssetContent, Route, RouteList
+from fnplane_contracts.routing import AssetContent, NamedFunction, NameList, Route, RouteList
 from fnplane_contracts.telemetries import Telemetries
 from fnplane_core.clients.base import ServiceClient, unavailable_if_too_old
 
@@ -48,6 +48,12 @@ class ApiClient(ServiceClient):
 
     async def routes(self, function_id: UUID) -> list[Route]:
         return (await self._request_model(RouteList, "GET", f"/internal/v1/routes/{function_id}")).routes
+
+    async def function_names(self, account: str, *, shared: bool) -> list[NamedFunction]:
+        """Return the names of an account's functions or, with `shared`, of those that it shares with others."""
+        params = {"account": account, "shared": shared}
+        with unavailable_if_too_old("The api service must be upgraded before a function can be called by name."):
+            return (await self._request_model(NameList, "GET", "/internal/v1/function-names", params=params)).functions
 
     async def llm_routes(self, account: str) -> list[Route]:
         return (

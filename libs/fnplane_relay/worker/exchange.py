@@ -26,6 +26,7 @@ from fnplane_relay.protocol.http1_client import ConnectionPool, HttpConnection
 from fnplane_relay.protocol.link import WINDOW_BYTES, CallAborted, CallStream
 from fnplane_relay.worker.assets import ASSETS_DIR_NAME, AssetDirs
 from fnplane_relay.worker.outputs import OutputDirs
+from fnplane_relay.worker.redirects import with_redirect_path
 from fnplane_relay.worker.results import BufferedResult
 
 _CONNECT_TIMEOUT_SECONDS = 5
@@ -105,6 +106,7 @@ class Exchange(CallStream):
         self.task: asyncio.Task[None] | None = None
         self.started_at = time.monotonic()
         self.status = 0
+        self._upstream: Upstream
 
     def fail(self, error: Exception) -> None:
         super().fail(error)
@@ -149,7 +151,7 @@ class Exchange(CallStream):
         in which the function can write this call's output files. For a call in a sticky session, there is no such
         directory, and the path is "".
         """
-        request = self.request
+        request, self._upstream = self.request, upstream
         output_dir = "" if request.in_session else upstream.outputs.create(request.request_id)
         connection = upload = span = owner_span = None
         completed = False
@@ -206,11 +208,16 @@ class Exchange(CallStream):
             self.abort(abort)
             raise CallAborted(abort) from error
 
+    def with_redirect_path(self, status: int, headers: Headers) -> Headers:
+        """Return the headers of the function's response, with the path that any redirect within the function has."""
+        return with_redirect_path(status, headers, self.request.target, self._upstream.host, self._upstream.port)
+
     async def stream_response(self, connection: HttpConnection, output_dir: str) -> None:
         """Stream the function's response to the dispatcher as it arrives."""
         await connection.read_headers()
         body, end = connection.take()
-        self.start_response(connection.status, end_to_end_headers(connection.headers, HOP_BY_HOP), body, end)
+        headers = self.with_redirect_path(connection.status, end_to_end_headers(connection.headers, HOP_BY_HOP))
+        self.start_response(connection.status, headers, body, end)
         while not end:
             body, end = await connection.read()
             await self.write(body, end, connection.trailers)

@@ -76,6 +76,7 @@ class PollableCall:
             try:
                 if await self._serve_polls(collecting, connection, ProgressFile(output_dir)):
                     collecting.result()
+                    result.headers = self._first.with_redirect_path(result.status, result.headers)
                     cleanup.pop_all()
                 else:
                     result = BufferedResult()

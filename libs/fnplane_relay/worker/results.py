@@ -16,6 +16,7 @@ from fnplane_relay.protocol.http1_client import ConnectionBroken, HttpConnection
 from fnplane_relay.worker.outputs import DISK_FULL, open_output, output_files
 
 _DROPPED_HEADERS = HOP_BY_HOP | {b"content-length"}
+_MAX_QUOTED_BYTES = 64 * 1024
 _DISK_FULL_DETAIL = "The call ran, but its instance cannot hold a result of this size: {}."
 
 
@@ -48,7 +49,8 @@ class BufferedResult:
 
         If there are output files, or the body is larger than `MAX_INLINE_BYTES`, the result is a zip archive of the
         body and the files. If their total size exceeds `limit` bytes, the result is a 502 error. If the function's
-        status is 400 or higher, the status is kept, but the body is replaced with a problem details document.
+        status is 400 or higher, the status is kept, but the body is replaced with a problem details document that
+        quotes it.
 
         A failure is recorded as an error result instead of being raised, because the caller may poll for it later.
         """
@@ -66,7 +68,9 @@ class BufferedResult:
             self.replace_with_problem(502, _DISK_FULL_DETAIL.format(error.strerror), "nvcf-worker-service")
             return
         if connection.status >= 400:
-            self.replace_with_problem(connection.status, _error_message(next(self.chunks())[0]), "inference-service")
+            body, _ = next(self.chunks())
+            quoted = body[:_MAX_QUOTED_BYTES].decode(errors="replace")
+            self.replace_with_problem(connection.status, _error_message(body), "inference-service", responseBody=quoted)
             return
         try:
             await self._add_outputs(connection, request_id, output_dir, limit)
@@ -88,11 +92,11 @@ class BufferedResult:
         self.status = status
         self.headers = [*headers, (b"content-length", b"%d" % self.size)]
 
-    def replace_with_problem(self, status: int, detail: str, source: str) -> None:
+    def replace_with_problem(self, status: int, detail: str, source: str, **extensions: str) -> None:
         """Discard what was buffered, and make the result an `application/problem+json` error response."""
         self.close()
         self._body = SpooledTemporaryFile(MAX_INLINE_BYTES)  # noqa: SIM115
-        self._body.write(json.dumps(problem_body(status, detail, source=source)).encode())
+        self._body.write(json.dumps(problem_body(status, detail, source=source) | extensions).encode())
         self._set_status_and_headers(status, [(b"content-type", b"application/problem+json")])
 
     def _replace_with_archive(self, name: str, output_dir: str, files: dict[str, int]) -> None:

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp
 
 from fnplane_contracts.errors import Misconfigured, Unavailable
 from fnplane_core.blobs.storage import ExpiringBlobStore
-from fnplane_core.bus.notices import ROUTES_CHANGED
+from fnplane_core.bus.notices import NAMES_CHANGED, ROUTES_CHANGED
 from fnplane_core.clients.api import ApiClient
 from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.clock import utc_now
@@ -23,7 +23,7 @@ from fnplane_invocation.frontends.grpc.frontend import GrpcFrontend
 from fnplane_invocation.frontends.grpc.sessions import StickySessionSettings
 from fnplane_invocation.frontends.http.frontend import HttpFrontend, reject_grpc_port
 from fnplane_invocation.frontends.http.handlers import HttpHandlers
-from fnplane_invocation.frontends.http.routes import internal, results, routes
+from fnplane_invocation.frontends.http.routes import internal, lookups, results, routes
 from fnplane_invocation.frontends.llm.frontend import LlmFrontend
 from fnplane_invocation.frontends.llm.prefixes import PrefixGossip, PrefixIndex
 from fnplane_invocation.frontends.llm.proxy import LlmProxy
@@ -33,6 +33,7 @@ from fnplane_invocation.pipeline.assets import AssetResolver
 from fnplane_invocation.pipeline.calls import CallPipeline
 from fnplane_invocation.pipeline.meter import SAVE_INTERVAL_SECONDS, UsageMeter
 from fnplane_invocation.pipeline.metrics import CallMetrics
+from fnplane_invocation.pipeline.names import NameTable
 from fnplane_invocation.pipeline.revocations import CHECK_INTERVAL_SECONDS, RevocationMonitor
 from fnplane_invocation.pipeline.route_table import RouteTable
 from fnplane_invocation.pipeline.trusted_workers import TrustedWorkerCache
@@ -100,12 +101,13 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
         authenticator.accept_delegated(service.notary(delegation.AUDIENCE))
         dispatcher = Dispatcher(bus, QueueLimits(settings.max_queued_calls, settings.max_queued_bytes))
         api = service.client(ApiClient)
-        route_table = RouteTable(api, dispatcher)
+        names, route_table = NameTable(api), RouteTable(api, dispatcher)
         load_aggregator, polls, metrics = LoadAggregator(bus), PollClient(bus), CallMetrics(dispatcher, meter)
         counters, revocations = keyspace.table(RateCounter), RevocationMonitor(authenticator, route_table)
         rate_limiter = RequestRateLimiter(bus, load_aggregator, dispatcher.name, counters)
         pipeline = CallPipeline(
             authenticator,
+            names,
             route_table,
             dispatcher,
             rate_limiter,
@@ -145,6 +147,8 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
         service.add_readiness_check(wiring.drain.check)
         service.add_readiness_check(route_table.check)
         service.add_readiness_check(workers.check)
+        service.hold(NAMES_CHANGED.listen(bus, names.invalidate))
+        service.push_async_callback(names.close)
         service.push_async_callback(route_table.close)
         service.push_async_callback(revocations.close)
         for subscription in (load_aggregator.listen(), ROUTES_CHANGED.listen(bus, route_table.invalidate)):
@@ -168,8 +172,8 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
             *([repeat("Sweeping results", blobs.sweep, every=600)] if blobs else []),
         )
 
-        routers = [routes, results, internal] if FrontendName.HTTP in settings.doors else [results, internal]
-        service_routes = service.app(routers, [http_frontend, archives, meter, authenticator], cors=_CORS)
+        routers = [*([routes, lookups] if FrontendName.HTTP in settings.doors else []), results, internal]
+        service_routes = service.app(routers, [http_frontend, names, archives, meter, authenticator], cors=_CORS)
         # Each frontend handles the requests that it recognises, and passes the rest to the app that it wraps.
         app: ASGIApp = service_routes
         if FrontendName.LLM in settings.doors:

@@ -139,6 +139,7 @@ class RouteWalker:
             http.post("/inspect", headers=headers).status_code,
             http.post("/inspect", headers=auth_headers | {"host": f"{function.id}.invocation.example"}).status_code,
             http.post("/inspect", headers=auth_headers | {"host": VANITY}).status_code,
+            http.post("/f/echo@lab/inspect", headers=auth_headers).status_code,
             http.post(
                 CHAT, json={"model": f"{self.seeded.llm.id}/{NAME}", "messages": HELLO}, headers=auth_headers
             ).status_code,

@@ -15,7 +15,6 @@ from fnplane.client import (
     CallFailed,
     Client,
     Conflict,
-    Forbidden,
     Invalid,
     NotFound,
     TimedOut,
@@ -113,7 +112,8 @@ def test_calls_are_invoked_polled_and_streamed(plane, client, function):
 
     redirect = b"HTTP/1.1 302 Go\r\nlocation: /health\r\nset-cookie: a=b\r\ncontent-length: 0\r\n\r\n"
     assert [
-        client.invoke(function.name, redirect, **probe_action("raw"), path=path).status for path in (None, "/")
+        client.invoke(function.name, redirect, **probe_action("raw"), path=path, follow_redirects=False).status
+        for path in (None, "/")
     ] == [302, 302]
     assert "cookie" not in dict(client.invoke(function.name).json()["headers"])
     for invalid in ({"path": "/a\nb"}, {"headers": {"a": "b\r\nc: d"}}, {"method": "GET"}):
@@ -122,8 +122,9 @@ def test_calls_are_invoked_polled_and_streamed(plane, client, function):
 
     with Client(token=plane.key("invoke_function")["value"]) as narrow:
         assert narrow.invoke(function.id).status == 200
-        with pytest.raises(Forbidden, match="Give the function's id"):
-            narrow.invoke(function.name)
+        assert narrow.invoke(function.name).status == 200
+        with pytest.raises(NotFound, match="has no function named absent"):
+            narrow.invoke("absent")
 
 
 def _invoke_unless_timed_out(client, function, headers, on_progress):

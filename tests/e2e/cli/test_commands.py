@@ -61,9 +61,8 @@ def test_a_function_is_called_watched_and_changed(plane, name, tmp_path):
     error_response = (
         f"HTTP/1.1 500 No\r\ncontent-length: {len(CONTROL_CHARACTERS.encode())}\r\n\r\n{CONTROL_CHARACTERS}"
     )
-    assert (
-        run_failing("invoke", name, error_response, "--path", "/raw")
-        == f"fnplane: The call failed with 500: {ESCAPED}\n"
+    assert run_failing("invoke", name, error_response, "--path", "/raw").startswith(
+        f"fnplane: The call failed with 500: {ESCAPED} (request id "
     )
 
     assert until(lambda: run("logs", name, "--bare").stdout) == f"{ESCAPED}\n"

@@ -185,13 +185,17 @@ def test_each_route_leads_to_a_service_and_can_be_switched_off():
         for it in manifests
         if it["kind"] == "Service"
     }
-    hosts = {}
+    hosts, named_call_hosts = {}, {}
     for route in (it for it in manifests if it["kind"].endswith("Route")):
         (backend,) = route["spec"]["rules"][0]["backendRefs"]
         assert (route["metadata"]["namespace"], backend["name"], backend["port"]) in ports
-        hosts |= dict.fromkeys(
-            route["spec"].get("hostnames", ()), f"{backend['name']}.{route['metadata']['namespace']}"
+        is_for_names = route["spec"]["rules"][0].get("matches") == [{"path": {"type": "PathPrefix", "value": "/f"}}]
+        (named_call_hosts if is_for_names else hosts).update(
+            dict.fromkeys(route["spec"].get("hostnames", ()), f"{backend['name']}.{route['metadata']['namespace']}")
         )
+    other_hosts = (f"{label}.example.com" for label in ("api", "tasks", "api-keys", "sis", "nvcf-ui"))
+    assert dict.fromkeys(other_hosts, "invocation.nvcf").items() <= named_call_hosts.items()
+    assert named_call_hosts.keys() <= hosts.keys() - {"example.com", "vanity.example.com"}
     assert (hosts["sis.example.com"], hosts["*.invocation.example.com"]) == ("api.sis", "invocation.nvcf")
     assert hosts["example.com"] == "gateway.nvcf"
     assert "reval.example.com" not in hosts

@@ -122,3 +122,26 @@ async def test_invalidation_discards_a_fetch_that_started_earlier(source):
     source.open.set()
     await early
     assert await source.get() == "second"
+
+
+async def test_a_value_marked_as_outdated_is_served_only_while_its_source_is_down(source):
+    await source.get()
+    source.cache.expire("key")
+    source.value = "second"
+    assert await source.get() == "second"
+    source.cache.expire("key")
+    source.value = Unavailable("The source is down.")
+    assert await source.get() == "second"
+
+
+async def test_a_reader_gets_the_fetched_value_if_it_is_marked_as_outdated_again_meanwhile(source):
+    await source.get()
+    source.cache.expire("key")
+    source.value = "second"
+    source.open.clear()
+    reader = asyncio.create_task(source.get())
+    await eventually(lambda: source.fetches == 2)
+    source.cache.expire("key")
+    source.value = "third"
+    source.open.set()
+    assert (await reader, await source.get()) == ("second", "third")

@@ -17,9 +17,10 @@ from fnplane_contracts.errors import NotFound
 from fnplane_contracts.fleet import WorkloadView, instance_ids
 from fnplane_contracts.routing import FunctionStatus
 from fnplane_core.bus import Bus
-from fnplane_core.bus.notices import ROUTES_CHANGED
+from fnplane_core.bus.notices import NAMES_CHANGED, ROUTES_CHANGED
 from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.clock import Clock, age
+from fnplane_core.identity.keys import digest_of
 from fnplane_core.loops import Reconciler
 from fnplane_relay.protocol.load import LoadAggregator
 
@@ -56,7 +57,8 @@ class DeploymentReconciler:
         self._clock = clock
 
     def version_changed(self, version: FunctionVersion) -> None:
-        """Tell `invocation` to reload the function's routing details, and schedule a reconcile of the deployment."""
+        """Tell `invocation` to reload the function's name and routes, and schedule a reconcile of the deployment."""
+        NAMES_CHANGED.send(self._bus, digest_of(version.account))
         ROUTES_CHANGED.send(self._bus, version.function_id)
         if version.deployment:
             self.loop.wake(version.deployment.id)

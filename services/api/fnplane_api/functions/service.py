@@ -75,6 +75,7 @@ class FunctionService:
             self._secrets.creating(version, secrets),
         ):
             await self._store.versions.insert(version)
+        self._on_change(version)
         await self._apply_llm_settings(llm_settings, earlier)
         return version
 

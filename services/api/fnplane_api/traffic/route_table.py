@@ -1,17 +1,18 @@
-"""Internal routes from which `invocation` learns a function's deployed versions and how to call them."""
+"""Internal routes from which `invocation` learns functions' names, their deployed versions and how to call them."""
 
+from collections import defaultdict
 from typing import Annotated
 
 from fastapi import Query
 
 from fnplane_api.functions.dependencies import FunctionId
 from fnplane_api.versions.deployment import Deployment
-from fnplane_api.versions.store import FunctionVersion, VersionStore
+from fnplane_api.versions.store import FunctionVersion, VersionStore, function_names
 from fnplane_api.versions.traffic_split import Weights
 from fnplane_contracts.accounts import AccountId
 from fnplane_contracts.api import llm
 from fnplane_contracts.api.functions import FunctionType, as_path
-from fnplane_contracts.routing import EVERYONE, FunctionStatus, LlmRouting, Route, RouteList
+from fnplane_contracts.routing import EVERYONE, FunctionStatus, LlmRouting, NamedFunction, NameList, Route, RouteList
 from fnplane_contracts.scopes import Scope
 from fnplane_core.service import provided, requires, router
 
@@ -57,6 +58,26 @@ async def list_llm_routes(
             if version.deployment
         ]
     )
+
+
+@routes.get("/function-names", dependencies=CAN_READ)
+async def list_function_names(
+    account: Annotated[AccountId, Query(description="The account that owns the functions.")],
+    store: VersionStoreDep,
+    shared: Annotated[
+        bool, Query(description="List only shared functions, and say with whom they are shared.")
+    ] = False,
+) -> NameList:
+    """List the names of an account's functions, so that the `invocation` service can serve calls by name."""
+    versions, version_ids, functions = await store.versions.list(account), defaultdict(list), []
+    for version in versions:
+        version_ids[version.function_id].append(version.id)
+    for function_id, name in function_names(versions).items():
+        sharing = await store.sharings.get(function_id) if shared else None
+        parties = {id: frozenset(sharing.parties_of(id) if sharing else ()) for id in version_ids[function_id]}
+        if not shared or any(parties.values()):
+            functions.append(NamedFunction(function_id=function_id, name=name, versions=parties))
+    return NameList(functions=functions)
 
 
 def _route(version: FunctionVersion, deployment: Deployment, parties: list[str], weights: Weights) -> Route:

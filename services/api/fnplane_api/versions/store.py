@@ -68,10 +68,14 @@ class FunctionVersion(Record):
         return self.changed(rollout=state, definition=without_annotated_state(self.definition))
 
 
+def function_names(versions: Iterable[FunctionVersion]) -> dict[UUID, str]:
+    """Return each function's name, which is that of its newest version, by function id."""
+    return {it.function_id: it.definition.name for it in sorted(versions, key=lambda version: version.created_at)}
+
+
 def functions_named(name: str, versions: Iterable[FunctionVersion]) -> list[UUID]:
-    """Return the ids of the functions that have this name. A function's name is that of its newest version."""
-    names = {it.function_id: it.definition.name for it in sorted(versions, key=lambda version: version.created_at)}
-    return [function_id for function_id, other in names.items() if other == name]
+    """Return the ids of the functions that have this name."""
+    return [function_id for function_id, other in function_names(versions).items() if other == name]
 
 
 def secrets_path(function_id: UUID, version_id: UUID) -> str:

@@ -14,6 +14,7 @@ from fnplane_core.server.draining import DRAINING_HEADER, DrainState
 from fnplane_invocation.pipeline import requests
 from fnplane_invocation.pipeline.context import CallerDisconnected, RequestContext
 from fnplane_invocation.pipeline.metrics import CallMetrics
+from fnplane_invocation.pipeline.names import NamedTarget, NameTable
 from fnplane_invocation.pipeline.route_table import CallTarget, MovableCall, RouteTable
 from fnplane_invocation.ratelimit.request_limits import RequestRateLimiter
 from fnplane_relay.dispatcher import AssetCall, AssetSource, BalancingPolicy, Call, Dispatcher
@@ -30,6 +31,7 @@ class CallPipeline:
     def __init__(
         self,
         authenticator: Authenticator,
+        names: NameTable,
         route_table: RouteTable,
         dispatcher: Dispatcher,
         rate_limiter: RequestRateLimiter,
@@ -39,6 +41,7 @@ class CallPipeline:
         drain: DrainState,
     ) -> None:
         self._authenticator = authenticator
+        self._names = names
         self._route_table = route_table
         self._dispatcher = dispatcher
         self._rate_limiter = rate_limiter
@@ -80,13 +83,18 @@ class CallPipeline:
                 return b"".join(parts)
         raise TooLarge(f"The body is larger than {limit} bytes (FNPLANE_MAX_BUFFERED_BYTES).")
 
-    async def admit(self, context: RequestContext, caller: Principal, target: CallTarget) -> Route:
+    async def resolve(self, caller: Principal, target: CallTarget | NamedTarget) -> CallTarget:
+        """Return the ids that a call is addressed to. If it gives a function's name, look that up."""
+        return await self._names.resolve(caller, target) if isinstance(target, NamedTarget) else target
+
+    async def admit(self, context: RequestContext, caller: Principal, target: CallTarget | NamedTarget) -> Route:
         """Choose the function version for a call, and apply that version's rate limit.
 
         Return the version's `Route`, which has what is needed to send calls to it. Raises `Forbidden` if the version
         has a limit on LLM tokens, because only the LLM frontend can enforce that limit. That frontend calls
         `admit_to_route` instead.
         """
+        target = await self.resolve(caller, target)
         route = _require_no_token_limit(await self._route_table.choose(caller, target))
         await self.admit_to_route(context, caller, target, route)
         return route

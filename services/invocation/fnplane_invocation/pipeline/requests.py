@@ -7,11 +7,15 @@ result. It also decides which headers the function receives.
 import re
 from collections.abc import Iterable
 from functools import lru_cache
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 from uuid import UUID
 
+from starlette.types import Scope
+
 from fnplane_contracts.errors import HeadersTooLarge, Invalid
+from fnplane_contracts.services import NAMED_CALL_PREFIX
 from fnplane_core.identity import Principal
+from fnplane_invocation.pipeline.names import NamedTarget
 from fnplane_invocation.pipeline.route_table import CallTarget
 from fnplane_relay.protocol.frames import MAX_HEADER_BYTES, Headers
 from fnplane_relay.protocol.headers import HOP_BY_HOP, end_to_end_headers
@@ -32,6 +36,7 @@ _LLM_ROUTER_HEADERS = frozenset(
     b"x-routing-key x-model x-input-tokens x-routing-method x-cache-affinity-key x-priority".split()
 )
 _PEXEC_PATH = re.compile(rb"/v2/nvcf/pexec/functions/(.{36})(?:/versions/(.{36}))?")
+_NAMED_PREFIX = NAMED_CALL_PREFIX.encode()
 _PRINTABLE_ASCII = "".join(map(chr, range(0x20, 0x7F)))
 
 
@@ -59,6 +64,25 @@ def direct_target(headers: dict[bytes, bytes]) -> CallTarget | None:
     if first is None:
         return None
     return CallTarget(second, version_id or first) if second else CallTarget(first, version_id)
+
+
+def direct_call(scope: Scope, headers: dict[bytes, bytes]) -> tuple[CallTarget | NamedTarget, Scope] | None:
+    """Return the function that a direct call addresses, and the request as it should reach that function.
+
+    Return None if the request is not a direct call. An id in the headers or the host name comes first, and the whole
+    path is then the function's own. Otherwise, `/f/NAME` is taken off the path, and the rest stays as it was sent.
+    """
+    if target := direct_target(headers):
+        return target, scope
+    if not scope["raw_path"].startswith(_NAMED_PREFIX):
+        return None
+    name, _, path = scope["raw_path"].removeprefix(_NAMED_PREFIX).partition(b"/")
+    return named_target(unquote(name), headers), {**scope, "raw_path": b"/" + path}
+
+
+def named_target(name: str, headers: dict[bytes, bytes]) -> NamedTarget:
+    """Return the target of a call to the function `name`, with any version in the `function-version-id` header."""
+    return NamedTarget(name, parse_uuid(headers.get(b"function-version-id", b"")[:37]))
 
 
 def pexec_target(path: bytes) -> CallTarget | None:

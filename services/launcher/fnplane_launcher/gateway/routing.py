@@ -1,8 +1,8 @@
 """Chooses the service that handles each request to the gateway.
 
-A request that names a function, in its `function-id` header or its host name, goes to `invocation`. Otherwise, if the
-host name starts with a subdomain that NVCF uses for a service, that service gets the request. For any other host name,
-a request with the `X-ESS-Namespace` header goes to `ess`, and the path decides the rest.
+A request that names a function, in its `function-id` header, its host name or a `/f/NAME` path, goes to `invocation`.
+Otherwise, if the host name starts with a subdomain that NVCF uses for a service, that service gets the request. For any
+other host name, a request with the `X-ESS-Namespace` header goes to `ess`, and the path decides the rest.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fnplane_contracts.errors import Unavailable
 from fnplane_contracts.hosts import host_name
-from fnplane_contracts.services import CORE_SERVICES, SERVICE_BY_SUBDOMAIN, service_for_path
+from fnplane_contracts.services import CORE_SERVICES, NAMED_CALL_PREFIX, SERVICE_BY_SUBDOMAIN, service_for_path
 from fnplane_core.clients.base import ServiceClient
 from fnplane_core.service.problems import as_problem
 
@@ -29,6 +29,8 @@ def service_for(scope: Scope, domain: str | None) -> str | None:
 
     Return None for a health check of the whole control plane, which the gateway answers itself.
     """
+    if scope["path"].startswith(NAMED_CALL_PREFIX):
+        return "invocation"
     headers = dict(scope["headers"])
     if b"function-id" in headers or _FUNCTION_HOST.match(headers.get(b"host", b"")):
         return "invocation"

@@ -20,7 +20,7 @@ from fnplane_relay.protocol.link import CallAborted
 SESSION_COOKIE = "nvcf-request-id"
 
 _INTERNAL, _UNAVAILABLE = 13, 14
-_GRPC_CODE_BY_HTTP_STATUS = {400: 3, 401: 16, 403: 7, 404: 5, 429: 8, 431: 8, 503: _UNAVAILABLE, 504: 4}
+_GRPC_CODE_BY_HTTP_STATUS = {400: 3, 401: 16, 403: 7, 404: 5, 409: 9, 429: 8, 431: 8, 503: _UNAVAILABLE, 504: 4}
 SERVER_ERROR_TRAILERS = frozenset((b"grpc-status", b"%d" % code) for code in (2, 4, 8, 12, _INTERNAL, _UNAVAILABLE, 15))
 """The `grpc-status` trailers whose codes correspond to HTTP 429 or 5xx.
 

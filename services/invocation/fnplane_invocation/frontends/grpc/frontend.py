@@ -14,6 +14,7 @@ from fnplane_invocation.frontends.http.frontend import HttpFrontend
 from fnplane_invocation.pipeline import requests
 from fnplane_invocation.pipeline.calls import CallPipeline
 from fnplane_invocation.pipeline.context import RequestContext
+from fnplane_invocation.pipeline.names import NamedTarget
 from fnplane_invocation.pipeline.route_table import CallTarget, RouteTable
 from fnplane_relay.dispatcher import Dispatcher
 from fnplane_relay.dispatcher.sessions import SessionClient
@@ -66,13 +67,14 @@ class GrpcFrontend:
         def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
             if CLIENT in scope:
                 return grpc_port_with_cors(scope, receive, send)
-            if UPGRADE in scope and (target := requests.direct_target(headers := dict(scope["headers"]))):
+            if UPGRADE in scope and (call := requests.direct_call(scope, headers := dict(scope["headers"]))):
+                target, scope = call
                 return self._http.serve(self.websocket, target, RequestContext(scope, receive, send, headers))
             return inner(scope, receive, send)
 
         return app
 
-    async def websocket(self, context: RequestContext, target: CallTarget) -> None:
+    async def websocket(self, context: RequestContext, target: CallTarget | NamedTarget) -> None:
         """Proxy a WebSocket that arrived on the main HTTP port to an instance of the function.
 
         The connection counts as one call against the instance's concurrency limit, until it closes. Unlike a connection

@@ -12,7 +12,13 @@ from fnplane_contracts.errors import DomainError, TimedOut, Unavailable
 from fnplane_core.loops import background
 from fnplane_core.server.connection_info import CLIENT, UPGRADE
 from fnplane_invocation.frontends.grpc import errors
-from fnplane_invocation.frontends.grpc.request import GrpcRequest, forwarded_metadata, is_grpc, seconds_left
+from fnplane_invocation.frontends.grpc.request import (
+    GrpcRequest,
+    addressed_function,
+    forwarded_metadata,
+    is_grpc,
+    seconds_left,
+)
 from fnplane_invocation.frontends.grpc.sessions import SessionManager, StickySession
 from fnplane_invocation.frontends.grpc.upload import UploadBuffer
 from fnplane_invocation.pipeline import responses
@@ -60,7 +66,9 @@ class GrpcHandler:
             context.status = errors.http_status(error)
 
     async def _call_with_deadline(self, context: RequestContext, send: Send) -> None:
-        grpc_request = GrpcRequest.parse(await self._pipeline.authenticate(context), context.headers)
+        caller = await self._pipeline.authenticate(context)
+        target, context.scope = addressed_function(context)
+        grpc_request = GrpcRequest.parse(caller, await self._pipeline.resolve(caller, target), context.headers)
         upload = UploadBuffer(context.receive)
         try:
             async with asyncio.timeout(seconds_left(context)) as deadline, background(upload.read_until_disconnect()):

@@ -6,12 +6,14 @@ import time
 from dataclasses import dataclass
 
 from starlette.requests import cookie_parser
+from starlette.types import Scope
 
 from fnplane_contracts.errors import Invalid
 from fnplane_core.identity import Principal
 from fnplane_invocation.frontends.grpc.errors import SESSION_COOKIE
 from fnplane_invocation.pipeline import requests
 from fnplane_invocation.pipeline.context import RequestContext
+from fnplane_invocation.pipeline.names import NamedTarget
 from fnplane_invocation.pipeline.route_table import CallTarget
 from fnplane_relay.protocol.frames import Headers
 from fnplane_relay.protocol.headers import request_target
@@ -37,10 +39,7 @@ class GrpcRequest:
     """
 
     @classmethod
-    def parse(cls, caller: Principal, headers: dict[bytes, bytes]) -> "GrpcRequest":
-        target = requests.direct_target(headers)
-        if target is None:
-            raise Invalid("Name the function in function-id, as a UUID.")
+    def parse(cls, caller: Principal, target: CallTarget, headers: dict[bytes, bytes]) -> "GrpcRequest":
         if headers.get(b"function-version-id") and not target.version_id:
             raise Invalid("function-version-id must be a UUID.")
         header_id = headers.get(b"nvcf-reqid", b"").decode("latin-1")
@@ -67,6 +66,18 @@ class GrpcRequest:
 
     def allows_version(self, version: str) -> bool:
         return self.target.version_id is None or str(self.target.version_id) == version
+
+
+def addressed_function(context: RequestContext) -> tuple[CallTarget | NamedTarget, Scope]:
+    """Return the function that a request addresses, and the request as it should reach that function.
+
+    Most gRPC clients cannot put `/f/NAME` in front of a method's path, so this port also reads `function-name`.
+    """
+    if call := requests.direct_call(context.scope, context.headers):
+        return call
+    if (name := context.headers.get(b"function-name")) and not context.headers.get(b"function-id"):
+        return requests.named_target(name.decode("latin-1"), context.headers), context.scope
+    raise Invalid("Name the function in function-id, as a UUID, or in function-name.")
 
 
 def is_grpc(context: RequestContext) -> bool:

@@ -14,8 +14,8 @@ from fnplane_invocation.frontends.http.handlers import HttpHandlers
 from fnplane_invocation.pipeline import requests, responses
 from fnplane_invocation.pipeline.context import CLIENT_CLOSED_REQUEST, CallerDisconnected, RequestContext
 from fnplane_invocation.pipeline.metrics import CallMetrics
+from fnplane_invocation.pipeline.names import NamedTarget
 from fnplane_invocation.pipeline.revocations import RevocationMonitor
-from fnplane_invocation.pipeline.route_table import CallTarget
 from fnplane_relay.protocol import tracing
 from fnplane_relay.protocol.link import CallAborted
 
@@ -66,14 +66,20 @@ class HttpFrontend:
         """Return an ASGI app that forwards function calls, and passes all other requests to `service_routes`.
 
         A request that names a function in its `function-id` header or its host name goes to that function, whatever its
-        path.
+        path. So does one whose path starts with `/f/NAME`.
         """
 
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
             headers = dict(scope["headers"])
-            target: CallTarget | None
-            if target := requests.direct_target(headers):
-                await self.serve(self.handlers.direct, target, RequestContext(scope, receive, send, headers))
+            if call := requests.direct_call(scope, headers):
+                direct_target, scope = call
+
+                async def direct(scope: Scope, receive: Receive, send: Send) -> None:
+                    await self.serve(self.handlers.direct, direct_target, RequestContext(scope, receive, send, headers))
+
+                # A browser's preflight request has no credential, without which a name identifies no function.
+                needs_cors = b"origin" in headers and isinstance(direct_target, NamedTarget)
+                await (with_cors(direct) if needs_cors else direct)(scope, receive, send)
             # Bypass FastAPI for `pexec`, except for browsers, which need the CORS headers that the FastAPI app adds.
             elif (
                 scope["method"] == "POST"

@@ -16,6 +16,7 @@ from fnplane_invocation.pipeline import requests
 from fnplane_invocation.pipeline.assets import AssetResolver
 from fnplane_invocation.pipeline.calls import CallPipeline
 from fnplane_invocation.pipeline.context import RequestContext
+from fnplane_invocation.pipeline.names import NamedTarget
 from fnplane_invocation.pipeline.route_table import CallTarget
 from fnplane_invocation.polling.archives import ArchiveStore
 from fnplane_invocation.polling.pending import PendingCallManager
@@ -47,7 +48,9 @@ class HttpHandlers:
         self._assets = assets
         self._max_buffered_bytes = max_buffered_bytes
 
-    async def direct(self, context: RequestContext, target: CallTarget, body: bytes | None = None) -> None:
+    async def direct(
+        self, context: RequestContext, target: CallTarget | NamedTarget, body: bytes | None = None
+    ) -> None:
         """Proxy a request to the function with its own method and path, and stream the response back."""
         pipeline, scope = self._pipeline, context.scope
         caller = await pipeline.authenticate(context)

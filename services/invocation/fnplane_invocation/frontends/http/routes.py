@@ -1,4 +1,4 @@
-"""The FastAPI routes for `pexec`, `exec`, result downloads and usage.
+"""The FastAPI routes for `pexec`, `exec`, name lookups, result downloads and usage.
 
 The routes for calls and polls hand the connection to the HTTP frontend without reading the request body.
 """
@@ -11,14 +11,17 @@ from starlette.types import Receive, Send
 from starlette.types import Scope as AsgiScope
 
 from fnplane_contracts.accounts import AccountId
+from fnplane_contracts.base import ApiModel
 from fnplane_contracts.errors import Forbidden, NotFound
 from fnplane_contracts.scopes import Scope
 from fnplane_contracts.usage import USAGE_PATH, UsageLines, UsagePeriod
+from fnplane_core.identity import Principal
 from fnplane_core.service import Guard, get_component, provided, requires, router
 from fnplane_core.service.openapi import INVOCATION_RESPONSES
 from fnplane_invocation.frontends.http.frontend import CallHandler, HttpFrontend
 from fnplane_invocation.pipeline.context import RequestContext
 from fnplane_invocation.pipeline.meter import UsageMeter
+from fnplane_invocation.pipeline.names import NamedTarget, NameTable
 from fnplane_invocation.pipeline.route_table import CallTarget
 from fnplane_invocation.polling import archives
 from fnplane_invocation.polling.archives import ArchiveStore
@@ -26,6 +29,7 @@ from fnplane_invocation.polling.archives import ArchiveStore
 T = TypeVar("T")
 
 routes = router(responses=INVOCATION_RESPONSES)
+lookups = router()
 results = router()
 internal = router()
 
@@ -97,6 +101,24 @@ async def exec_version(function_id: FunctionId, version_id: VersionId, frontend:
 async def exec_status(request_id: RequestId, frontend: HttpFrontendDep) -> Response:
     """Poll for the result of a call that returned 202, and get it wrapped in JSON. Deprecated: use `pexec`."""
     return HandlerResponse(frontend, frontend.handlers.exec_status, request_id)
+
+
+class ResolvedName(ApiModel):
+    function_id: UUID
+    """The id of the function that has the name."""
+
+
+@lookups.get("/v2/nvcf/pexec/names/{functionName}")
+async def resolve_name(
+    name: Annotated[str, Path(alias="functionName", description="`NAME`, or `NAME@ACCOUNT` for a shared function.")],
+    caller: Annotated[Principal, requires(Scope.INVOKE_FUNCTION)],
+    names: Annotated[NameTable, provided(NameTable)],
+) -> ResolvedName:
+    """Get the id of the function that `/f/NAME` calls, to use in the routes that need an id.
+
+    If the credential may call several functions of that name, the response is 409 and lists their ids.
+    """
+    return ResolvedName(function_id=(await names.resolve(caller, NamedTarget(name))).function_id)
 
 
 class ResultLinkGuard(Guard):
