@@ -112,6 +112,15 @@ class Cache(Generic[K, V]):
             entry.fetched_at = entry.refresh_at = min(entry.fetched_at, self._clock() - TRUST_FOR - _RETRY_AFTER)
             entry.source_down = False
 
+    def reload(self, key: K, fetch: Callable[[], Awaitable[V]]) -> None:
+        """Do as `expire` does, and start to fetch the new value now if an old one is cached.
+
+        The old value can then be served only if the source goes down within moments of changing it.
+        """
+        self.expire(key)
+        if key in self._entries:
+            self._start_fetch(key, fetch)
+
     def invalidate_where(self, is_outdated: Callable[[V], bool]) -> None:
         """Evict every value for which `is_outdated` returns True.
 

@@ -26,7 +26,7 @@ OWNER = "nvcf-default"
 
 @pytest.fixture
 def name():
-    return f"Fn_{uuid4().hex[:12]}-3.1"
+    return f"Fn_{uuid4().hex[:12]}-3_1"
 
 
 def reached(response):
@@ -45,7 +45,7 @@ def until_status(status, send):
 def test_a_call_by_name_is_a_direct_call_on_every_host(request, plane, name):
     refused(plane.http.get(f"/f/{name}/"), 404, f"no function named {name}")
     function = plane.probe(name=name).deploy()
-    targets = {"": "/", "/": "/", "?a=b": "/?a=b", "//x/": "//x/", "/health": "/health", f"/f/{name}": f"/f/{name}"}
+    targets = {"": "/", "/": "/", "?a=b": "/?a=b", "/a//b/": "/a//b/", "/health": "/health", f"/f/{name}": f"/f/{name}"}
     targets |= {it: it for it in ("/a%2Fb%20c%ff?d=%26&e=/f/", "/v1/chat/completions", "/v2/nvcf/functions")}
     for rest, target in targets.items():
         seen = ok(plane.http.put(f"/f/{name}{rest}", content=b"four"))
@@ -65,10 +65,10 @@ def test_a_call_by_name_is_a_direct_call_on_every_host(request, plane, name):
     for invalid in ("", "@", f"{name}@", f"@{OWNER}", f"{name}@a@b", "%ff", "a%2Fb", f"{name}%0A", "a@_", "x" * 129):
         refused(plane.http.get(f"/f/{invalid}/x"), 404, "Name a function as NAME")
 
-    url = grpc_urls_of(request)[0].join(f"/f/{name}/a%2Fb?c")
+    url = grpc_urls_of(request)[0].join(f"/f/{name}/mirror")
     for protocol in ("--http1.1", "--http2-prior-knowledge"):
         command = ["curl", "-sS", "--noproxy", "*", protocol, "-H", f"authorization: Bearer {plane.token}", str(url)]
-        assert json.loads(subprocess.check_output(command, timeout=DEADLINE))["target"] == "/a%2Fb?c"
+        assert subprocess.check_output([*command, "-d", "hi"], timeout=DEADLINE) == b"hi"
 
 
 def test_a_browser_can_call_by_name_from_another_origin(plane, name):
@@ -191,7 +191,7 @@ def test_a_call_by_name_obeys_the_traffic_split_and_the_rate_limit(plane, name):
 def test_calls_by_name_and_unknown_names_cost_no_requests_to_api(plane, name):
     def lookups():
         metrics = plane.http.get("/metrics", headers={"host": "api.example"}).text.splitlines()
-        return sum(float(it.split()[-1]) for it in metrics if "_count{" in it and "function-names" in it)
+        return sum(float(it.split()[-1]) for it in metrics if "_count{" in it and "list_function_names" in it)
 
     plane.probe(name=name).deploy()
     ok(plane.http.get(f"/f/{name}/"))

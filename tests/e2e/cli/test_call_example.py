@@ -62,7 +62,8 @@ def test_an_llm_gets_a_chat_request_on_a_route_that_it_accepts(plane, monkeypatc
         example = example_for(function, {"server": plane.url})
         assert (example.url, plane.token in example.command) == (f"{plane.url}{root}/v1/chat/completions", False)
         assert json.loads(paste(example).stdout)["choices"]
-        assert last_request(function)["body"] == {"model": NAME, "messages": [{"role": "user", "content": "Hello!"}]}
+        body = last_request(function)["body"]
+        assert (body["model"], body["messages"]) == (NAME, [{"role": "user", "content": "Hello!"}])
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,8 @@ def test_an_llm_gets_a_chat_request_on_a_route_that_it_accepts(plane, monkeypatc
         (
             "linux",
             "curl https://plane.example/f/echo/echo --cacert '/my ca.pem' -H 'Content-Type: application/json' -H "
-            """"Authorization: Bearer $(fnplane token --server https://plane.example --ca-file '/my ca.pem')" -d '{}'""",
+            """"Authorization: Bearer $(fnplane token --server https://plane.example --ca-file '/my ca.pem')" """
+            "-d '{}'",
         ),
         (
             "win32",

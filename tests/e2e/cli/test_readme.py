@@ -34,13 +34,14 @@ def test_a_new_user_deploys_calls_tries_a_canary_and_rolls_back(embedded, termin
         until(lambda: "Greeting world" in [it.line for it in api.logs(old)])
 
 
-def test_the_first_tutorial_prints_what_it_shows(terminal):
+def test_the_first_tutorial_prints_what_it_shows(embedded, terminal):
     start_fnplane, *steps = code_blocks(TUTORIAL)
     assert "fnplane up" in start_fnplane
 
     # Each of the twenty calls to the canary starts a Python process, and two show as well that the loop works.
-    printed = terminal.run("".join(steps).replace("seq 20", "seq 2"))
+    script = "".join(steps).replace("seq 20", "seq 2")
+    printed = terminal.run(script.replace("http://localhost:8080", embedded.plane.url))
 
-    first, _, _, *last = GREETING.findall(printed)
-    assert [first, *last] == GREETING.findall("".join(code_blocks(TUTORIAL, "text")))
+    first, by_curl, _, _, *last = GREETING.findall(printed)
+    assert [first, by_curl, *last] == GREETING.findall("".join(code_blocks(TUTORIAL, "text")))
     assert "Runtime: process." in printed

@@ -145,3 +145,14 @@ async def test_a_reader_gets_the_fetched_value_if_it_is_marked_as_outdated_again
     source.value = "third"
     source.open.set()
     assert (await reader, await source.get()) == ("second", "third")
+
+
+async def test_a_reloaded_value_is_replaced_before_a_later_outage(source):
+    source.cache.reload("key", source.fetch)
+    assert not source.cache.is_fetching("key")
+    await source.get()
+    source.value = "second"
+    source.cache.reload("key", source.fetch)
+    await eventually(lambda: not source.cache.is_fetching("key"))
+    source.now, source.value = TRUST_FOR, Unavailable("The source is down.")
+    assert await source.get() == "second"

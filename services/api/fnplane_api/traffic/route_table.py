@@ -64,9 +64,7 @@ async def list_llm_routes(
 async def list_function_names(
     account: Annotated[AccountId, Query(description="The account that owns the functions.")],
     store: VersionStoreDep,
-    shared: Annotated[
-        bool, Query(description="List only shared functions, and say with whom they are shared.")
-    ] = False,
+    shared: Annotated[bool, Query(description="List only shared functions, with their authorized parties.")] = False,
 ) -> NameList:
     """List the names of an account's functions, so that the `invocation` service can serve calls by name."""
     versions, version_ids, functions = await store.versions.list(account), defaultdict(list), []

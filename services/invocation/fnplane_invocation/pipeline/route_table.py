@@ -181,8 +181,11 @@ class RouteTable:
         return next((id for id, versions in self._watched_versions.items() if version_id in versions), None)
 
     def invalidate(self, function_id: UUID) -> None:
-        """Drop the cached state of a function's versions, and recheck whether its queued calls can be served."""
-        self._routes.invalidate(function_id)
+        """Reload the state of a function's versions, and recheck whether its queued calls can be served.
+
+        Calls wait for the new state. If `api` goes down before it has sent that, they are routed by the old one.
+        """
+        self._routes.reload(function_id, partial(self._api.routes, function_id))
         if function_id in self._watched_versions:
             self.reconciler.wake(function_id)
 
