@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Annotated
 from uuid import UUID
 
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
 from fnplane_contracts.base import ApiModel, ExtensibleModel, Text
 from fnplane_contracts.bundles import PythonVersion
@@ -19,6 +19,8 @@ from fnplane_contracts.workloads import Failure, Gpu, InstanceState, VolumeName
 POLL_SECONDS = 5
 HEARTBEAT_SECONDS = 20
 MAX_LOG_LINES = 2000
+PROBE_FAILED = "ProbeFailed"
+"""The reason of the event that gives the address and the latest result of an instance's failing health check."""
 
 
 class MaintenanceMode(CaseInsensitiveEnum):
@@ -139,8 +141,6 @@ class InstanceReport(ApiModel):
     """Why the instance failed, if it did."""
     completed: bool = False
     """Whether the instance is a task that exited with code 0."""
-    detail: Annotated[str, AfterValidator(lambda text: text[:1000])] | None = None
-    """What the instance is waiting for, if it is not ready, such as its health check's address and last result."""
 
 
 class RuntimeEvent(ApiModel):

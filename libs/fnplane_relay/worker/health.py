@@ -8,14 +8,21 @@ from fnplane_contracts.launches import HealthCheck
 from fnplane_relay.protocol.http1_client import ConnectionBroken, ConnectionPool
 
 _CHECK_INTERVAL_SECONDS = 10.0
-NOT_LISTENING = "nothing listens on its port"
 
 
 class HealthChecker:
     """Probes one instance. After a failed check, `failure_reason` says why it failed."""
 
     def __init__(self, host: str, port: int, check: HealthCheck) -> None:
-        self.failure_reason = "it has not been checked yet"
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        self._target = address if check.grpc else f"http://{address}{check.uri}"
+        self._name = f"the gRPC health check at {address}" if check.grpc else f"GET {self._target}"
+        self.failure_reason = f"{self._name} has not answered yet"
+        self.status: int | str | None = None
+        """The HTTP status or gRPC serving status that the last check got, or None if it got no response."""
+        self.is_unreachable = False
+        """Whether the last check's connection was refused, or broke before a response."""
+        self.port = port
         self.checks = 0
         self._address = (host, port)
         self._pool = ConnectionPool(host, port)
@@ -45,29 +52,30 @@ class HealthChecker:
 
     def report_connect_failure(self) -> None:
         """Record that a call could not connect to the function, which counts as a failed check."""
-        self.failure_reason = "it refused a connection"
+        self.failure_reason = "it refused a call's connection"
         self._connect_failed.set()
 
     async def check_once(self) -> bool:
         """Run one health check, and return whether it passed."""
         self.checks += 1
-        check = self._check
-        name, expected = (
-            ("the gRPC health check", "SERVING") if check.grpc else (f"GET {check.uri}", check.expected_status)
-        )
+        check, name = self._check, self._name
+        expected = "SERVING" if check.grpc else check.expected_status
+        status, is_unreachable = None, True
         try:
             async with asyncio.timeout(check.timeout.total_seconds()):
                 status = await (self._probe_grpc() if check.grpc else self._probe_http())
         except TimeoutError:
-            self.failure_reason = f"{name} timed out"
-        except OSError:
-            self.failure_reason = NOT_LISTENING
+            reason, is_unreachable = f"{name} timed out after {check.timeout.total_seconds():g} s", False
+        except ConnectionRefusedError:
+            reason = f"nothing listens at {self._target}"
+        except OSError as error:
+            reason = f"{name} failed: {error.strerror or error}"
         except ConnectionBroken as error:
-            self.failure_reason = f"{name} failed: {error}"
+            reason = f"{name} failed: {error}"
         else:
-            self.failure_reason = f"{name} answered {status}, not {expected}"
-            return status == expected
-        return False
+            reason, is_unreachable = f"{name} answered {status}, not {expected}", False
+        self.failure_reason, self.status, self.is_unreachable = reason, status, is_unreachable
+        return status == expected
 
     async def _probe_grpc(self) -> str:
         from fnplane_relay.worker import grpc

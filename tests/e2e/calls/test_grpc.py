@@ -209,7 +209,7 @@ def test_failed_grpc_health_check_is_reported_with_its_cause(plane):
         """
         for timeout in ("PT6S", "PT20S", "PT45S"):
             health_error = function.deploy("ERROR", startupTimeout=timeout).health_error()
-            if "nothing listens" not in health_error and "not been checked" not in health_error:
+            if "nothing listens" not in health_error and "not answered yet" not in health_error:
                 break
             function.undeploy()
         return health_error

@@ -46,7 +46,7 @@ def test_a_deployment_goes_from_deploying_to_active_to_inactive(plane):
     refused(plane.http.delete(function.deployment_path), 404, "is not deployed")
     until(lambda: function.call().status_code == 404)
     until(lambda: function.events("Stopped"))
-    assert [event["reason"] for event in function.events()] == [
+    assert [event["reason"] for event in function.events() if event["reason"] != "ProbeFailed"] == [
         "Scheduled",
         "Started",
         "Ready",

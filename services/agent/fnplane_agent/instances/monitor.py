@@ -11,17 +11,17 @@ from typing import Protocol
 
 from fnplane_agent.instances import identity
 from fnplane_agent.instances.identity import ClusterLocation
+from fnplane_agent.instances.probe_reports import ProbeReporter
 from fnplane_agent.worker_settings import WorkerSettings
-from fnplane_contracts.agents import Assignment
+from fnplane_contracts.agents import Assignment, RuntimeEvent
 from fnplane_contracts.base import iso_duration
 from fnplane_contracts.workloads import InstanceState
 from fnplane_core.bus import Bus
+from fnplane_core.loops import background
 from fnplane_relay.protocol.tracing import OwnerSpanSampler
 from fnplane_relay.worker import HealthChecker, Upstream, Worker
-from fnplane_relay.worker.health import NOT_LISTENING
 
 _MIN_STARTUP_TIMEOUT = timedelta(seconds=1)
-_LISTEN_HINT = " In a container, a server must listen on 0.0.0.0, not on 127.0.0.1 or localhost."
 
 
 class FunctionEndpoint(Protocol):
@@ -53,11 +53,11 @@ class InstanceMonitor:
         endpoint: FunctionEndpoint,
         bus: Bus,
         settings: WorkerSettings,
+        record_event: Callable[[RuntimeEvent], None],
     ) -> None:
         launch = assignment.launch.as_function()
         self.assignment = assignment
         self._unhealthy_timeout = settings.unhealthy_timeout
-        self._is_on_loopback = endpoint.host == "127.0.0.1"
         telemetries = launch.telemetries
         self.sampler = (
             OwnerSpanSampler(telemetries.sample_ratio) if telemetries and telemetries.traces_telemetry_id else None
@@ -76,6 +76,9 @@ class InstanceMonitor:
         )
         self.health = HealthChecker(endpoint.host, endpoint.health_port, launch.health)
         self.worker = Worker(bus, upstream, self.health.report_connect_failure)
+        # A container engine may forward a loopback port to the container, which has a loopback interface of its own.
+        shares_loopback = endpoint.host == "127.0.0.1" and endpoint.output_dir_in_function is None
+        self._probe_reporter = ProbeReporter(self.health, None if shares_loopback else launch.health.port, record_event)
 
     def update(self, assignment: Assignment) -> None:
         """Apply the control plane's latest record of the instance, which may change its limit on concurrent calls."""
@@ -98,12 +101,13 @@ class InstanceMonitor:
             if has_been_ready:
                 timeout = self._unhealthy_timeout
                 timeout_reason = f"stayed unhealthy for {iso_duration(timeout)}"
-            try:
-                async with asyncio.timeout(timeout.total_seconds()):
-                    await health.wait_until_healthy()
-            except TimeoutError:
-                may_be_hidden = health.failure_reason == NOT_LISTENING and not (has_been_ready or self._is_on_loopback)
-                return f"The function {timeout_reason}: {health.failure_reason}.{_LISTEN_HINT * may_be_hidden}"
+            async with background(self._probe_reporter.run(is_starting=not has_been_ready)):
+                try:
+                    async with asyncio.timeout(timeout.total_seconds()):
+                        await health.wait_until_healthy()
+                except TimeoutError:
+                    result = await self._probe_reporter.explain(is_starting=not has_been_ready)
+                    return f"The function {timeout_reason}: {result}"
             has_been_ready = True
             self.worker.set_accepting(True)
             set_state(InstanceState.RUNNING)

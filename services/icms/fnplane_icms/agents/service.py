@@ -104,7 +104,8 @@ class AgentService:
         """Store events that the runtime, such as Kubernetes, reported for an instance.
 
         Duplicate events are dropped. Each instance can store only a limited number of events, so that a noisy pod
-        cannot crowd out the events of other instances.
+        cannot crowd out the events of other instances. Even an event beyond that limit updates what the instance is
+        shown to be waiting for.
         """
         claim = (await self._clusters.ledger(cluster.id)).claims.get(instance_id)
         instance = await self._instance_on_cluster(cluster, instance_id, claim) if claim else None
@@ -123,8 +124,9 @@ class AgentService:
                 added += await self._fleet.add_event(
                     claim.version_id, event, f"{instance_id} {time.timestamp()} {reported.key}"
                 )
-        while added and instance:
-            if await self._fleet.instances.replace(instance.changed(runtime_events=instance.runtime_events + added)):
+        while instance:
+            after = model.after_events(instance, events).changed(runtime_events=instance.runtime_events + added)
+            if after == instance or await self._fleet.instances.replace(after):
                 return
             instance = await self._instance_on_cluster(cluster, instance_id, claim)
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Set
 from datetime import datetime, timedelta
 from itertools import chain, count, islice
 
-from fnplane_contracts.agents import InstanceReport, MaintenanceMode
-from fnplane_contracts.fleet import InstanceView, WorkloadView
+from fnplane_contracts.agents import PROBE_FAILED, InstanceReport, MaintenanceMode, RuntimeEvent
+from fnplane_contracts.fleet import InstanceView, StartOutcome, WorkloadView
 from fnplane_contracts.workloads import Failure, InstanceState
 from fnplane_core.loops import backoff
 from fnplane_icms.fleet.store import Displacement, InstanceRecord, Workload
@@ -118,6 +118,8 @@ def _next_in_slot(ended: InstanceRecord, now: datetime) -> InstanceRecord:
         ready_at=None,
         displaced=None,
         runtime_events=0,
+        last_probe=None,
+        last_event=None,
     )
 
 
@@ -150,11 +152,14 @@ def after_report(instance: InstanceRecord, report: InstanceReport, now: datetime
         return instance
     instance = instance.changed(state=state, updated_at=now)
     if state is InstanceState.RUNNING:
-        return instance.changed(ready_at=instance.ready_at or now, failure=None, retry_at=None)
+        last_start = instance.last_start if instance.ready_at else StartOutcome(time=now)
+        return instance.changed(ready_at=instance.ready_at or now, failure=None, retry_at=None, last_start=last_start)
     if state is not InstanceState.ENDED:
         return instance
     if stopping or report.failure is None:
         return instance.changed(failure=None, failures=0, retry_at=None, failed_on=[])
+    if instance.ready_at is None:
+        instance = instance.changed(last_start=StartOutcome(time=now, cause=report.failure.cause))
     was_stable = instance.ready_at is not None and abs(now - instance.ready_at) >= _STABLE_AFTER
     failures = 1 if was_stable else instance.failures + 1
     # An instance that had been ready is replaced at once, unless the slot keeps crashing soon after it starts.
@@ -167,6 +172,16 @@ def after_report(instance: InstanceRecord, report: InstanceReport, now: datetime
     earlier = [id for id in instance.failed_on if id != instance.cluster_id]
     failed_on = [] if was_stable or instance.cluster_id is None else [*earlier, instance.cluster_id]
     return instance.changed(failure=report.failure, failures=failures, retry_at=retry_at, failed_on=failed_on)
+
+
+def after_events(instance: InstanceRecord, events: list[RuntimeEvent]) -> InstanceRecord:
+    """Return the instance's record, updated with what its runtime's latest events say that it is waiting for."""
+    for event in events:
+        if event.reason == PROBE_FAILED:
+            instance = instance.changed(last_probe=event.message)
+        elif instance.ready_at is None:
+            instance = instance.changed(last_event=event.message)
+    return instance
 
 
 def after_task_report(instance: InstanceRecord, report: InstanceReport, now: datetime) -> InstanceRecord:
@@ -223,9 +238,19 @@ def _with_task_outcome(result: WorkloadView, instances: list[InstanceRecord]) ->
 
 
 def _instance_view(instance: InstanceRecord) -> InstanceView:
-    result = InstanceView.model_validate(instance, from_attributes=True)
+    result = InstanceView.model_validate(instance, from_attributes=True).changed(detail=_detail(instance))
     unreachable = instance.displaced is Displacement.LOST and instance.state is InstanceState.RUNNING
     return result.changed(state=InstanceState.UNHEALTHY) if unreachable else result
+
+
+def _detail(instance: InstanceRecord) -> str | None:
+    """Return what an instance that is not ready is waiting for, if that is known."""
+    if instance.is_up and instance.displaced is Displacement.LOST:
+        return f"Its cluster {instance.location} has gone silent."
+    if instance.state is InstanceState.UNHEALTHY:
+        return instance.last_probe
+    is_starting = instance.state in (InstanceState.PENDING, InstanceState.STARTING)
+    return (instance.last_probe or instance.last_event) if is_starting else None
 
 
 def _has_failed(instance: InstanceRecord) -> bool:

@@ -11,7 +11,7 @@ from uuid import UUID
 
 from sqlmodel import Field
 
-from fnplane_contracts.fleet import WorkloadSpec
+from fnplane_contracts.fleet import StartOutcome, WorkloadSpec
 from fnplane_contracts.images import ImagePin
 from fnplane_contracts.workloads import Failure, InstanceState, WorkloadEvent
 from fnplane_core.store import BUCKETS, CachedProjection, Keyspace, Record, bucket_of
@@ -111,8 +111,12 @@ class InstanceRecord(Record):
     created_at: datetime
     updated_at: datetime
     ready_at: datetime | None = None
-    detail: str | None = None
-    """What the instance is waiting for in its current state, as its agent last reported."""
+    last_probe: str | None = None
+    """The address and result of the latest failed health check that was reported."""
+    last_event: str | None = None
+    """The message of the runtime's latest event before the instance was ready, such as a download's progress."""
+    last_start: StartOutcome | None = None
+    """How the latest finished start in this position went. Replacements inherit it until their own start finishes."""
     failure: Failure | None = None
     """Why this instance failed.
 

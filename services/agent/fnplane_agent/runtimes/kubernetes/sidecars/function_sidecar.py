@@ -36,6 +36,7 @@ _UNREACHABLE_MESSAGE = (
     "The pod could not reach {} within its startupTimeout. Check the cluster's network policies and DNS."
 )
 _FLUSH_SECONDS = 2
+_MAX_UNSENT_EVENTS = 20
 
 
 async def fetch_initial_secrets(source: SecretSource, stop: asyncio.Event) -> None:
@@ -81,10 +82,10 @@ class FunctionSidecar:
         endpoint = _PodEndpoint(launch.port, launch.health.port, config.host)
         endpoint.output_dir.mkdir(exist_ok=True)
         location = ClusterLocation(config.backend, config.region)
-        self._monitor = InstanceMonitor(config.assignment, location, endpoint, bus, settings)
-        self._unsent_events = asyncio.Queue[RuntimeEvent]()  # Holds at most one event for each telemetry endpoint.
+        self._unsent_events = asyncio.Queue[RuntimeEvent](_MAX_UNSENT_EVENTS)
+        self._monitor = InstanceMonitor(config.assignment, location, endpoint, bus, settings, self._record_event)
         self._exporter = TelemetryExporter(
-            lambda: self._monitor.assignment, location, secrets, settings.egress_guard, self._unsent_events.put_nowait
+            lambda: self._monitor.assignment, location, secrets, settings.egress_guard, self._record_event
         )
         self._bus = bus
         self._awaits_image_check = config.awaits_image_check
@@ -110,6 +111,12 @@ class FunctionSidecar:
             cause = await self._serve(stop)
             await self._exporter.flush(has_ended=True, seconds=_FLUSH_SECONDS)
         return cause
+
+    def _record_event(self, event: RuntimeEvent) -> None:
+        """Queue an event for the control plane. If the queue is full, its oldest event is dropped."""
+        if self._unsent_events.full():
+            self._unsent_events.get_nowait()
+        self._unsent_events.put_nowait(event)
 
     async def _send_events(self) -> None:
         send = partial(self._secrets.icms.add_events, self._secrets.cluster_id, self._monitor.assignment.instance_id)
