@@ -26,6 +26,7 @@ from fnplane.commands import (
     secret,
     server,
     share,
+    status,
     task,
     usage,
 )
@@ -38,6 +39,7 @@ for top_level in (
     deploy.app,
     invoke.app,
     logs.app,
+    status.app,
     functions.app,
     share.app,
     usage.app,

@@ -9,7 +9,7 @@ from uuid import UUID
 
 from pydantic import Field
 
-from fnplane_contracts.base import ApiModel, ExtensibleModel, Integer
+from fnplane_contracts.base import ApiModel, Integer
 from fnplane_contracts.images import ImagePin
 from fnplane_contracts.launches import Launch, TaskLaunch
 from fnplane_contracts.workloads import Autoscaling, Failure, InstanceState, Placement, ScalingSettings, WorkloadEvent
@@ -90,15 +90,6 @@ class InstanceView(ApiModel):
         """
         is_known_to_nvcf = self.state in (InstanceState.RUNNING, InstanceState.TERMINATING)
         return self.state if is_known_to_nvcf else InstanceState.STARTING
-
-
-class StartOutcome(ExtensibleModel):
-    """How an instance's start ended."""
-
-    time: datetime
-    """When the instance became ready, or failed."""
-    cause: str | None = None
-    """Why the instance failed before it was ready. It is absent if the instance became ready."""
 
 
 class WorkloadView(ApiModel):

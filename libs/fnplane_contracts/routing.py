@@ -1,5 +1,6 @@
 """What `api` tells `invocation` about deployed function versions and assets, so that it can route calls."""
 
+from collections.abc import Callable
 from datetime import datetime
 from functools import cached_property
 from uuid import UUID
@@ -106,11 +107,39 @@ class Route(ApiModel):
     def function(self) -> str:
         return str(self.function_id)
 
+    @property
+    def draw_weight(self) -> int:
+        """The version's relative chance to get a call that names no version. Without a split, all have the same."""
+        return 1 if self.weight is None else self.weight
+
+    def is_failing(self, has_workers: bool) -> bool:
+        # A connected worker is more recent evidence than the stored failure.
+        return self.failure is not None and not has_workers
+
+    def accepts_calls(self, has_workers: bool) -> bool:
+        """Return whether a call to this version is run or queued, and not refused."""
+        return self.status.takes_calls and not self.is_failing(has_workers)
+
+    def is_warm(self, has_workers: bool) -> bool:
+        """Return whether the version has an instance, or always keeps one. Warm versions get all the calls."""
+        return self.keeps_instances or has_workers
+
     def is_open_to(self, account: str) -> bool:
         return account == self.account or account in self.parties or EVERYONE in self.parties
 
     def priority_of(self, account: str) -> int | None:
         return self.llm.priority.for_account(account) if self.llm and self.llm.priority else None
+
+
+def call_shares(routes: list[Route], has_workers: Callable[[Route], bool]) -> dict[UUID, float]:
+    """Return the fraction of the calls that name no version which `invocation` sends to each version, by its id.
+
+    Versions that get no calls are left out.
+    """
+    eligible = [route for route in routes if route.draw_weight and route.accepts_calls(has_workers(route))]
+    drawn = [route for route in eligible if route.is_warm(has_workers(route))] or eligible
+    total = sum(route.draw_weight for route in drawn)
+    return {route.version_id: route.draw_weight / total for route in drawn}
 
 
 class RouteList(ApiModel):

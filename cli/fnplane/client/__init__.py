@@ -36,10 +36,12 @@ from fnplane.client.models import (
     Specification,
     Stats,
     Storage,
+    Summary,
     Task,
     Traffic,
     Usage,
     Version,
+    VersionSummary,
 )
 from fnplane.client.registries import RegistryCredential
 from fnplane.client.secrets import Secret
@@ -73,6 +75,7 @@ __all__ = [
     "Specification",
     "Stats",
     "Storage",
+    "Summary",
     "Task",
     "TimedOut",
     "Traffic",
@@ -81,4 +84,5 @@ __all__ = [
     "Unreachable",
     "Usage",
     "Version",
+    "VersionSummary",
 ]

@@ -124,6 +124,8 @@ class Client:
 
     functions = _blocking(ApiMethods.functions)
     function = _blocking(ApiMethods.function)
+    summary = _blocking(ApiMethods.summary)
+    summaries = _blocking(ApiMethods.summaries)
     register = _blocking(ApiMethods.register)
     describe = _blocking(ApiMethods.describe)
     update = _blocking(ApiMethods.update)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fnplane.client.lookup import find_one, is_uuid
-from fnplane.client.models import Deployment, Function, Json, Specification, Stats, Traffic, Version
+from fnplane.client.models import Deployment, Function, Json, Specification, Stats, Summary, Traffic, Version
 from fnplane.client.session import ApiSession, path_segment
 
 
@@ -42,6 +42,15 @@ class FunctionMethods:
             return find_one(owned, name, f"function of the account {owner}")
         own = [item for item in functions if item.name == name and not item.latest.shared]
         return find_one(own or functions, name, "function")
+
+    async def summary(self, function: Function | str) -> Summary:
+        """Return whether a function would serve a call, each version's share of the calls, and any cause."""
+        response = await self._nvcf_request("GET", f"summaries/functions/{await self._function_id(function)}")
+        return Summary.of(response["summary"])
+
+    async def summaries(self) -> list[Summary]:
+        """Return the summary of each of the account's own functions and those shared with it, sorted by name."""
+        return [Summary.of(item) for item in (await self._nvcf_request("GET", "summaries/functions"))["summaries"]]
 
     async def register(self, definition: Json, *, version_of: Function | str | None = None) -> Version:
         """Create a function or, if `version_of` names an existing function, a new version of that function.

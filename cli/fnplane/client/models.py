@@ -164,6 +164,53 @@ class Traffic(ResponseModel, frozen=True, kw_only=True):
     """
 
 
+class InstanceCounts(NestedModel, frozen=True, kw_only=True):
+    """How many of a version's instances are in each condition."""
+
+    ready: int
+    starting: int
+    unhealthy: int
+
+
+class VersionSummary(NestedModel, frozen=True, kw_only=True):
+    """Whether a version would serve a call that names it, and its share of the calls that name no version."""
+
+    version_id: str
+    state: str
+    call: str
+    message: str
+    share: float
+    """The percentage of calls that the version gets now."""
+    weight: int | None = None
+    """The version's percentage in the stored traffic split, if there is one."""
+    instances: InstanceCounts | None = None
+
+
+class RolloutSummary(NestedModel, frozen=True, kw_only=True):
+    """The rollout that a function has in progress."""
+
+    id: str
+    action: str
+    status: str
+    message: str
+    waiting_for: str | None = None
+
+
+class Summary(ResponseModel, frozen=True, kw_only=True):
+    """Whether a function would serve a call, and why not."""
+
+    function_id: str
+    name: str
+    state: str
+    """The function's condition, such as `ACTIVE`, `IDLE` or `START_FAILED`."""
+    call: str
+    """What a call would get: `SERVED`, `QUEUED`, `REFUSED` or `UNKNOWN`."""
+    message: str
+    versions: list[VersionSummary]
+    """The versions that are deployed or have weight, newest first."""
+    rollout: RolloutSummary | None = None
+
+
 class Sharing(Struct, frozen=True):
     """The other accounts that may list and call a function. `*` stands for every account."""
 

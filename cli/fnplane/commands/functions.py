@@ -1,6 +1,5 @@
-"""The commands that show and change a function: `list`, `status`, `scale`, `traffic` and `delete`."""
+"""The commands that change a function: `scale`, `traffic` and `delete`."""
 
-import textwrap
 from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,9 +10,7 @@ from fnplane.commands.common import (
     ApiCommand,
     FunctionName,
     VersionId,
-    active_versions,
     connect,
-    list_or_empty,
     report,
     wants_json,
 )
@@ -22,116 +19,9 @@ from fnplane.commands.output import short_id
 from fnplane.deploy.formatting import iso_duration
 
 if TYPE_CHECKING:
-    from fnplane.client import Client, Deployment, Function, Specification, Stats, Version
+    from fnplane.client import Client, Deployment, Function, Specification, Version
 
 app = typer.Typer()
-
-_EVENTS_SHOWN, _VERSIONS_SHOWN = 5, 10
-_STATUSES_BEST_FIRST = ("ACTIVE", "DEGRADING", "DEPLOYING", "DEGRADED", "ERROR")
-
-
-@app.command("list", cls=ApiCommand)
-def list_functions(context: typer.Context) -> None:
-    """List the functions."""
-    client = connect(context)
-    functions = client.functions()
-    if wants_json(context):
-        output.print_json(
-            [{"id": it.id, "name": it.name, "versions": [v.raw for v in it.versions]} for it in functions]
-        )
-        return
-    deployments = {it.version_id: it for it in list_or_empty(client.deployments)}
-    rows = []
-    for function in functions:
-        shown = min(
-            reversed(active_versions(function)), key=lambda it: (*_STATUSES_BEST_FIRST, it.status).index(it.status)
-        )
-        name = function.name + (" (shared)" if shown.shared else "")
-        placement = _placement_cells(deployments.get(shown.id))
-        changed_at = function.latest.created_at
-        rows.append((name, shown.status, *placement, len(function.versions), changed_at, short_id(function.id)))
-    headings = ("NAME", "STATUS", "RUNS ON", "BOUNDS", "VERSIONS>", "CHANGED", "ID")
-    output.print_table(headings, rows, "There are no functions yet. `fnplane init` writes a first one.")
-
-
-@app.command(cls=ApiCommand)
-def status(
-    context: typer.Context,
-    name: FunctionName,
-    last: Annotated[timedelta | None, duration_option("The period of the stats, up to 15m. Default: 5m.")] = None,
-) -> None:
-    """Show each version's instances, errors and latency."""
-    if last is not None and not timedelta(0) < last <= timedelta(minutes=15):
-        raise typer.BadParameter("--last must be from 1s to 15m.")
-    client = connect(context)
-    function, seconds = client.function(name), int(last.total_seconds()) if last else 300
-    details = {it.id: client.describe(it) for it in active_versions(function)}
-    versions = [details.get(it.id, it) for it in reversed(function.versions)]
-    deployments = {it.version_id: it for it in list_or_empty(client.deployments) if it.function_id == function.id}
-    weights = dict(list_or_empty(lambda: list(client.traffic(function).weights.items())))
-    stats = {it.version_id: it for it in list_or_empty(lambda: client.stats(function, seconds=seconds))}
-    if wants_json(context):
-        documents = [_version_document(it, deployments.get(it.id), stats.get(it.id)) for it in versions]
-        output.print_json({"id": function.id, "name": function.name, "weights": weights, "versions": documents})
-        return
-    output.print_line(f"{function.name} ({function.id}), over the last {seconds} s\n")
-    rows = [
-        (
-            short_id(version.id),
-            version.status,
-            f"{weights.get(version.id, 0)}%" if weights else None,
-            *_placement_cells(deployments.get(version.id)),
-            _instances_cell(version),
-            *_stats_cells(stats.get(version.id)),
-        )
-        for number, version in enumerate(versions)
-        if number < _VERSIONS_SHOWN or version.id in details
-    ]
-    output.print_table(
-        ("VERSION", "STATUS", "TRAFFIC>", "RUNS ON", "BOUNDS", "UP", "CALLS>", "ERRORS>", "P50>", "P95>"), rows
-    )
-    if len(rows) < len(versions):
-        output.print_line(f"--json also has {len(versions) - len(rows)} older.")
-    for deployment in deployments.values():
-        for problem in deployment.troubles:
-            output.print_line(f"\nVersion {short_id(deployment.version_id)} lacks instances:")
-            output.print_line(textwrap.indent(problem.error, "  "))
-    events = list_or_empty(lambda: [(it, event) for it in details.values() for event in client.events(it)])
-    if latest := sorted(events, key=lambda pair: pair[1].time)[-_EVENTS_SHOWN:]:
-        output.print_line("")
-        event_rows = [
-            (event.time, short_id(it.id), event.reason, event.message.partition("\n")[0]) for it, event in latest
-        ]
-        output.print_table(("WHEN", "VERSION", "EVENT", "MESSAGE"), event_rows)
-
-
-def _version_document(version: "Version", deployment: "Deployment | None", stats: "Stats | None") -> dict[str, object]:
-    return version.raw | {"deployment": deployment and deployment.raw, "stats": stats and stats.raw}
-
-
-def _placement_cells(deployment: "Deployment | None") -> tuple[str, str]:
-    specifications = deployment.specifications if deployment else []
-    types = ", ".join(spec.instance_type.rpartition(".")[2] for spec in specifications)
-    return types, ", ".join(f"{spec.min_instances}-{spec.max_instances}" for spec in specifications)
-
-
-def _instances_cell(version: "Version") -> str | None:
-    if "activeInstances" not in version.raw:
-        return None
-    running = sum(instance.status == "RUNNING" for instance in version.instances)
-    starting = sum(instance.status == "STARTING" for instance in version.instances)
-    return f"{running}" + (f" (+{starting})" if starting else "")
-
-
-def _stats_cells(stats: "Stats | None") -> tuple[object, ...]:
-    if stats is None or not stats.calls:
-        return (stats and 0, None, None, None)
-    errors = f"{stats.errors:,} ({stats.errors / stats.calls:.1%})" if stats.errors else 0
-    return stats.calls, errors, _format_latency(stats.p50_ms), _format_latency(stats.p95_ms)
-
-
-def _format_latency(ms: float | None) -> str | None:
-    return None if ms is None else f"{ms / 1000:.1f} s" if ms >= 999.5 else f"{ms:.{0 if ms >= 10 else 1}f} ms"
 
 
 @app.command(cls=ApiCommand)

@@ -16,7 +16,9 @@ from fnplane.deploy.formatting import make_console, sanitise
 _STATUS_STYLES = {
     **dict.fromkeys(("ACTIVE", "RUNNING", "READY", "COMPLETED"), "green"),
     **dict.fromkeys(("DEPLOYING", "DEGRADING", "STARTING", "QUEUED", "LAUNCHED", "NOT_READY"), "yellow"),
+    **dict.fromkeys(("WAITING_FOR_GPUS", "UNKNOWN"), "yellow"),
     **dict.fromkeys(("ERROR", "ERRORED", "DEGRADED", "UNHEALTHY"), "red"),
+    **dict.fromkeys(("START_FAILED", "CLUSTER_SILENT", "NO_CLUSTER", "NO_ROUTE", "UNAVAILABLE"), "red"),
 }
 
 

@@ -43,6 +43,7 @@ from fnplane_contracts.fleet import (
     WorkloadView,
 )
 from fnplane_contracts.images import FoundImage, ImagePin, ImagePinResponse
+from fnplane_contracts.readiness import MAX_VERSIONS, ReadinessRequest, ReadinessResponse, WorkloadReadiness
 from fnplane_contracts.workloads import WorkloadEvent
 from fnplane_core.clients.base import ServiceClient, unavailable_if_too_old
 from fnplane_core.clients.credentials import fixed_credential
@@ -194,6 +195,14 @@ class IcmsClient(ServiceClient):
         pass the task's id as `version_id`.
         """
         return (await self._request_model(Fleet, "GET", f"/internal/v1/versions/{version_id}/workloads")).workloads
+
+    async def readiness(self, version_ids: list[UUID]) -> dict[UUID, list[WorkloadReadiness]]:
+        """Return the condition of function versions' instances, by version id. One request covers many versions."""
+        path, versions = "/internal/v1/versions/readiness", {}
+        for start in range(0, len(version_ids), MAX_VERSIONS):
+            request = ReadinessRequest(version_ids=version_ids[start : start + MAX_VERSIONS])
+            versions.update((await self._request_model(ReadinessResponse, "POST", path, request)).versions)
+        return versions
 
     async def versions_above_minimum(self) -> list[UUID]:
         return (await self._request_model(VersionIds, "GET", "/internal/v1/versions/above-minimum")).version_ids

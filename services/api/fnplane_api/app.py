@@ -49,6 +49,8 @@ from fnplane_api.sharing.service import SharingService
 from fnplane_api.stats import queue_routes
 from fnplane_api.stats import routes as stats_routes
 from fnplane_api.stats.model import RecentStats
+from fnplane_api.summaries import routes as summary_routes
+from fnplane_api.summaries.service import SummaryService
 from fnplane_api.telemetries import routes as telemetry_routes
 from fnplane_api.telemetries.credentials import TelemetryCredentials
 from fnplane_api.telemetries.service import TelemetryService
@@ -184,6 +186,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
                 telemetry_routes.internal,
                 traffic_routes.routes,
                 stats_routes.routes,
+                summary_routes.routes,
                 usage_routes.routes,
             ],
             [
@@ -201,6 +204,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
                 secrets,
                 telemetries,
                 DeploymentService(store, icms, charts, images, secrets, reconciler.version_changed, utc_now),
+                SummaryService(store, functions, icms),
                 ImageService(images, icms),
                 TrafficService(store, functions, secrets, reconciler.version_changed),
                 registries,

@@ -29,6 +29,7 @@ from fnplane_icms.clusters.worker_allowlist import WorkerAllowlist
 from fnplane_icms.fleet import routes as fleet_routes
 from fnplane_icms.fleet.controller import SWEEP_SECONDS, InstanceController
 from fnplane_icms.fleet.gpu_quotas import GpuQuotas
+from fnplane_icms.fleet.readiness import ReadinessReader
 from fnplane_icms.fleet.service import WorkloadService
 from fnplane_icms.fleet.store import FleetStore
 from fnplane_icms.inventory.store import ClusterStore
@@ -114,6 +115,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
                 cluster_routes.ClusterVersions(settings.cluster_versions),
                 ReservationService(clusters, controller, utc_now),
                 ListingService(clusters, fleet, utc_now),
+                ReadinessReader(fleet, clusters, gpu_quotas, utc_now),
                 WorkloadService(fleet, clusters, controller, utc_now),
                 LogService(LogStore(keyspace), clusters, fleet, service.bus, settings.keep_logs_for, utc_now),
                 agents,

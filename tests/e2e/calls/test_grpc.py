@@ -18,7 +18,8 @@ from tests.support.grpc_helpers import (
     script_function,
     settled_count,
 )
-from tests.support.waiting import DEADLINE, throughout, until
+from tests.support.summaries import until_summary
+from tests.support.waiting import DEADLINE, until
 
 MIB = 1 << 20
 
@@ -195,7 +196,8 @@ def test_revoking_a_key_does_not_affect_another_key_on_the_same_connection(plane
 def test_a_function_takes_calls_only_once_its_health_service_says_serving(plane):
     function = grpc_function(plane, files=["sick"]).deploy(becomes="DEPLOYING")
     until(function.pids)
-    throughout(2, lambda: not function.instances("RUNNING"))
+    starting = until_summary(function, "STARTING", "REFUSED", "answered NOT_SERVING, not SERVING")
+    assert "the gRPC health check at 127.0.0.1:" in starting["message"]
     (function.directory / "sick").unlink()
     function.until_status("ACTIVE")
 

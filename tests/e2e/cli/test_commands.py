@@ -79,6 +79,9 @@ def test_a_function_is_called_watched_and_changed(plane, name, tmp_path):
     assert "--version" in run_failing("scale", name, "--max", 2)
     assert "100" in run_failing("traffic", name, "latest=10")
     assert table_row(new.version_id[:8], "traffic", name, f"{old.version_id[:6]}=100%", "latest=0")[2] == "0%"
+    run("traffic", name, f"{old.version_id[:6]}=40", "latest=60")
+    assert table_row(new.version_id[:8], "status", name)[1:6] == ["IDLE", "0%", "(set", "to", "60%)"]
+    run("traffic", name, f"{old.version_id[:6]}=100")
     assert "1 to 3 instances" in run("scale", name, "--max", 3, "--idle", "1h30m").stdout
     assert old.deployment()["deploymentSpecifications"][0]["scaleToZeroAfter"] == "PT1H30M"
     assert run_json("traffic", name, "--clear")["weights"] == {}
@@ -92,7 +95,13 @@ def test_a_function_is_called_watched_and_changed(plane, name, tmp_path):
 @pytest.mark.also_distributed
 def test_status_and_doctor_explain_a_failing_function(plane, name):
     plane.probe(name=name, files=["broken"]).deploy(becomes="ERROR")
-    assert "weights are missing" in run("status", name).stdout
+    shown, listed = run("status", name).stdout, run("list")
+    assert all(text in shown for text in ("START_FAILED\nCalls are refused.", "weights are missing"))
+    assert table_row(name, "list")[1] == "START_FAILED"
+    assert f"{name}: Calls are refused. Its deployment failed. The function exited with code 1" in listed.stderr
+    status = run_json("status", name)
+    assert (status["versions"][0]["status"], status["summary"]["call"]) == ("ERROR", "REFUSED")
+    assert [it["summary"] for it in run_json("list") if it["name"] == name] == [status["summary"]]
     (finding,) = until(lambda: [it for it in run_json("doctor", code=1) if it["text"].startswith(name)])
     assert (finding["level"], f"fnplane logs {name}" in finding["mend"]) == ("fail", True)
 

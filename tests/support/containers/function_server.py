@@ -119,4 +119,4 @@ if __name__ == "__main__":
     # This is more shared memory than the engines give by default.
     Path("/dev/shm/tensors").write_bytes(bytes(65 * MIB))
     Path("/dev/shm/tensors").unlink()
-    ThreadingHTTPServer(("", int(os.getenv("LISTEN_ON", "8000"))), FunctionHandler).serve_forever()
+    ThreadingHTTPServer((os.getenv("BIND", ""), int(os.getenv("LISTEN_ON", "8000"))), FunctionHandler).serve_forever()

@@ -31,6 +31,7 @@ from tests.support.network import ip
 from tests.support.otlp import OtlpSink
 from tests.support.plane import ok, refused
 from tests.support.servers.file_server import FileServer
+from tests.support.summaries import until_summary
 from tests.support.tasks import (
     CHECKPOINTS,
     ON_CPU,
@@ -85,6 +86,13 @@ def test_private_image_is_deployed_called_scaled_to_zero_and_woken(rig):
     until(lambda: not function.instances() and not rig.leftovers())
     woken = ok(function.call())
     assert (woken["boot"] != observed["boot"], woken["secrets"]) == (True, {"TOKEN": "hunter2"})
+
+
+def test_server_on_the_containers_loopback_is_reported_while_it_starts(rig):
+    function = rig.function(environment={"BIND": "127.0.0.1"})
+    ok(function.try_deploy(**H100))
+    found = until_summary(function, "STARTING", "REFUSED", "must listen on 0.0.0.0:8000, not on 127.0.0.1")
+    assert "/v2/health/ready" in found["message"]
 
 
 def test_non_root_user_gets_live_secrets_and_outputs_but_no_host_files(rig, tmp_path):

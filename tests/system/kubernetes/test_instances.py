@@ -13,6 +13,7 @@ from tests.support.containers.checks import check_assets
 from tests.support.containers.stand_in import job_image
 from tests.support.kubernetes.rig import CLUSTER_NAME, H100, REGISTRY_USERS, until
 from tests.support.plane import ok
+from tests.support.summaries import until_summary
 from tests.support.tasks import (
     CHECKPOINTS,
     SAVES_ON_SIGTERM,
@@ -123,6 +124,13 @@ def test_pod_failures_appear_in_health_info(rig):
     ]:
         error = function.until_status("ERROR").health_error()
         assert all(each in error for each in fragments), error
+
+
+def test_sidecar_reports_a_failing_health_check_while_the_pod_starts(rig):
+    function = rig.function(inferencePort=8001)
+    ok(function.try_deploy(**H100))
+    until(lambda: function.events("ProbeFailed"))
+    until_summary(function, "STARTING", "REFUSED", "nothing listens at http://127.0.0.1:8001/v2/health/ready")
 
 
 def test_a_wrong_password_shows_even_for_an_image_that_the_node_has(rig):

@@ -32,7 +32,7 @@ async def list_routes(function_id: FunctionId, store: VersionStoreDep) -> RouteL
     weights = (await store.split_of(function_id, versions)).weights
     return RouteList(
         routes=[
-            _route(version, version.deployment, sharing.parties_of(version.id) if sharing else [], weights)
+            route_of(version, version.deployment, sharing.parties_of(version.id) if sharing else [], weights)
             for version in versions
             if version.deployment
         ]
@@ -53,7 +53,7 @@ async def list_llm_routes(
     weights = {id: (await store.split_of(id, await store.of_function(id))).weights for id in deployed}
     return RouteList(
         routes=[
-            _route(version, version.deployment, [], weights[version.function_id])
+            route_of(version, version.deployment, [], weights[version.function_id])
             for version in versions
             if version.deployment
         ]
@@ -78,7 +78,7 @@ async def list_function_names(
     return NameList(functions=functions)
 
 
-def _route(version: FunctionVersion, deployment: Deployment, parties: list[str], weights: Weights) -> Route:
+def route_of(version: FunctionVersion, deployment: Deployment, parties: list[str], weights: Weights) -> Route:
     return Route(
         function_id=version.function_id,
         version_id=version.id,

@@ -8,7 +8,7 @@ earlier one there, and counts its GPUs too.
 
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from uuid import uuid4
+from uuid import UUID, uuid4
 
 from fnplane_contracts.clusters import GpuLimit
 from fnplane_core.store import Keyspace, Record
@@ -102,20 +102,24 @@ class GpuQuotas:
             await self._require_room(instance_id, claim, quota.gpus, in_flight)
             yield
 
-    async def _require_room(self, instance_id: str, claim: Claim, limit: int, in_flight: Mapping[str, int]) -> None:
-        holders = {**in_flight, **await self._gpus_held(claim)}
-        held = sum(count for id, count in holders.items() if id != instance_id)
-        if held + claim.gpu_count > limit:
-            raise GpuQuotaExceeded(
-                f"An instance needs {claim.gpu_count} {claim.gpu}; account {claim.account} holds {held} of the "
-                f"{limit} GPUs that its quota allows (maxGpusAllowed)."
-            )
+    async def shortage(self, account: str, gpu: str, count: int) -> str | None:
+        """Return why the account's limit leaves no room for a first instance with `count` GPUs, or None if it does."""
+        quota = None if gpu == NO_GPU else await self._limits.get(account)
+        if quota is None or quota.gpus is None:
+            return None
+        return _shortage(account, gpu, count, sum((await self._gpus_held(account, None)).values()), quota.gpus)
 
-    async def _gpus_held(self, claim: Claim) -> dict[str, int]:
+    async def _require_room(self, instance_id: str, claim: Claim, limit: int, in_flight: Mapping[str, int]) -> None:
+        holders = {**in_flight, **await self._gpus_held(claim.account, claim.workload_id)}
+        held = sum(count for id, count in holders.items() if id != instance_id)
+        if shortage := _shortage(claim.account, claim.gpu, claim.gpu_count, held, limit):
+            raise GpuQuotaExceeded(shortage)
+
+    async def _gpus_held(self, account: str, workload_id: UUID | None) -> dict[str, int]:
         """Return how many GPUs each instance of an account holds, by instance id, to check the account's limit.
 
-        `claim` describes the new instance that is being placed, and gives the account. The result omits the instances
-        that the new one may be replacing: those of the same workload on a cluster that is lost or no longer trusted.
+        `workload_id` is the workload of the new instance that is being placed. The result omits the instances that the
+        new one may be replacing: those of the same workload on a cluster that is lost or no longer trusted.
         Their end may never be reported, so counting them could block their replacements forever.
         """
         clusters = await self._clusters.all()
@@ -124,7 +128,16 @@ class GpuQuotas:
             id: other.gpu_count
             for cluster in clusters
             for id, other in ledgers[cluster.id].claims.items()
-            if other.account == claim.account
+            if other.account == account
             and other.gpu != NO_GPU
-            and not ((cluster.lost or not cluster.trusts(other)) and other.workload_id == claim.workload_id)
+            and not ((cluster.lost or not cluster.trusts(other)) and other.workload_id == workload_id)
         }
+
+
+def _shortage(account: str, gpu: str, count: int, held: int, limit: int) -> str | None:
+    if held + count <= limit:
+        return None
+    return (
+        f"An instance needs {count} {gpu}; account {account} holds {held} of the {limit} GPUs that its quota allows "
+        "(maxGpusAllowed)."
+    )

@@ -10,7 +10,8 @@ from datetime import datetime, timedelta
 from itertools import chain, count, islice
 
 from fnplane_contracts.agents import PROBE_FAILED, InstanceReport, MaintenanceMode, RuntimeEvent
-from fnplane_contracts.fleet import InstanceView, StartOutcome, WorkloadView
+from fnplane_contracts.fleet import InstanceView, WorkloadView
+from fnplane_contracts.readiness import StartOutcome
 from fnplane_contracts.workloads import Failure, InstanceState
 from fnplane_core.loops import backoff
 from fnplane_icms.fleet.store import Displacement, InstanceRecord, Workload
@@ -238,12 +239,12 @@ def _with_task_outcome(result: WorkloadView, instances: list[InstanceRecord]) ->
 
 
 def _instance_view(instance: InstanceRecord) -> InstanceView:
-    result = InstanceView.model_validate(instance, from_attributes=True).changed(detail=_detail(instance))
+    result = InstanceView.model_validate(instance, from_attributes=True).changed(detail=detail_of(instance))
     unreachable = instance.displaced is Displacement.LOST and instance.state is InstanceState.RUNNING
     return result.changed(state=InstanceState.UNHEALTHY) if unreachable else result
 
 
-def _detail(instance: InstanceRecord) -> str | None:
+def detail_of(instance: InstanceRecord) -> str | None:
     """Return what an instance that is not ready is waiting for, if that is known."""
     if instance.is_up and instance.displaced is Displacement.LOST:
         return f"Its cluster {instance.location} has gone silent."

@@ -7,6 +7,7 @@ cleanup releases.
 """
 
 from dataclasses import replace
+from datetime import datetime
 from uuid import UUID
 
 from fnplane_contracts.fleet import WorkloadSpec
@@ -60,8 +61,8 @@ class Placer:
             if instance.retry_at and model.is_backing_off(instance, now):
                 waits.append((instance.retry_at - now).total_seconds() + 0.01)
                 continue
-            capacity = capacity or await self._capacity(spec.placement.gpu)
-            candidates = _ranked_candidates(workload, spec, instances, instance, capacity)
+            capacity = capacity or await read_capacity(self._clusters, spec.placement.gpu, now)
+            candidates = ranked_candidates(workload, spec, instances, instance, capacity)
             if isinstance(candidates, Unplaced):
                 candidates = placement.explain_closed_clusters(candidates, spec, capacity.clusters)
             placed = (
@@ -80,11 +81,6 @@ class Placer:
             capacity = replace(capacity, ledgers={**capacity.ledgers, id: await self._clusters.ledger(id)})
         await self._record_unplaced(workload, spec, unplaced)
         return min(waits, default=None)
-
-    async def _capacity(self, gpu: str) -> Capacity:
-        clusters = await self._clusters.all()
-        ledgers = await self._clusters.ledgers([cluster for cluster in clusters if cluster.gpu(gpu)])
-        return Capacity(gpu, clusters, ledgers, self._clock())
 
     async def _place(
         self, spec: WorkloadSpec, instance: InstanceRecord, candidates: list[Candidate], capacity: Capacity
@@ -146,7 +142,12 @@ class Placer:
             self._notifier.workload_changed(spec)
 
 
-def _ranked_candidates(
+async def read_capacity(store: ClusterStore, gpu: str, now: datetime) -> Capacity:
+    clusters = await store.all()
+    return Capacity(gpu, clusters, await store.ledgers([cluster for cluster in clusters if cluster.gpu(gpu)]), now)
+
+
+def ranked_candidates(
     workload: Workload,
     spec: WorkloadSpec,
     instances: list[InstanceRecord],

@@ -17,11 +17,13 @@ from fnplane_contracts.fleet import (
     WorkloadEvents,
     WorkloadSpec,
 )
+from fnplane_contracts.readiness import ReadinessRequest, ReadinessResponse
 from fnplane_contracts.scopes import Scope
 from fnplane_core.service import provided, requires, router
 from fnplane_icms.dependencies import ACCOUNT_PATH, account_in_path
 from fnplane_icms.fleet.controller import InstanceController
 from fnplane_icms.fleet.gpu_quotas import GpuQuotas
+from fnplane_icms.fleet.readiness import ReadinessReader
 from fnplane_icms.fleet.schemas import TerminationResponse
 from fnplane_icms.fleet.service import WorkloadService
 
@@ -48,6 +50,14 @@ async def list_marks(controller: Annotated[InstanceController, provided(Instance
     to another cluster. The checksums are recomputed every 30 seconds, so they can be that old.
     """
     return VersionFingerprints(marks=await controller.fingerprints.latest())
+
+
+@routes.post("/readiness", dependencies=CAN_READ)
+async def read_readiness(
+    body: ReadinessRequest, reader: Annotated[ReadinessReader, provided(ReadinessReader)]
+) -> ReadinessResponse:
+    """Get the condition of several versions' instances: how many are ready, and why the others are not."""
+    return ReadinessResponse(versions=await reader.read(body.version_ids))
 
 
 @routes.get("/{version_id}/workloads", dependencies=CAN_READ)

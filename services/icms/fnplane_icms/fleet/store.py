@@ -11,8 +11,9 @@ from uuid import UUID
 
 from sqlmodel import Field
 
-from fnplane_contracts.fleet import StartOutcome, WorkloadSpec
+from fnplane_contracts.fleet import WorkloadSpec
 from fnplane_contracts.images import ImagePin
+from fnplane_contracts.readiness import StartOutcome
 from fnplane_contracts.workloads import Failure, InstanceState, WorkloadEvent
 from fnplane_core.store import BUCKETS, CachedProjection, Keyspace, Record, bucket_of
 from fnplane_icms.fleet.gpu_holds import GpuHold

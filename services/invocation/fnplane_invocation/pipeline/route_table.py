@@ -112,12 +112,12 @@ class RouteTable:
             allowed := [route for route in allowed if route.llm and model in route.llm.models]
         ):
             raise NotFound(f"Function {target.function_id} has no such model. GET /v1/models lists them.")
-        if allowed and target.version_id is None and not (allowed := [route for route in allowed if route.weight != 0]):
+        if allowed and target.version_id is None and not (allowed := [route for route in allowed if route.draw_weight]):
             raise NotFound(
                 f"The traffic split of function {target.function_id} gives no weight to a deployed version that "
                 "this call could go to. Name a version, or change the split."
             )
-        eligible = [route for route in allowed if route.status.takes_calls and not self._is_failing(route)]
+        eligible = [route for route in allowed if route.accepts_calls(self._has_workers(route))]
         if not eligible:
             raise self._rejection(account, target, allowed)
         return eligible
@@ -205,15 +205,14 @@ class RouteTable:
         versions. An instance is still requested for the version that was drawn first, so that it can serve later calls.
         """
         picked = _weighted_choice(routes)
-        warm = [route for route in routes if route.keeps_instances or self._dispatcher.has_workers(route.version)]
+        warm = [route for route in routes if route.is_warm(self._has_workers(route))]
         if picked in warm or not warm:
             return picked
         self._dispatcher.request_instance(picked.version)
         return _weighted_choice(warm)
 
-    def _is_failing(self, route: Route) -> bool:
-        # A connected worker is more recent evidence than the failure in the cached route.
-        return route.failure is not None and not self._dispatcher.has_workers(route.version)
+    def _has_workers(self, route: Route) -> bool:
+        return self._dispatcher.has_workers(route.version)
 
     @staticmethod
     def _rejection(account: str, target: CallTarget, routes: list[Route]) -> DomainError:
@@ -305,7 +304,7 @@ class RouteTable:
     def _error_for_queued(self, target: CallTarget, route: Route | None, account: str) -> DomainError | None:
         if route is None or not route.is_open_to(account):
             return self._rejection(account, target, [])
-        if not (route.status.takes_calls or route.draining) or self._is_failing(route):
+        if not (route.status.takes_calls or route.draining) or route.is_failing(self._has_workers(route)):
             return self._rejection(account, target, [route])
         return None
 

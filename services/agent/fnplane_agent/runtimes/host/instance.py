@@ -193,7 +193,9 @@ class HostInstance(Instance):
         self._set_state(InstanceState.STARTING)
         context, age = self._context, seconds_since_first_call(marker_path(workload, "started"))
         async with asyncio.TaskGroup() as group, context.worker_bus(self.assignment) as bus:
-            monitor = InstanceMonitor(self.assignment, self._location, workload, bus, context.settings, self.record_event)
+            monitor = InstanceMonitor(
+                self.assignment, self._location, workload, bus, context.settings, self.record_event
+            )
             self.monitor = monitor
             exporting = group.create_task(self._export_telemetry(workload, MetricsAndSpans.from_monitor(monitor)))
             ended = group.create_task(workload.wait())

@@ -1,0 +1,1 @@
+"""Summarizes whether each function would serve a call, and why not."""
