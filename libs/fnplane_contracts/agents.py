@@ -67,6 +67,8 @@ class AgentOffer(ApiModel):
 
     An agent that cannot run bundles leaves it out.
     """
+    sets_secret_variables: bool = False
+    """Whether the agent sets the secrets in a launch's `secretEnvironment` as environment variables."""
     firewall_trouble: Annotated[str, Field(max_length=1000)] | None = None
     """The error that keeps the agent from setting up its firewall, if any.
 

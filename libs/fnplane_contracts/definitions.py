@@ -16,6 +16,8 @@ from fnplane_contracts.telemetries import Telemetries
 from fnplane_contracts.workloads import PROCESS_SCHEME, PROCESS_VARIABLES, pull_secrets_path, registry_of
 
 _MAX_ENVIRONMENT_BYTES = 120 * 1024
+_VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
+_BUNDLE_VARIABLES = ("HOST", "VIRTUAL_ENV")
 
 
 def require_unique(field: str, names: Iterable[str]) -> None:
@@ -145,9 +147,11 @@ class Program(ExtensibleModel):
         return set(self.secret_environment or ()).union(*(login.secret_names for login in logins))
 
     def check_secret_values(self, secrets: SecretData) -> None:
-        """Raise `ValueError` if one of these secrets is to be an environment variable, and cannot be one."""
+        """Raise `ValueError` if a secret that is to be an environment variable is missing, or cannot be one."""
         for name in self.secret_environment or ():
-            if "\0" in as_variable(secrets.get(name, "")):
+            if name not in secrets:
+                raise ValueError(f"secretEnvironment names {name}, which is not among the secrets")
+            if "\0" in as_variable(secrets[name]):
                 raise ValueError(f"secrets: {name} has a NUL character, which an environment variable cannot hold")
 
     def check_command(self) -> None:
@@ -168,6 +172,9 @@ class Program(ExtensibleModel):
         keys = [variable.key for variable in variables]
         self._check_variable_names("containerEnvironment", keys)
         self._check_variable_names("secretEnvironment", self.secret_environment or [])
+        reserved = {_VISIBLE_DEVICES, *(_BUNDLE_VARIABLES if self.bundle else ())}
+        if taken := reserved.intersection(self.secret_environment or ()):
+            raise ValueError(f"secretEnvironment cannot set {min(taken)}, which is reserved for the platform")
         if both := set(keys).intersection(self.secret_environment or ()):
             raise ValueError(f"secretEnvironment and containerEnvironment both set {min(both)}")
         if self.helm_chart and self.secret_environment:
@@ -206,6 +213,12 @@ class Program(ExtensibleModel):
             artifacts=self.artifacts,
             telemetries=self.telemetries,
         )
+
+
+def suits_any_environment(name: str, value: str) -> bool:
+    """Return whether a valid secret can be an environment variable of any function or task, on every runtime."""
+    is_reserved = name in (*PROCESS_VARIABLES, _VISIBLE_DEVICES, *_BUNDLE_VARIABLES)
+    return name[:1].isalpha() and not (is_reserved or name.startswith(("NVCF_", "NVCT_")) or "\0" in value)
 
 
 def _require_content(value: Any) -> Any:

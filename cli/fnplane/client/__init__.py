@@ -32,6 +32,7 @@ from fnplane.client.models import (
     Key,
     LogLine,
     Result,
+    Secret,
     Sharing,
     Specification,
     Stats,
@@ -44,7 +45,6 @@ from fnplane.client.models import (
     VersionSummary,
 )
 from fnplane.client.registries import RegistryCredential
-from fnplane.client.secrets import Secret
 
 __all__ = [
     "Account",

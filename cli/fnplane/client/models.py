@@ -70,6 +70,16 @@ class Version(ResponseModel, frozen=True, kw_only=True):
     """
 
 
+class Secret(ResponseModel, frozen=True, kw_only=True):
+    """One of a function's secrets. Its value cannot be read back."""
+
+    name: str
+    version_ids: list[str] = []
+    """The versions in use that have the secret. It is empty if the function keeps the secret only for a rollback."""
+    is_variable: bool = False
+    """Whether the secret is an environment variable, as well as an entry in the secrets file."""
+
+
 class Function(Struct, frozen=True):
     """A function, with all of its versions."""
 

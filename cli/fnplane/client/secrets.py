@@ -4,18 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from fnplane.client.functions import FunctionMethods, version_path
-from fnplane.client.models import Function, ResponseModel, Task, Version
+from fnplane.client.models import Function, Secret, Task, Version
 from fnplane.client.session import path_segment
-
-
-class Secret(ResponseModel, frozen=True, kw_only=True):
-    """One of a function's secrets. Its value cannot be read back."""
-
-    name: str
-    version_ids: list[str] = []
-    """The versions in use that have the secret. It is empty if the function keeps the secret only for a rollback."""
-    is_variable: bool = False
-    """Whether the secret is an environment variable, as well as an entry in the secrets file."""
 
 
 class SecretMethods(FunctionMethods):

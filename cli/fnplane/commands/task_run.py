@@ -38,7 +38,9 @@ def run(
     env: Annotated[
         list[str] | None, option("Set an environment variable. Repeatable.", "NAME=VALUE", "--env", "-e")
     ] = None,
-    secret: Annotated[list[str] | None, option("Add a secret, read from a file. Repeatable.", "NAME=FILE")] = None,
+    secret: Annotated[
+        list[str] | None, option("Add a secret variable, read from a file. Repeatable.", "NAME=FILE")
+    ] = None,
     max_runtime: Annotated[timedelta | None, duration_option("Stop the task after this long.")] = None,
     file: Annotated[
         str | None, option("A task definition in the API's JSON, for fields that have no option.", "FILE", "--file")
@@ -81,6 +83,8 @@ def run(
         "maxRuntimeDuration": None if max_runtime is None else iso_duration(max_runtime),
     }
     client, definition = connect(context), definition | {field: value for field, value in fields.items() if value}
+    if secret_files and (variables := _secret_variables(definition)):
+        definition["secretEnvironment"] = variables
     if runs_folder:
         from fnplane.deploy.task_folder import task_source, with_folder
 
@@ -115,6 +119,16 @@ def _read_definition(file: str | None) -> dict[str, Any]:
     if not isinstance(definition, dict) or not isinstance(definition.get("gpuSpecification", {}), dict):
         output.fail(f"{file} must hold a JSON object, as must its gpuSpecification.")
     return definition
+
+
+def _secret_variables(definition: dict[str, Any]) -> list[str]:
+    """Return the names of the `--secret` options that can be environment variables. The rest are only in the file."""
+    from fnplane_contracts.definitions import suits_any_environment
+
+    given = definition.get("containerEnvironment")
+    taken = [it.get("key") for it in given if isinstance(it, dict)] if isinstance(given, list) else []
+    names = [it["name"] for it in definition["secrets"] if suits_any_environment(it["name"], it["value"])]
+    return [] if definition.get("helmChart") else [name for name in names if name not in taken]
 
 
 def _gpu_specification(gpu: str) -> dict[str, str]:

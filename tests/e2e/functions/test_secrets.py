@@ -7,13 +7,10 @@ from uuid import uuid4
 import pytest
 
 from tests.support.plane import CONTAINER, bearer, ok, refused
+from tests.support.secret_checks import secret_list
 from tests.support.waiting import until
 
 NAMESPACE = {"x-ess-namespace": "nvcf"}
-
-
-def secret_list(**values):
-    return [{"name": name, "value": value} for name, value in values.items()]
 
 
 def update(function, **values):

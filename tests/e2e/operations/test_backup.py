@@ -29,6 +29,7 @@ from tests.support.commands import FNPLANE, Up, environment, error_line, fnplane
 from tests.support.fake_agent import ACCOUNT, FakeCluster
 from tests.support.plane import CONTAINER, Function, bearer, ok
 from tests.support.registries import add_credential, encode_credentials
+from tests.support.secret_checks import set_secrets
 from tests.support.waiting import DEADLINE, throughout, until
 
 pytestmark = pytest.mark.slow
@@ -60,8 +61,9 @@ def origin(tmp_path_factory):
     directory = tmp_path_factory.mktemp("origin")
     with Up(directory) as up:
         key = up.plane.key("invoke_function")["value"]
-        function = up.plane.probe(secrets=[{"name": "PASSWORD", "value": SECRET}]).deploy()
-        (instance,) = function.instances()
+        function = up.plane.probe(secrets=[{"name": "PASSWORD", "value": "replaced"}])
+        ok(set_secrets(function, PASSWORD=SECRET), 204)
+        (instance,) = function.deploy().instances()
         add_credential(up.plane, "registry.example", value=f"puller:{SECRET}")
         (local,) = ok(up.plane.http.get(f"/v1/accounts/{ACCOUNT}/clusters"))
         reservation = {"gpuType": "CPU", "reservedGpuCount": 2}
@@ -107,6 +109,10 @@ def assert_restored_data_works(up, origin):
         _, assignment = cluster.run()
         pulls = ok(cluster.read(assignment, "pull", assignment["launch"]["pullSecretsPath"]))
         assert list(pulls["data"]["data"].values()) == [PULL_LOGIN]
+        stale = up.plane.probe(version_of=function, secrets=[{"name": "PASSWORD", "value": "replaced"}])
+        assert ok(stale.deploy().pexec())["secrets"] == {"PASSWORD": SECRET}
+        ok(up.plane.http.delete(stale.path), 204)
+        until(lambda: not stale.pids())
     finally:
         up.stop()
 

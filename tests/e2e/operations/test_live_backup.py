@@ -20,6 +20,7 @@ from tests.support.commands import FNPLANE, Up, environment, error_line
 from tests.support.fake_agent import FakeCluster
 from tests.support.plane import CONTAINER, Function, ok, refused
 from tests.support.registries import CREDENTIALS, add_credential, encode_credentials
+from tests.support.secret_checks import set_secrets
 from tests.support.sharing import share
 from tests.support.tasks import Task
 from tests.support.teams import CALLER_SCOPES, Team
@@ -93,6 +94,7 @@ def steady_writes(plane, seeded):
     def function(number):
         program = numbered_bundle(number).upload(plane.http).program(f"serve {number}")
         made.append(plane.register(CONTAINER | program | {"secrets": [{"name": "KEY", "value": str(number)}]}))
+        ok(set_secrets(made[-1], KEY=str(number + 1)), 204)
         if len(made) > 3:
             ok(plane.http.delete(made.pop(0).path), 204)
             ok(plane.http.delete(BUNDLES))

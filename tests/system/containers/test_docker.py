@@ -30,6 +30,7 @@ from tests.support.logs import PROGRESS_BAR_PROGRAM, check_prints_and_progress_b
 from tests.support.network import ip
 from tests.support.otlp import OtlpSink
 from tests.support.plane import ok, refused
+from tests.support.secret_checks import check_secret_variables
 from tests.support.servers.file_server import FileServer
 from tests.support.summaries import until_summary
 from tests.support.tasks import (
@@ -123,6 +124,15 @@ def test_non_root_user_gets_live_secrets_and_outputs_but_no_host_files(rig, tmp_
     response = function.pexec(headers={"x-options": json.dumps({"command": command})})
     assert download_outputs(rig.plane, response) == {"a/result": b"ours\n"}
     assert (tmp_path / "private").read_text() == "the host's"
+
+
+def test_secrets_are_variables_and_rotate_without_failing_a_call(rig):
+    def check_saved_state(function):
+        records = list((rig.agent_host.data_dir / "containers").glob("*/instance.json"))
+        assert records
+        assert "old-value" not in "".join(record.read_text() for record in records)
+
+    check_secret_variables(rig.function, check_saved_state, **H100)
 
 
 def test_accounts_share_no_image_network_or_volume(rig):

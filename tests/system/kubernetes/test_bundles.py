@@ -226,3 +226,10 @@ def test_a_folder_is_fetched_and_installed_once_never_changed_and_evicted_when_i
         assert not rig.cached_bundles("*/*")
     finally:
         rig.override({})
+
+
+def test_a_folder_gets_its_secrets_as_variables(rig, project):
+    project.describe(secrets=["OTHER"])
+    project.run("deploy")
+    assert project.evaluate("__import__('os').getenv('OTHER')") == "other-secret"
+    assert "other-secret" not in json.dumps(rig.pods(project.function))

@@ -13,6 +13,7 @@ from tests.support.containers.checks import check_assets
 from tests.support.containers.stand_in import job_image
 from tests.support.kubernetes.rig import CLUSTER_NAME, H100, REGISTRY_USERS, until
 from tests.support.plane import ok
+from tests.support.secret_checks import as_variables, check_secret_variables
 from tests.support.summaries import until_summary
 from tests.support.tasks import (
     CHECKPOINTS,
@@ -201,3 +202,17 @@ def test_a_pods_files_are_kept_when_its_task_is_canceled_killed_or_evicted(rig):
 
 def test_a_pod_finds_a_calls_assets(rig):
     check_assets(rig.function().deploy(**H100))
+
+
+def test_secrets_are_variables_that_no_pod_specification_holds(rig):
+    def check_pod(function):
+        (pod,) = rig.pods(function)
+        assert "secretKeyRef" in json.dumps(pod)
+        assert "old-value" not in json.dumps(pod)
+
+    check_secret_variables(rig.function, check_pod, **H100)
+    arguments = shlex.join(python_arguments("import os; assert os.environ['TOKEN'][::-1] == 'hsifdrows'"))
+    program = {"containerImage": rig.push_image(job_image(), "acme/job:variables"), "containerArgs": arguments}
+    Task(rig.plane, program | {"gpuSpecification": H100} | as_variables(TOKEN="swordfish")).until("COMPLETED")
+    rig.plane.clear()
+    until(lambda: not [it for it in rig.cluster.get("secrets") if it["metadata"]["name"].endswith("-variables")])

@@ -44,7 +44,7 @@ TASK_WORKLOAD = """{
     "minInstances": 1, "maxInstances": 1, "preferredOrder": 1, "scaleToZeroAfter": "PT30M"
 }"""
 FUNCTION, TASK = json.loads(FUNCTION_WORKLOAD)["launch"], json.loads(TASK_WORKLOAD)["launch"]
-ADDED_SINCE = {"accountGeneration": 0}
+ADDED_SINCE = {"secretEnvironment": [], "restartRevision": 0, "accountGeneration": 0}
 ADDED_TO_FUNCTIONS = {"isolatesPackages": False}
 LAUNCH = TypeAdapter(Launch)
 

@@ -97,7 +97,10 @@ class ClusterHeartbeat:
             # The offer depends on the attributes that the cluster was registered with, so fetch those first.
             self.location = self.location or ClusterLocation.from_assignments(await self._icms.assignments(cluster_id))
             offer = (await self._driver.offer(self.location)).changed(
-                status=self._maintenance_mode, bundle_python=sysconfig.get_python_version(), **self._shutdown_fields
+                status=self._maintenance_mode,
+                bundle_python=sysconfig.get_python_version(),
+                sets_secret_variables=True,
+                **self._shutdown_fields,
             )
             if self._should_skip(offer):
                 return

@@ -15,10 +15,12 @@ from pathlib import Path
 from typing import Any, Self
 from uuid import UUID
 
+from fnplane_agent.instances.base import StartFailed
 from fnplane_agent.logs.masking import SecretMasker
 from fnplane_contracts.agents import AssertionPurpose, Assignment
 from fnplane_contracts.errors import NotFound, Unavailable
-from fnplane_contracts.secrets import SecretData
+from fnplane_contracts.launches import Launch
+from fnplane_contracts.secrets import SecretData, as_variable
 from fnplane_contracts.telemetries import TelemetryDestination, basic_credentials, destination_path
 from fnplane_core.clients.credentials import Credential, RenewingCredential
 from fnplane_core.clients.ess import EssClient
@@ -43,6 +45,14 @@ def write_secret_files(directory: Path, files: SecretFiles, mode: int = 0o600) -
         path, text = directory / name, json.dumps(secrets)
         if not path.exists() or path.read_bytes() != text.encode():
             write_atomically(path, text, durable=False, mode=mode)
+
+
+def secret_variables(launch: Launch, files: SecretFiles) -> dict[str, str]:
+    """Return the secrets that an instance gets as environment variables. Raises `StartFailed` if one is missing."""
+    secrets = files.get(SECRETS_FILE, {})
+    if missing := set(launch.secret_environment) - secrets.keys():
+        raise StartFailed(f"The secret {min(missing)} has no value.")
+    return {name: as_variable(secrets[name]) for name in launch.secret_environment}
 
 
 def values_to_mask(files: SecretFiles) -> list[Any]:

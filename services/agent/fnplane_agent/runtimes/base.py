@@ -36,7 +36,7 @@ class StartRequest:
 
     assignment: Assignment
     devices: list[str]
-    environment: Mapping[str, str]
+    environment: Mapping[str, str] = field(repr=False)
     secrets: SecretFiles = field(repr=False)
     artifacts: Mapping[PurePosixPath, Path]
     """The cache directory of each model and resource, keyed by its mount path, such as `models/llama`."""

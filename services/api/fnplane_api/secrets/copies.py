@@ -14,14 +14,19 @@ _WRITE_ATTEMPTS = 20
 
 
 def require_usable(version: FunctionVersion, values: SecretData) -> None:
-    """Raise `Invalid` if a version could not run with these secrets."""
-    if encoded_size(values) > MAX_SECRET_BYTES:
-        raise Invalid(f"secrets: those of version {version.id} can hold {MAX_SECRET_BYTES} bytes of JSON together.")
+    """Raise `Invalid` if an existing version could not run with these secrets."""
     if missing := version.definition.needed_secrets - values.keys():
         raise Invalid(
             f"Version {version.id} needs the secret {min(missing)}, which has been removed. "
             f"Set it with `fnplane secret set {version.definition.name} {min(missing)}`."
         )
+    require_valid(version, values)
+
+
+def require_valid(version: FunctionVersion, values: SecretData) -> None:
+    """Raise `Invalid` if a version's secrets are too large, or do not provide its secret variables."""
+    if encoded_size(values) > MAX_SECRET_BYTES:
+        raise Invalid(f"secrets: a version's secrets can hold {MAX_SECRET_BYTES} bytes of JSON together.")
     try:
         version.definition.check_secret_values(values)
     except ValueError as error:

@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from typing import Any
 from uuid import uuid4
 
-from fnplane_api.secrets.copies import VersionCopies, require_usable
+from fnplane_api.secrets.copies import VersionCopies, require_usable, require_valid
 from fnplane_api.secrets.history import has_fingerprint
 from fnplane_api.secrets.model import SecretsPlan, SecretsRecord, differing_names
 from fnplane_api.secrets.records import SecretsRecords
@@ -152,12 +152,10 @@ class FunctionSecrets:
 
         The caller must store the version's record inside the block. If it does not, the secrets are deleted again.
         """
-        if missing := set(version.definition.secret_environment or ()) - data.keys():
-            raise Invalid(f"secretEnvironment names {min(missing)}, which is not among the secrets.")
+        require_valid(version, data)
         if not data:
             yield
             return
-        require_usable(version, data)
         async with self._syncing(version):
             await self._ess.write(secrets_path(version.function_id, version.id), data)
             yield

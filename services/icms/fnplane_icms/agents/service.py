@@ -61,6 +61,7 @@ class AgentService:
                 offered_attributes=offer.attributes,
                 volumes=offer.volumes,
                 bundle_python=offer.bundle_python,
+                sets_secret_variables=offer.sets_secret_variables,
                 k8s_version=offer.k8s_version or fallback.k8s_version,
             )
 
@@ -92,10 +93,11 @@ class AgentService:
         if after != before:
             await self._controller.notifier.record_event(claim.version_id, instance_id, *_state_event(after))
         if after.state is InstanceState.ENDED:
-            await self._clusters.release(cluster.id, instance_id, claim)
+            await self._controller.placer.release(cluster.id, after, claim)
             self._controller.capacity_changed()
             self._controller.notifier.workers_changed()
-        if not after.counts_as_wanted:
+        # An instance that has become ready may be the replacement that an outdated one waits for.
+        if not after.counts_as_wanted or (after.state is not before.state and spec and spec.launch.restart_revision):
             self._controller.loop.wake(claim.version_id)
         if spec:
             self._controller.notifier.workload_changed(spec)

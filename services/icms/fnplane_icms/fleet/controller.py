@@ -13,7 +13,7 @@ from fnplane_contracts.workloads import Failure, InstanceState
 from fnplane_core.bus import Bus
 from fnplane_core.clock import Clock
 from fnplane_core.loops import Reconciler, ResyncTracker
-from fnplane_icms.fleet import model
+from fnplane_icms.fleet import model, restarts
 from fnplane_icms.fleet.fingerprints import Fingerprints
 from fnplane_icms.fleet.gpu_meter import GpuMeter
 from fnplane_icms.fleet.gpu_quotas import GpuQuotas
@@ -65,7 +65,7 @@ class InstanceController:
         """
         self.notifier = ChangeNotifier(store, bus, clock)
         self.meter = GpuMeter(store, clusters, self.heartbeats, clock)
-        self._placer = Placer(store, clusters, gpu_quotas, self.notifier, self.heartbeats, clock)
+        self.placer = Placer(store, clusters, gpu_quotas, self.notifier, self.heartbeats, self.stop, clock)
         self._store = store
         self._clusters = clusters
         self._load_aggregator = load_aggregator
@@ -83,13 +83,13 @@ class InstanceController:
 
         Return the seconds after which to call this again, or None if that is needed only after a change.
         """
-        self._placer.waiting_for_capacity.discard(version_id)
+        self.placer.waiting_for_capacity.discard(version_id)
         delays = [await self._reconcile_workload(workload) for workload in await self._store.workloads_of(version_id)]
         return min((delay for delay in delays if delay is not None), default=None)
 
     def capacity_changed(self) -> None:
         """Schedule another placement attempt for every function version or task that is waiting for GPUs."""
-        for version_id in self._placer.waiting_for_capacity:
+        for version_id in self.placer.waiting_for_capacity:
             self.loop.wake(version_id)
 
     async def cluster_changed(self, cluster_id: UUID) -> None:
@@ -163,7 +163,9 @@ class InstanceController:
     async def _reconcile_workload(self, workload: Workload) -> float | None:
         spec, instances = workload.spec, await self._store.instances.list(workload.id)
         if spec and not (
-            await self._sync_with_clusters(spec, instances) and await self._stop_surplus(workload, spec, instances)
+            await self._sync_with_clusters(spec, instances)
+            and await self._stop_outdated(workload, spec, instances)
+            and await self._stop_surplus(workload, spec, instances)
         ):
             return IMMEDIATELY
         if workload.removed or spec is None:
@@ -173,7 +175,7 @@ class InstanceController:
             # Nothing would start a new instance, and its claim would be billed until the control plane is back.
             return None
         else:
-            delay = await self._placer.fill(workload, spec, instances)
+            delay = await self.placer.fill(workload, spec, instances)
         if spec and delay != IMMEDIATELY and any(instance.is_displaced for instance in instances):
             return min(delay or RETRY_SECONDS, await self._stop_displaced(workload, spec))
         return delay
@@ -241,6 +243,13 @@ class InstanceController:
             and abs(self._clock() - instance.created_at) > _CLAIM_GRACE
             and instance.id not in (await self._clusters.ledger(cluster.id)).claims
         )
+
+    async def _stop_outdated(self, workload: Workload, spec: WorkloadSpec, instances: list[InstanceRecord]) -> bool:
+        """Stop the outdated instances that are not needed. Return False if there were any, as the records changed."""
+        outdated = restarts.outdated_to_stop(workload, instances) if workload.wanted else []
+        for instance in outdated:
+            await self.stop(spec, instance, "a secret has changed")
+        return not outdated
 
     async def _stop_surplus(self, workload: Workload, spec: WorkloadSpec, instances: list[InstanceRecord]) -> bool:
         """Stop the instances that exceed the desired count of a workload (a group of identical instances).

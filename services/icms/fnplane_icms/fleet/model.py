@@ -14,6 +14,7 @@ from fnplane_contracts.fleet import InstanceView, WorkloadView
 from fnplane_contracts.readiness import StartOutcome
 from fnplane_contracts.workloads import Failure, InstanceState
 from fnplane_core.loops import backoff
+from fnplane_icms.fleet import restarts
 from fnplane_icms.fleet.store import Displacement, InstanceRecord, Workload
 from fnplane_icms.inventory.store import Cluster
 
@@ -40,7 +41,7 @@ def surplus(workload: Workload, instances: list[InstanceRecord], busy: Set[str])
             -candidate.slot,
         )
     )
-    return counted[: max(0, len(counted) - workload.wanted)]
+    return counted[: max(0, len(counted) - workload.wanted - restarts.surge(workload, instances))]
 
 
 def displacement(cluster: Cluster) -> Displacement | None:
@@ -94,22 +95,29 @@ def next_instances(workload: Workload, instances: list[InstanceRecord], now: dat
     A task runs only once, so its instance is never replaced. If a record's `retry_at` is in the future, the caller must
     not assign that instance to a cluster before then.
     """
-    ended = (_next_in_slot(instance, now) for instance in instances if instance.state is InstanceState.ENDED)
-    # Reuse failing slots first. Otherwise a fresh slot would bypass the back-off.
-    reused = sorted(ended, key=lambda instance: (instance.failure is None, instance.slot))
+    ended = (_next_in_slot(workload, instance, now) for instance in instances if instance.state is InstanceState.ENDED)
+    # Reuse a slot that holds GPUs first, and then the failing ones. Otherwise a fresh slot would bypass the back-off.
+    holding = {instance.slot for instance in instances if instance.hands_over}
+    reused = sorted(ended, key=lambda instance: (instance.slot not in holding, instance.failure is None, instance.slot))
     used = {instance.slot for instance in instances}
     fresh = (
-        InstanceRecord(workload_id=workload.id, slot=slot, created_at=now, updated_at=now)
+        InstanceRecord(
+            workload_id=workload.id,
+            slot=slot,
+            created_at=now,
+            updated_at=now,
+            restart_revision=workload.restart_revision,
+        )
         for slot in count()
         if slot not in used
     )
     # A task is placed only once, so its ended instance still counts.
     missing = workload.wanted - sum(instance.counts_as_wanted or workload.is_task for instance in instances)
-    return islice(chain(reused, fresh), max(0, missing))
+    return islice(chain(reused, fresh), max(0, missing + restarts.surge(workload, instances)))
 
 
-def _next_in_slot(ended: InstanceRecord, now: datetime) -> InstanceRecord:
-    if abs(now - ended.updated_at) > _FAILURE_RESET_AFTER:
+def _next_in_slot(workload: Workload, ended: InstanceRecord, now: datetime) -> InstanceRecord:
+    if abs(now - ended.updated_at) > _FAILURE_RESET_AFTER or restarts.is_outdated(workload, ended):
         ended = ended.changed(failure=None, failures=0, retry_at=None, failed_on=[])
     return ended.changed(
         generation=ended.generation + 1,
@@ -118,6 +126,8 @@ def _next_in_slot(ended: InstanceRecord, now: datetime) -> InstanceRecord:
         updated_at=now,
         ready_at=None,
         displaced=None,
+        restart_revision=workload.restart_revision,
+        hands_over=False,
         runtime_events=0,
         last_probe=None,
         last_event=None,
@@ -211,16 +221,18 @@ def view(workload: Workload, instances: list[InstanceRecord], now: datetime) -> 
     unplaced = workload.unplaced if upcoming else None
     failures = [instance.failure for instance in wanted if instance.failure]
     can_start = not unplaced and not all(is_backing_off(instance, now) for instance in upcoming)
+    surge = restarts.surge(workload, instances)
+    lacking = workload.wanted + surge - len(counted) if unplaced else _count_failing(upcoming)
     result = WorkloadView(
         id=workload.id,
         spec=workload.spec,
         wanted=workload.wanted,
         removed=workload.removed,
-        instances=[_instance_view(instance) for instance in instances if instance.state is not InstanceState.ENDED],
+        instances=[_instance_view(workload, it) for it in instances if it.state is not InstanceState.ENDED],
         failure=failures[0] if failures else Failure(cause=unplaced) if unplaced else None,
         all_failed=bool(wanted) and (all(map(_has_failed, wanted)) or (workload.hopeless and not some_are_up)),
         stalled=bool(upcoming) and not some_are_up and not can_start,
-        blocked=_count_failing(counted) + (workload.wanted - len(counted) if unplaced else _count_failing(upcoming)),
+        blocked=max(0, _count_failing(counted) + lacking - surge),
     )
     return _with_task_outcome(result, instances) if workload.is_task else result
 
@@ -238,8 +250,9 @@ def _with_task_outcome(result: WorkloadView, instances: list[InstanceRecord]) ->
     return result.changed(all_failed=True, failure=instances[0].failure or unexplained)
 
 
-def _instance_view(instance: InstanceRecord) -> InstanceView:
-    result = InstanceView.model_validate(instance, from_attributes=True).changed(detail=detail_of(instance))
+def _instance_view(workload: Workload, instance: InstanceRecord) -> InstanceView:
+    result = InstanceView.model_validate(instance, from_attributes=True)
+    result = result.changed(detail=detail_of(instance), outdated=restarts.is_outdated(workload, instance))
     unreachable = instance.displaced is Displacement.LOST and instance.state is InstanceState.RUNNING
     return result.changed(state=InstanceState.UNHEALTHY) if unreachable else result
 

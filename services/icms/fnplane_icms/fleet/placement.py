@@ -75,6 +75,9 @@ def find_candidates(spec: WorkloadSpec, clusters: list[Cluster]) -> list[Candida
         return Unplaced(f"No cluster with {wanted.instance_type} has a runtime for {kind}; {runtimes}.", hopeless=True)
     if spec.launch.bundle and not (runnable := [it for it in runnable if it.cluster.bundle_python]):
         return Unplaced(f"The agents with {wanted.instance_type} are too old to run a bundle.", hopeless=True)
+    if spec.launch.secret_environment and not (runnable := [it for it in runnable if it.cluster.sets_secret_variables]):
+        reason = f"The agents with {wanted.instance_type} are too old to set secrets as environment variables."
+        return Unplaced(reason, hopeless=True)
     return runnable
 
 

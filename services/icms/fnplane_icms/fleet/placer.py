@@ -6,13 +6,15 @@ the same instance, only one can therefore store the record. The other leaves at 
 cleanup releases.
 """
 
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from datetime import datetime
 from uuid import UUID
 
 from fnplane_contracts.fleet import WorkloadSpec
 from fnplane_core.clock import Clock
-from fnplane_icms.fleet import model, placement
+from fnplane_icms.fleet import model, placement, restarts
 from fnplane_icms.fleet.capacity import Capacity
 from fnplane_icms.fleet.gpu_quotas import GpuQuotaExceeded, GpuQuotas
 from fnplane_icms.fleet.notifier import ChangeNotifier
@@ -39,6 +41,7 @@ class Placer:
         gpu_quotas: GpuQuotas,
         notifier: ChangeNotifier,
         heartbeats: HeartbeatTracker,
+        stop: Callable[[WorkloadSpec, InstanceRecord, str], Awaitable[bool]],
         clock: Clock,
     ) -> None:
         self.waiting_for_capacity: set[UUID] = set()
@@ -47,6 +50,7 @@ class Placer:
         self._gpu_quotas = gpu_quotas
         self._notifier = notifier
         self._heartbeats = heartbeats
+        self._stop = stop
         self._clock = clock
 
     async def fill(self, workload: Workload, spec: WorkloadSpec, instances: list[InstanceRecord]) -> float | None:
@@ -79,8 +83,40 @@ class Placer:
                 return IMMEDIATELY
             instances, id = [*instances, placed], placed.cluster_id
             capacity = replace(capacity, ledgers={**capacity.ledgers, id: await self._clusters.ledger(id)})
+        if unplaced and capacity and await self._make_room(workload, spec, instances, capacity):
+            unplaced = None  # Otherwise the version could count as stalled, and refuse the calls that should wait.
         await self._record_unplaced(workload, spec, unplaced)
         return min(waits, default=None)
+
+    async def release(self, cluster_id: UUID, ended: InstanceRecord, claim: Claim) -> None:
+        """Free the GPUs of an instance that has ended or, if it was stopped for its replacement, claim them for that.
+
+        One write does both, so that no other function that waits for GPUs can take them in between.
+        """
+        successor, now = {}, self._clock()
+        if ended.hands_over and (workload := await self._store.workload(claim.version_id, claim.workload_id)):
+            upcoming = next(model.next_instances(workload, await self._store.instances.list(workload.id), now), None)
+            if upcoming and upcoming.slot == ended.slot:
+                successor = {upcoming.id: claim.changed(generation=upcoming.generation, made_at=now)}
+        await self._clusters.release(cluster_id, ended.id, claim, successor)
+
+    async def _make_room(
+        self, workload: Workload, spec: WorkloadSpec, instances: list[InstanceRecord], capacity: Capacity
+    ) -> bool:
+        """Stop an outdated instance whose replacement needs its GPUs. Return whether such GPUs are being freed."""
+        if restarts.awaits_gpus(workload, instances, capacity.now):
+            return True
+        candidates = placement.find_candidates(spec, capacity.clusters)
+        if isinstance(candidates, Unplaced):
+            return False
+        clusters = {candidate.cluster.id for candidate in candidates if candidate.cluster.takes_instances}
+        if (outdated := restarts.to_stop_for_room(workload, instances, clusters)) is None:
+            return False
+        await self._record_unplaced(workload, spec, None)
+        await self._stop(
+            spec, outdated.changed(hands_over=True), "a secret has changed, and no GPU is free to replace it first"
+        )
+        return True
 
     async def _place(
         self, spec: WorkloadSpec, instance: InstanceRecord, candidates: list[Candidate], capacity: Capacity
@@ -107,8 +143,9 @@ class Placer:
             key_generation=cluster.key_generation,
             clock_steps=self._heartbeats.clock_steps(cluster),
         )
+        is_claimed = instance.id in capacity.ledgers[cluster.id].claims  # Then the account holds the GPUs already.
         try:
-            async with self._gpu_quotas.admitting(instance.id, claim):
+            async with nullcontext() if is_claimed else self._gpu_quotas.admitting(instance.id, claim):
                 held = capacity.held_for_others(account, cluster)
                 await self._clusters.claim(cluster.id, instance.id, claim, candidate.gpu, held)
         except GpuQuotaExceeded as error:

@@ -57,6 +57,10 @@ class Workload(Record):
     def is_task(self) -> bool:
         return self.spec is not None and self.spec.is_task
 
+    @property
+    def restart_revision(self) -> int:
+        return self.spec.launch.restart_revision if self.spec else 0
+
 
 class DeploymentPins(Record):
     """The images that a deployment's tag is pinned to. All workloads of the deployment share the row.
@@ -147,6 +151,10 @@ class InstanceRecord(Record):
     failure of this instance does not yet mean that the deployment cannot run anywhere.
     """
     displaced: Displacement | None = None
+    restart_revision: int = 0
+    """The workload's `restart_revision` when the instance was placed."""
+    hands_over: bool = False
+    """Whether the instance was stopped to make room for its replacement, which then gets its GPUs."""
     runtime_events: int = 0
     completed: bool = False
     """Whether the instance is a task that has exited with code 0 without having been told to stop."""
@@ -209,8 +217,11 @@ class FleetStore:
         occupant = await self.instances.get(UUID(parts[1]), int(parts[2])) if parts else None
         return occupant if occupant and occupant.id == id else None
 
+    async def workload(self, version_id: UUID, workload_id: UUID) -> Workload | None:
+        return await self.workloads.get(bucket_of(version_id), version_id, workload_id)
+
     async def spec_of(self, version_id: UUID, workload_id: UUID) -> WorkloadSpec | None:
-        workload = await self.workloads.get(bucket_of(version_id), version_id, workload_id)
+        workload = await self.workload(version_id, workload_id)
         return workload.spec if workload else None
 
     async def pins_of(self, spec: WorkloadSpec) -> list[ImagePin]:

@@ -86,6 +86,7 @@ class Cluster(Record):
     k8s_version: str | None = None
     bundle_python: str | None = None
     """The agent's Python version. None if the agent is too old to run bundles."""
+    sets_secret_variables: bool = False
     firewall_trouble: str | None = None
     """The agent's error, if any, with the firewall rules that isolate this cluster's containers.
 
@@ -301,17 +302,19 @@ class ClusterStore:
 
         await self.change_ledger(cluster_id, add)
 
-    async def release(self, cluster_id: UUID, instance_id: str, claim: Claim) -> None:
+    async def release(
+        self, cluster_id: UUID, instance_id: str, claim: Claim, successor: dict[str, Claim] | None = None
+    ) -> None:
         """Free the GPUs that are allocated to an instance on a cluster.
 
         `claim` is the record of that allocation, as the caller read it. Nothing is freed if the stored record has
-        changed since.
+        changed since. `successor` is a claim, by instance id, that takes its place.
         """
 
         def drop(ledger: Ledger) -> Ledger:
             if ledger.claims.get(instance_id) != claim:
                 return ledger
             claims = {id: other for id, other in ledger.claims.items() if id != instance_id}
-            return ledger.changed(claims=claims, serial=ledger.serial + 1)
+            return ledger.changed(claims=(successor or {}) | claims, serial=ledger.serial + 1)
 
         await self.change_ledger(cluster_id, drop)

@@ -178,5 +178,8 @@ async def download_result(
 async def update_task_secrets(
     body: SecretsUpdate, task: Annotated[Task, _task_in_path(Scope.UPDATE_SECRETS)], tasks: TaskServiceDep
 ) -> None:
-    """Add or replace secrets of a task that has not ended. The task must have been created with at least one secret."""
+    """Add or replace secrets of a task that has not ended. The task must have been created with at least one secret.
+
+    A running task is never restarted, so only its secrets file changes, and not its environment variables.
+    """
     await tasks.merge_secrets(task, as_secret_data(body.secrets))

@@ -9,7 +9,7 @@ from pydantic import ConfigDict, Field, JsonValue, model_validator
 
 from fnplane_contracts.artifacts import check_artifacts
 from fnplane_contracts.base import ApiModel
-from fnplane_contracts.definitions import NamedSecrets, without_blanks
+from fnplane_contracts.definitions import NamedSecrets, as_secret_data, without_blanks
 from fnplane_contracts.fleet import WorkloadView
 from fnplane_contracts.workloads import InstanceState, spans_nodes
 from fnplane_tasks.definition import ResultHandlingStrategy, TaskDefinition, TaskGpuSpecification
@@ -50,6 +50,7 @@ class NewTask(TaskDefinition):
     @model_validator(mode="after")
     def _check_runnable(self) -> Self:
         self.check_command()
+        self.check_secret_values(as_secret_data(self.secrets or []))
         check_artifacts(self.artifacts)
         grace_is_given = "termination_grace_period_duration" in self.model_fields_set
         if grace_is_given and self.termination_grace_period_duration > (self.max_runtime_duration or timedelta.max):

@@ -140,6 +140,11 @@ class TaskService:
 
         if not _require_unfinished(task).secret_names:
             raise Invalid("secrets: a task that began with none cannot be given any.")
+        if variables := secrets.keys() & set(task.definition.secret_environment or ()):
+            try:
+                task.definition.changed(secret_environment=list(variables)).check_secret_values(secrets)
+            except ValueError as error:
+                raise Invalid(f"{error}.") from None
         await self.ess.merge(task.secrets_path, secrets, create=False)
         await self.store.update(task.account, task.id, revise)
         self.reconciler.loop.wake(task.id)

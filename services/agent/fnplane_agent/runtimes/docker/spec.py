@@ -1,7 +1,7 @@
 """The specification of an instance's container, and its translation into Docker's and Podman's APIs."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, Self
@@ -99,7 +99,7 @@ class ContainerSpec:
     labels: Mapping[str, str]
     image_id: str
     args: list[str]
-    environment: Mapping[str, str]
+    environment: Mapping[str, str] = field(repr=False)
     network: str
     ports: Collection[int]
     mounts: list[BindMount]

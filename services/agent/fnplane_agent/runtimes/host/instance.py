@@ -19,7 +19,7 @@ from fnplane_agent.instances import identity
 from fnplane_agent.instances.base import Instance, StartFailed
 from fnplane_agent.instances.identity import ClusterLocation
 from fnplane_agent.instances.monitor import InstanceMonitor
-from fnplane_agent.instances.secrets import SecretSource
+from fnplane_agent.instances.secrets import SecretSource, secret_variables
 from fnplane_agent.runtimes.base import RunningProgram, Runtime, StartRequest
 from fnplane_agent.telemetry.exporter import TelemetryExporter
 from fnplane_agent.telemetry.sources import LogSource, MetricsAndSpans
@@ -144,7 +144,7 @@ class HostInstance(Instance):
                 StartRequest(
                     assignment,
                     self.devices,
-                    environment,
+                    secret_variables(assignment.launch, secrets) | environment,
                     secrets,
                     artifacts,
                     bundle,

@@ -5,6 +5,7 @@ from functools import partial
 
 from fnplane_agent.instances.base import StartFailed
 from fnplane_agent.instances.identity import ClusterLocation
+from fnplane_agent.instances.secrets import secret_variables, values_to_mask
 from fnplane_agent.runtimes.kubernetes.pods import image_pins, pod_status
 from fnplane_agent.runtimes.kubernetes.pods.base import FAILED_GRACE_SECONDS, KubernetesContext, KubernetesInstance
 from fnplane_agent.runtimes.kubernetes.pods.bundles import InstallProgress, create_pod
@@ -74,7 +75,7 @@ class PodInstance(KubernetesInstance):
     async def _create_pod(self, pod: Pod | None) -> None:
         """Create the instance's pod if it does not exist yet, and then let it be scheduled.
 
-        A pod may need pull secrets or a ResourceClaim. Those objects name the pod as their Kubernetes owner, so the pod
+        A pod may need Secrets or a ResourceClaim. Those objects name the pod as their Kubernetes owner, so the pod
         must be created first. It is created with a scheduling gate, which keeps it from being scheduled. This method
         then creates the other objects, and removes the gate.
         """
@@ -93,7 +94,7 @@ class PodInstance(KubernetesInstance):
                 pod = await create_pod(self._kubernetes, pinned, build, self.record_event)
             self._exists = True
             if SCHEDULING_GATE in pod.spec.scheduling_gates and self._may_start():
-                for manifest in manifests.owned_objects(plan, pod, credentials):
+                for manifest in manifests.owned_objects(plan, pod, credentials, await self._secret_variables()):
                     await self._kubernetes.apply(manifest)
                 other_gates = [gate for gate in pod.spec.scheduling_gates if gate != SCHEDULING_GATE]
                 await self._kubernetes.patch(pod, {"spec": {"schedulingGates": other_gates}})
@@ -103,6 +104,13 @@ class PodInstance(KubernetesInstance):
             self._fail(Failure(cause=str(error)))
         except DomainError as error:
             self._fail(Failure(cause=f"The pod cannot be created. {error}"))
+
+    async def _secret_variables(self) -> dict[str, str]:
+        if not self.assignment.launch.secret_environment:
+            return {}
+        files = await self._cluster.secrets.fetch(self.assignment)
+        self._secrets.masker.update(values_to_mask(files))
+        return secret_variables(self.assignment.launch, files)
 
     async def _with_pinned_image(self) -> Assignment:
         """Return the assignment with the image name that gets the deployment's pinned image, if it has one."""

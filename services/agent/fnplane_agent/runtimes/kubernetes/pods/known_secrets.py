@@ -1,6 +1,6 @@
 """Tracks the secret values to mask in the output of an instance on Kubernetes.
 
-The agent fetches the instance's secrets only in order to mask them. The instance's pods get their secrets separately.
+The values fetched here serve only for masking. The instance's pods get their secrets separately.
 """
 
 import asyncio
