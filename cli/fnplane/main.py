@@ -15,6 +15,7 @@ from fnplane.commands import (
     context,
     deploy,
     doctor,
+    down,
     functions,
     init,
     invoke,
@@ -47,6 +48,7 @@ for top_level in (
     login.app,
     doctor.app,
     server.app,
+    down.app,
     admin.app,
 ):
     app.add_typer(top_level)

@@ -11,6 +11,12 @@ URL_FILE = "url"
 The process holds a lock on the file for as long as it runs. If the file is not locked, the URL is outdated and must not
 be used.
 """
+PROCESS_FILE = "up.lock"
+"""The file in the data directory by which `fnplane down` finds the process of a running `fnplane up`.
+
+The process holds a POSIX lock on it, whose owner the kernel can name, so no process id is stored. As the process stops,
+it writes here what it leaves running.
+"""
 CA_PATH_FILE = "trusted"
 """The file in the data directory that holds the path of the TLS certificate that clients should trust.
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fnplane_contracts.errors import Misconfigured
-from fnplane_contracts.local_paths import CA_PATH_FILE, URL_FILE, registry_dir
+from fnplane_contracts.local_paths import CA_PATH_FILE, PROCESS_FILE, URL_FILE, registry_dir
 from fnplane_core.files import write_atomically
 
 
@@ -40,6 +40,23 @@ def lock_data_dir(directory: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+@contextmanager
+def publish_process(directory: Path) -> Iterator[Callable[[str], None]]:
+    """Let `fnplane down` find this process during the block. Yield a function that leaves a message for it to print."""
+    try:
+        file = (directory / PROCESS_FILE).open("wb", buffering=0)
+    except OSError as error:
+        raise Misconfigured(f"The data directory {directory} cannot be written: {error.strerror}.") from None
+
+    def leave_message(message: str) -> None:
+        with suppress(OSError):  # The disk may be full.
+            file.write(message.encode())
+
+    with file:
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        yield leave_message
 
 
 @contextmanager

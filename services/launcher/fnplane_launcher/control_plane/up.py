@@ -4,8 +4,8 @@ import asyncio
 import os
 import secrets
 import shlex
-from collections.abc import Mapping
-from contextlib import AsyncExitStack, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,6 +24,7 @@ from fnplane_contracts.accounts import DEFAULT_ACCOUNT
 from fnplane_contracts.enums import RuntimeKind
 from fnplane_contracts.errors import Unavailable
 from fnplane_contracts.hosts import is_loopback
+from fnplane_contracts.launches import Launch
 from fnplane_contracts.services import SERVICE_SCOPES, services_using
 from fnplane_core import datadir
 from fnplane_core.clients import registration
@@ -111,6 +112,7 @@ async def run(options: Mapping[str, Any]) -> None:
     async with AsyncExitStack() as stack:
         stack.enter_context(telemetry("fnplane", settings))
         stack.enter_context(datadir.lock_data_dir(settings.data_dir))
+        leave_message = stack.enter_context(datadir.publish_process(settings.data_dir))
         listener = stack.enter_context(listening_as_localhost(settings.host, settings.port, "--port"))
         grpc_listener = stack.enter_context(settings.listening_for_grpc(listening_as_localhost))
         backends = await stack.enter_async_context(Backends(settings, "up", settings.data_dir))
@@ -150,6 +152,7 @@ async def run(options: Mapping[str, Any]) -> None:
             settings, http, membership, settings.data_dir, settings.runtimes, {RuntimeKind.DOCKER}
         )
         driver = await components.enter_async_context(local_driver)
+        stack.callback(lambda: _report_left_running(driver.live_launches(), leave_message))
         agent = fnplane_agent.app.start(settings, replace(wiring, disks=settings.disks), membership, driver)
         # Shutdown runs in reverse order: open requests end, the agent finishes the calls that got a 202, and then the
         # ports close.
@@ -168,6 +171,15 @@ async def run(options: Mapping[str, Any]) -> None:
         ):
             await stop.wait()
         print("Stopping once the calls under way have ended. Ctrl-C leaves at once.", flush=True)
+
+
+def _report_left_running(launches: list[Launch], leave_message: Callable[[str], None]) -> None:
+    """Name the tasks and functions whose instances outlive this process, on standard output and to `fnplane down`."""
+    if names := sorted({f"{launch.kind} {launch.name}" for launch in launches}):
+        message = f"Still running, for the next `fnplane up` to take over: {', '.join(names)}."
+        leave_message(message)
+        with suppress(OSError):  # The terminal may have closed.
+            print(message, flush=True)
 
 
 def _invocation_app(transport: InProcessTransport) -> ASGIApp:

@@ -21,7 +21,7 @@ from fnplane_agent.instances.metrics import worker_metrics
 from fnplane_agent.instances.secrets import SecretSource
 from fnplane_agent.runtimes.base import Runtime
 from fnplane_agent.runtimes.docker.sockets import engine_socket, is_usable
-from fnplane_agent.runtimes.driver import ClusterDriver, ClusterMembership
+from fnplane_agent.runtimes.driver import ClusterMembership
 from fnplane_agent.runtimes.host.instance import HostContext, HostInstance
 from fnplane_agent.runtimes.host.task import HostTask
 from fnplane_agent.runtimes.process.runtime import ProcessRuntime
@@ -46,7 +46,7 @@ async def host_driver(
     data_dir: Path,
     kinds: Set[RuntimeKind],
     if_present: Set[RuntimeKind] = frozenset(),
-) -> AsyncIterator[ClusterDriver]:
+) -> AsyncIterator["HostDriver"]:
     """Yield a driver that runs instances on the agent's own host.
 
     `kinds` names the runtimes (process or Docker) that the host must support. `if_present` names further runtimes,
@@ -188,13 +188,14 @@ class HostDriver:
             instance.monitor for instance in self._instances if instance.monitor and not instance.has_ended
         )
 
-    def _live_launches(self) -> list[Launch]:
+    def live_launches(self) -> list[Launch]:
+        """Return the launch of each instance on this host that has not ended."""
         launches = [instance.assignment.launch for instance in self._instances if not instance.has_ended]
         return launches + [workload.assignment.launch for workload in self._unadopted]
 
     async def _evict_artifacts(self) -> None:
         unused_since = utc_now() - self._model_idle_timeout
-        await self._context.artifact_cache.evict(cache_keys(self._live_launches()), unused_since)
+        await self._context.artifact_cache.evict(cache_keys(self.live_launches()), unused_since)
         await self._evict_bundles(unused_since)
 
     async def _evict_idle_bundles(self) -> None:
@@ -202,7 +203,7 @@ class HostDriver:
         await self._evict_bundles(utc_now() - timedelta(seconds=1))
 
     async def _evict_bundles(self, unused_since: datetime) -> None:
-        in_use = entries_in_use(self._live_launches()).union(*(it.bundle_entries() for it in self._all_runtimes))
+        in_use = entries_in_use(self.live_launches()).union(*(it.bundle_entries() for it in self._all_runtimes))
         await self._context.bundle_cache.evict(in_use, unused_since)
 
     def _runtime_for(self, assignment: Assignment) -> Runtime | None:
