@@ -40,7 +40,7 @@ k3d-up: $(VENV)/.runtime
 k3d-down:
 	helm/k3d/k3d.sh down
 
-# The charts' schemas and dashboards, and the manual's reference pages for the API, commands, settings and metrics.
+# The schemas of the charts and of fnplane.yaml, the dashboards, and the manual's generated reference pages.
 generate: $(VENV)/.development
 	$(BIN)/python -m helm.generate
 	$(BIN)/python -m docs.generate

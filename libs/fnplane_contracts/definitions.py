@@ -1,11 +1,11 @@
 """The fields and validation rules that function and task definitions have in common."""
 
 import json
-import shlex
+import re
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, ClassVar, TypedDict
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from fnplane_contracts.artifacts import Artifact, ArtifactEntry, artifacts_of
 from fnplane_contracts.base import ApiModel, ExtensibleModel, Text
@@ -13,8 +13,9 @@ from fnplane_contracts.bundles import BundleReference
 from fnplane_contracts.charts import Chart, ChartUrl
 from fnplane_contracts.secrets import MAX_SECRET_BYTES, SecretData, as_variable, encoded_size
 from fnplane_contracts.telemetries import Telemetries
-from fnplane_contracts.workloads import PROCESS_SCHEME, PROCESS_VARIABLES, pull_secrets_path, registry_of
+from fnplane_contracts.workloads import PROCESS_SCHEME, PROCESS_VARIABLES, pull_secrets_path, registry_of, split_command
 
+_NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]*$"
 _MAX_ENVIRONMENT_BYTES = 120 * 1024
 _VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 _BUNDLE_VARIABLES = ("HOST", "VIRTUAL_ENV")
@@ -40,13 +41,22 @@ def _deduplicate(tags: list[str]) -> list[str]:
 
 def _check_shell_syntax(args: str) -> str:
     try:
-        shlex.split(args)
+        split_command(args)
     except ValueError as error:
         raise ValueError(f"must split as a shell would ({str(error).lower()})") from error
     return args
 
 
-WorkloadName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=128)]
+def _explain_name_rule(name: Any) -> Any:
+    if isinstance(name, str) and not re.fullmatch(_NAME_PATTERN, name):
+        raise ValueError(
+            "must start with a letter or a digit, and have only ASCII letters, digits, hyphens, underscores and dots, "
+            "as in llama-3.1-8b"
+        )
+    return name
+
+
+WorkloadName = Annotated[str, Field(pattern=_NAME_PATTERN, max_length=128), BeforeValidator(_explain_name_rule)]
 Description = Annotated[str, Field(max_length=256)]
 Image = Annotated[Text, Field(min_length=1, max_length=4096)]
 Args = Annotated[Text, Field(max_length=32 * 1024), AfterValidator(_check_shell_syntax)]
@@ -164,7 +174,7 @@ class Program(ExtensibleModel):
             self._check_bundle()
         elif self.is_process and not (self.container_image or "").startswith(f"{PROCESS_SCHEME}/"):
             raise ValueError(f"containerImage must be {PROCESS_SCHEME} and an absolute directory")
-        if self.is_process and not any(shlex.split(self.container_args or "")[:1]):
+        if self.is_process and not any(split_command(self.container_args or "")[:1]):
             raise ValueError(f"containerArgs must give the command for a {PROCESS_SCHEME} image")
         variables = self.container_environment or []
         if sum(len(f"{variable.key}={variable.value}".encode()) for variable in variables) > _MAX_ENVIRONMENT_BYTES:
@@ -190,7 +200,7 @@ class Program(ExtensibleModel):
     def _check_bundle(self) -> None:
         if not self.container_image or (self.is_process and self.container_image != PROCESS_SCHEME):
             raise ValueError(f"containerImage must be a base image, or {PROCESS_SCHEME} alone, to run a bundle")
-        if not any(shlex.split(self.container_args or "")[:1]):
+        if not any(split_command(self.container_args or "")[:1]):
             raise ValueError("containerArgs must give the command to run in the bundle")
 
     def launch_fields(self, account: str, chart: Chart | None) -> ProgramLaunchFields:

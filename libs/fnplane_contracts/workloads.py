@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import shlex
 from datetime import datetime, timedelta
 from pathlib import PurePosixPath
 from typing import Annotated, Self
@@ -18,6 +19,8 @@ PROCESS_VARIABLES = frozenset({"PORT", "CUDA_VISIBLE_DEVICES", "SECRETS_PATH", "
 
 _PLATFORM_PATHS = ("/var/inf", "/var/task", "/var/secrets", "/var/run/nvcf", "/dev/shm", "/config")
 _MOUNT_PATH = re.compile(r"(/(?!\.\.?(/|$))[^/:\x00-\x1f]+)+")
+_QUOTE_OR_ESCAPE = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\\r\n|\\.""", re.DOTALL)
+_ESCAPE = re.compile(r"\\\r\n|\\.", re.DOTALL)
 _DOCKER_HUB = ("docker.io", "index.docker.io", "registry-1.docker.io", "registry.hub.docker.com")
 
 VolumeName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?$", max_length=48)]
@@ -41,6 +44,18 @@ def registry_of(image: str) -> str:
     first, slash, _ = image.partition("/")
     is_host = slash and ("." in first or ":" in first or first == "localhost" or first != first.lower())
     return canonical_registry(first) if is_host else _DOCKER_HUB[0]
+
+
+def split_command(command: str) -> list[str]:
+    """Split a command into words as a shell would, with nothing expanded. Raise `ValueError` for an unclosed quote.
+
+    Unlike `shlex.split`, this joins a line that ends in a backslash to the next.
+    """
+
+    def join_lines(part: re.Match[str]) -> str:
+        return part[0] if part[0][0] == "'" else _ESCAPE.sub(lambda it: "" if it[0][-1] == "\n" else it[0], part[0])
+
+    return shlex.split(_QUOTE_OR_ESCAPE.sub(join_lines, command))
 
 
 def pull_secrets_path(account: str, registry: str) -> str:

@@ -33,7 +33,7 @@ def check_working_dir_is_stored(team, directory, *options, **variables):
         assert "Downloading" in fnplane("status", "train").stdout
         fnplane("cancel", "train")
         fnplane("download", "train")
-        with zipfile.ZipFile("working-dir.zip") as archive:
+        with zipfile.ZipFile(*Path().glob("train-*-working-dir.zip")) as archive:
             assert {name: archive.read(name) for name in archive.namelist()} == {
                 "saved/model.pt": b"model\n",
                 "saved/last.pt": b"final\n",

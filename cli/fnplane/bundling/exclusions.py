@@ -33,7 +33,7 @@ class Reason(Enum):
     LOG = "is a log"
     SPECIAL_FILE = "is a socket, a pipe or a device"
     TEMPORARY = "belongs to an editor or the operating system"
-    DESCRIPTION = "describes the deployment"
+    DESCRIPTION = "describes the deployment or holds its secrets"
 
 
 _NAMES = {
@@ -46,6 +46,7 @@ _NAMES = {
     Reason.CACHE: "__pycache__ .cache .pytest_cache .mypy_cache .ruff_cache .tox .nox .ipynb_checkpoints",
     Reason.LOG: "*.log nohup.out",
     Reason.TEMPORARY: "*~ .*.sw[a-p] .#* #*# .DS_Store ._* Icon[\x01-\x1f] Thumbs.db desktop.ini",
+    Reason.DESCRIPTION: "fnplane.schema.json",
 }
 _NAME_REGEX = re.compile(
     "|".join(f"(?P<{reason.name}>{'|'.join(map(translate, names.split(' ')))})" for reason, names in _NAMES.items()),
@@ -113,7 +114,7 @@ class Exclusions:
             raise Invalid(f"{root} {Reason.FNPLANE_DATA.value}, which are not uploaded. {advice}")
 
     def is_skipped(self, location: Path) -> bool:
-        """Return whether an absolute path is the description file or the lock file, which no pattern brings back."""
+        """Return whether an absolute path is one that no pattern brings back, such as the description file's."""
         return location in self._skipped
 
     def match(self, path: str, *, is_directory: bool) -> Exclusion | None:

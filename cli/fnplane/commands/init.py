@@ -1,8 +1,9 @@
-"""The `fnplane init` command, which copies one of the templates in the folder `starter`.
+"""The `fnplane init` command, which copies one of the templates in the folder `starter`, and `fnplane schema`.
 
 A template's Python files end in `.py-tpl`, so that installers and linters do not take them for modules of fnplane.
 """
 
+import os
 import re
 import shlex
 import sys
@@ -17,6 +18,8 @@ from fnplane.commands.common import ErrorReportingCommand
 from fnplane.commands.options import argument
 
 _STARTER_DIR = Path(__file__).with_name("starter")
+SCHEMA_FILE = "fnplane.schema.json"
+_SCHEMA = Path(__file__).with_name(SCHEMA_FILE)
 
 app = typer.Typer()
 
@@ -49,13 +52,22 @@ def init(
 
     root = real_path(directory)
     Exclusions(root, ignore=(), skip=()).check_root()
-    name = re.sub(r"[^A-Za-z0-9]+", "-", root.name).strip("-")[:128] or "hello"
+    name = re.sub(r"[^A-Za-z0-9.]+", "-", root.name).strip("-.")[:128] or "hello"
     files = _render(template, name)
+    # A schema that is already there is no reason to refuse, as the user did not write it.
+    if template is not Template.TASK and not os.path.lexists(directory / SCHEMA_FILE):
+        files[SCHEMA_FILE] = _SCHEMA.read_text(encoding="utf-8")
     _write_new_files(directory, files)
     steps = _next_steps(template, name)
     if root != real_path(Path()):
         steps.insert(0, f"cd {_quote(directory)}")
     output.print_line("\n  ".join([f"Wrote {', '.join(files)}. Next:", *steps]))
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of fnplane.yaml, with which an editor completes and checks that file."""
+    sys.stdout.write(_SCHEMA.read_text(encoding="utf-8"))
 
 
 def _render(template: Template, name: str) -> dict[str, str]:

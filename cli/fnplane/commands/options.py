@@ -5,7 +5,6 @@ given". The value then comes from the matching `FNPLANE_` variable or, if that i
 default.
 """
 
-import re
 import sys
 from collections.abc import Iterable
 from datetime import timedelta
@@ -15,8 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from fnplane.commands import output
-
-_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+from fnplane.deploy import notation
 
 
 def option(help: str, metavar: str | None = None, *names: str) -> Any:
@@ -32,10 +30,11 @@ def argument(help: str, metavar: str | None = None) -> Any:
 
 
 def parse_duration(text: str) -> timedelta:
-    """Parse a duration such as 90s, 1h30m or 7d."""
-    if not re.fullmatch(r"(\d{1,5}[smhd]){1,4}", text):
-        raise typer.BadParameter(f"{text!r} is not a time such as 90s, 15m, 1h30m or 7d.")
-    return timedelta(seconds=sum(int(count) * _UNIT_SECONDS[unit] for count, unit in re.findall(r"(\d+)(.)", text)))
+    """Parse an option's duration, which is written as in `fnplane.yaml`."""
+    try:
+        return notation.parse_duration(text)
+    except ValueError as error:
+        raise typer.BadParameter(f"{text!r} {error}.") from None
 
 
 def duration_option(help: str, *names: str) -> Any:

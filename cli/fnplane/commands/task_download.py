@@ -1,6 +1,7 @@
 """The `fnplane task download` command."""
 
 import os
+import re
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,7 +14,7 @@ from fnplane.commands.options import argument, flag, option
 from fnplane.commands.task_wait import TaskName, poll_until
 
 if TYPE_CHECKING:
-    from fnplane.client import Client, Result
+    from fnplane.client import Client, Result, Task
 
 _REMAINDER_RESULT, _WORKING_DIR_RESULT = "the-rest", "working-dir"
 
@@ -25,7 +26,9 @@ def download(
         str | None,
         argument("A result's name or id. Default: the latest that has files, and `working-dir`.", "RESULT"),
     ] = None,
-    file: Annotated[Path | None, option("The file to create. Default: RESULT.zip.", "FILE", "--output", "-o")] = None,
+    file: Annotated[
+        Path | None, option("The file to create. Default: TASK-ID-RESULT.zip.", "FILE", "--output", "-o")
+    ] = None,
     no_wait: Annotated[bool, flag("--no-wait", "Do not wait for an ended task's last files.")] = False,
 ) -> None:
     """Download a task's result as zip files. If an ended task's files are still being stored, wait for them.
@@ -41,10 +44,10 @@ def download(
         yet = " yet" if task.results_pending else ""
         output.fail(f"{task.name} has no result with files{yet}. {task.results_error or ''}".strip(), 3)
     chosen, *others = _choose(results, result)
-    downloads = _with_paths(chosen, file or Path(f"{Path(result_name(chosen[0])).name}.zip"))
+    downloads = _with_paths(chosen, file or _default_path(task, chosen[0]))
     for parts in others:
-        label = result_name(parts[0])
-        downloads += _with_paths(parts, file.with_stem(f"{file.stem}.{label}") if file else Path(f"{label}.zip"))
+        path = file.with_stem(f"{file.stem}.{result_name(parts[0])}") if file else _default_path(task, parts[0])
+        downloads += _with_paths(parts, path)
     written = [str(path) for _, path in downloads]
     if existing := next(filter(os.path.lexists, written), None):
         output.fail(f"{existing} exists. Remove it, or choose another name with --output.")
@@ -61,6 +64,12 @@ def download(
 
 def result_name(result: "Result") -> str:
     return result.name.removesuffix(f"_{result.id}")
+
+
+def _default_path(task: "Task", result: "Result") -> Path:
+    """Return a file name that no other task's result has. It includes the task's id, as reruns share a name."""
+    name = f"{task.name[:64]}-{output.short_id(task.id)}-{result_name(result)[-128:]}"
+    return Path(re.sub(r"[^\w.-]", "_", name) + ".zip")
 
 
 def _choose(results: list["Result"], wanted: str | None) -> list[list["Result"]]:

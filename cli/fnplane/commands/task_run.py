@@ -1,7 +1,5 @@
 """The `fnplane task run` command."""
 
-import json
-import shlex
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,9 +9,10 @@ import typer
 from fnplane.commands import output
 from fnplane.commands.common import connect, report, wants_json
 from fnplane.commands.logs import log_printer
-from fnplane.commands.options import argument, duration_option, flag, option, parse_pairs, read_argument, read_secret
+from fnplane.commands.options import argument, duration_option, flag, option, parse_pairs, read_secret
 from fnplane.commands.task_wait import poll_until, wait_and_report
 from fnplane.deploy.formatting import iso_duration
+from fnplane.deploy.notation import parse_gpu
 from fnplane_contracts.enums import BundleRuntime
 
 
@@ -32,7 +31,7 @@ def run(
         ),
     ] = None,
     gpu: Annotated[
-        str | None, option("The GPUs to use, such as `H100` or `H100=2`. Default: none.", "NAME[=N]")
+        str | None, option("The GPUs to use, such as `H100` or `H100:2`. Default: none.", "NAME[:N]")
     ] = None,
     cluster: Annotated[list[str] | None, option("A cluster that may run the task. Repeatable.", "NAME")] = None,
     env: Annotated[
@@ -43,7 +42,8 @@ def run(
     ] = None,
     max_runtime: Annotated[timedelta | None, duration_option("Stop the task after this long.")] = None,
     file: Annotated[
-        str | None, option("A task definition in the API's JSON, for fields that have no option.", "FILE", "--file")
+        str | None,
+        option("A task definition in the API's JSON or as YAML, for fields that have no option.", "FILE", "--file"),
     ] = None,
     ignore: Annotated[list[str] | None, option("Leave this out of the upload. Repeatable.", "PATTERN")] = None,
     requirements: Annotated[
@@ -60,7 +60,12 @@ def run(
     detach: Annotated[bool, flag("--detach", "Do not wait for the task to end.", "-d")] = False,
 ) -> None:
     """Start a task, print its output, and wait for it to end. Ctrl-C leaves the task running."""
-    definition: dict[str, Any] = {"resultHandlingStrategy": "UPLOAD"} | _read_definition(file) | {"name": name}
+    definition: dict[str, Any] = {"resultHandlingStrategy": "UPLOAD"}
+    if file:
+        from fnplane.deploy.task_file import read_task_file
+
+        definition |= read_task_file(Path(file).expanduser(), image=image, has_command=bool(command))
+    definition["name"] = name
     if not (image or command or file):
         raise typer.BadParameter("Give a command after --, an --image, or a --file.")
     if image:
@@ -69,13 +74,14 @@ def run(
     if not runs_folder and (ignore or requirements or upgrade or python or base_image or runtime):
         options = "--ignore, --requirements, --upgrade, --python, --base-image and --runtime"
         raise typer.BadParameter(f"{options} are for a task that runs the current folder, not an image or a chart.")
-    if gpu or "gpuSpecification" not in definition:
-        definition["gpuSpecification"] = definition.get("gpuSpecification", {}) | _gpu_specification(gpu or "CPU")
+    placement = definition.get("gpuSpecification", {})
+    if gpu or "instanceType" not in placement:
+        definition["gpuSpecification"] = placement | _gpu_specification(gpu or placement.get("gpu", "CPU"))
     if cluster:
         definition["gpuSpecification"] = definition["gpuSpecification"] | {"clusters": cluster}
     secret_files = parse_pairs(secret or [], "NAME=FILE")
     fields = {
-        "containerArgs": shlex.join(command or ()),
+        "containerArgs": command and _join_command(command, definition.get("containerImage"), runs_folder=runs_folder),
         "containerEnvironment": [
             {"key": key, "value": value} for key, value in parse_pairs(env or [], "NAME=VALUE").items()
         ],
@@ -111,14 +117,13 @@ def run(
     wait_and_report(context, client, task)
 
 
-def _read_definition(file: str | None) -> dict[str, Any]:
+def _join_command(words: list[str], image: str | None, *, runs_folder: bool) -> str:
+    from fnplane.deploy.shell_syntax import CommandRules
+
     try:
-        definition = json.loads(read_argument(f"@{file}")) if file else {}
+        return CommandRules.of(image, is_folder=runs_folder, is_task=True).check_words(words)
     except ValueError as error:
-        output.fail(f"{file} is not JSON: {error}.")
-    if not isinstance(definition, dict) or not isinstance(definition.get("gpuSpecification", {}), dict):
-        output.fail(f"{file} must hold a JSON object, as must its gpuSpecification.")
-    return definition
+        output.fail(f"The command {str(error).strip()}", 2)
 
 
 def _secret_variables(definition: dict[str, Any]) -> list[str]:
@@ -132,5 +137,8 @@ def _secret_variables(definition: dict[str, Any]) -> list[str]:
 
 
 def _gpu_specification(gpu: str) -> dict[str, str]:
-    name, _, count = gpu.partition("=")
+    try:
+        name, count = parse_gpu(gpu)
+    except ValueError as error:
+        raise typer.BadParameter(f"The GPU {error}.") from None
     return {"gpu": name, "instanceType": f"NCP.{'' if name.upper() == 'CPU' else 'GPU.'}{name}_{count or 1}x"}

@@ -3,20 +3,30 @@
 This module also translates that file into the API's JSON for a function definition and a deployment.
 """
 
-import re
-import shlex
 from datetime import timedelta
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import Field, TypeAdapter, WithJsonSchema, model_validator
 
-from fnplane.deploy.config_file import ConfigError
+from fnplane.deploy.field_types import (
+    Labels,
+    Python,
+    SecretNames,
+    ShortDuration,
+    Variables,
+    Volumes,
+    not_a_switch,
+    one_or_many,
+    shorthand_for,
+)
+from fnplane.deploy.notation import parse_gpu
+from fnplane.deploy.shell_syntax import CommandRules
+from fnplane.deploy.validation import ConfigError, as_error_of
 from fnplane_contracts import definitions
 from fnplane_contracts.api.deployments import Concurrency, GpuSpecFields, ShortString
 from fnplane_contracts.api.function_requests import RoutingMethodOrBlank, TokenRateOrBlank
 from fnplane_contracts.api.functions import DEFAULT_PORT, FunctionResource, HealthProtocol, Name, Port, Uri
 from fnplane_contracts.base import ApiModel, Integer, Text
-from fnplane_contracts.bundles import PythonVersion
 from fnplane_contracts.charts import ChartPolicy, ChartUrl, Values
 from fnplane_contracts.enums import BundleRuntime
 from fnplane_contracts.llm import Priority
@@ -28,52 +38,7 @@ from fnplane_contracts.workloads import (
     Autoscaling,
     MaxInstances,
     MinInstances,
-    VolumeName,
 )
-
-_SHORT_DURATION = re.compile(r"(?:(\d{1,3})d)?(?:(\d{1,6})h)?(?:(\d{1,6})m)?(?:(\d{1,8})s)?")
-
-
-def parse_duration(value: object) -> timedelta:
-    """Parse a duration such as `90s`, `1h30m` or ISO 8601. Raise `ValueError` unless it is from 1s to 364d."""
-    text = str(value).replace(" ", "")
-    if parts := _SHORT_DURATION.fullmatch(text):
-        text = "P{}DT{}H{}M{}S".format(*parts.groups("0"))
-    try:
-        duration = TypeAdapter(timedelta).validate_python(text.upper()) if text[0] in "Pp" else None
-    except ValidationError:
-        duration = None
-    if duration is None or not timedelta(seconds=1) <= duration <= timedelta(days=364):
-        raise ValueError("must be a time with its unit, such as 90s, 30m or 1h30m, from 1s to 364d")
-    return duration
-
-
-def _shorthand_for(field: str) -> BeforeValidator:
-    """Return a pydantic validator that expands a plain string `s` to the mapping `{field: s}`."""
-    return BeforeValidator(lambda value: {field: value} if isinstance(value, str) else value)
-
-
-def _join_words(value: Any) -> Any:
-    is_words = isinstance(value, list) and all(isinstance(word, str) for word in value)
-    return shlex.join(value) if is_words else value
-
-
-def _require_variable_names(value: Any) -> Any:
-    if not (isinstance(value, list) and all(isinstance(name, str) and name.isidentifier() for name in value)):
-        raise ValueError("must be a list of the names of environment variables, such as [HF_TOKEN], with no values")
-    return value
-
-
-def _require_python_version(value: Any) -> Any:
-    try:
-        return TypeAdapter(PythonVersion).validate_python(value)
-    except ValidationError:
-        raise ValueError("must be a version of Python from 3.9 on, such as 3.12") from None
-
-
-ShortDuration = Annotated[timedelta, BeforeValidator(parse_duration)]
-VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_.-]*$", max_length=256)]
-OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
 
 class HealthDescription(ApiModel):
@@ -94,9 +59,11 @@ class HealthDescription(ApiModel):
 class LlmDescription(ApiModel):
     """The settings that make a function an LLM function."""
 
-    models: Annotated[list[Name], Field(min_length=1), OneOrMany]
+    models: Annotated[list[Name], Field(min_length=1), one_or_many(commas=False), not_a_switch("the model's name")]
     """The names of the models that the function serves."""
-    routes: Annotated[list[Uri], Field(min_length=1), OneOrMany] = Field(["/v1/chat/completions", "/v1/completions"])
+    routes: Annotated[list[Uri], Field(min_length=1), one_or_many(commas=False)] = Field(
+        ["/v1/chat/completions", "/v1/completions"]
+    )
     """The OpenAI routes that the function serves."""
     routing: RoutingMethodOrBlank | None = None
     """The method that chooses an instance for each LLM request."""
@@ -116,25 +83,25 @@ class FunctionDescription(ApiModel):
     """The function's name. A later `fnplane deploy` with the same name updates the same function."""
     description: definitions.Description | None = None
     """A description of the function, for people."""
-    tags: Annotated[definitions.Tags, OneOrMany] | None = None
+    tags: Annotated[definitions.Tags, one_or_many(commas=True)] | None = None
     """The version's tags."""
 
-    command: Annotated[definitions.Args, BeforeValidator(_join_words)] | None = None
+    command: Annotated[definitions.Args, WithJsonSchema(TypeAdapter(str | list[str]).json_schema())] | None = None
     """The command that starts the function, as one string or a list of words.
 
-    Without `image`, the command runs in the uploaded folder, and `$PORT` in it is the port to listen on. With `image`,
-    it replaces the image's CMD.
+    Without `image`, the command runs in the uploaded folder, and `$HOST` and `$PORT` in it say where to listen. With
+    `image`, it replaces the image's CMD. No shell runs it, so write `sh -c '...'` for `&&`, a pipe or another variable.
     """
     directory: Text | None = None
     """The folder to upload, relative to this YAML file. The default is the folder that holds this file."""
-    ignore: Annotated[list[Text], OneOrMany] | None = None
+    ignore: Annotated[list[Text], one_or_many(commas=False)] | None = None
     """Patterns, in the syntax of `.gitignore`, for what to leave out of the upload."""
     requirements: Text | None = None
     """The file in the folder that lists the Python packages to install, or `none`.
 
     The default is `requirements.txt`, or else a `pyproject.toml` with dependencies.
     """
-    python: Annotated[str, BeforeValidator(_require_python_version)] | None = None
+    python: Python | None = None
     """The Python version to run the folder with, such as `3.12`."""
     base_image: definitions.Image | None = None
     """The image to run the folder in, in place of the control plane's default."""
@@ -145,7 +112,7 @@ class FunctionDescription(ApiModel):
     """
     image: definitions.Image | None = None
     """The container image that each instance runs, in place of an uploaded folder."""
-    build: Text | None = None
+    build: Annotated[Text, not_a_switch("the folder with the Dockerfile, such as `.`")] | None = None
     """The folder with the Dockerfile from which to build and push `image`, relative to this YAML file."""
     chart: ChartUrl | None = None
     """The URL of the Helm chart that is installed for each instance."""
@@ -153,7 +120,7 @@ class FunctionDescription(ApiModel):
     """The name of the chart's Service that receives calls."""
     values: Values | None = None
     """The chart's values."""
-    chart_policy: Annotated[ChartPolicy, _shorthand_for("name")] | None = None
+    chart_policy: Annotated[ChartPolicy, shorthand_for("name", ChartPolicy)] | None = None
     """The policy against which the Helm chart is validated. The API calls it `helmValidationPolicy`."""
 
     port: Port | None = None
@@ -163,30 +130,46 @@ class FunctionDescription(ApiModel):
     """
     path: Uri = "/"
     """The URL path on the function's server to which calls are posted. `/grpc` makes it a gRPC function."""
-    health: Annotated[HealthDescription, _shorthand_for("path")] = HealthDescription()
+    health: Annotated[
+        HealthDescription, shorthand_for("path", HealthDescription), not_a_switch("a path, such as /health")
+    ] = HealthDescription()
     """The health check's settings. A plain string is shorthand for the URL path to check."""
-    llm: Annotated[LlmDescription, _shorthand_for("models")] | None = None
+    llm: (
+        Annotated[
+            LlmDescription,
+            shorthand_for("models", LlmDescription),
+            not_a_switch("the name of the model, as in `llm: acme/tiny`"),
+        ]
+        | None
+    ) = None
     """The settings that make this an LLM function. A plain string is shorthand for its model's name."""
-    rate_limit: Annotated[RateLimit, _shorthand_for("rateLimit")] | None = None
+    rate_limit: Annotated[RateLimit, shorthand_for("rateLimit", RateLimit)] | None = None
     """The rate limit on each account's calls.
 
     It is a string such as `10-S,300-M` (10 calls a second and 300 a minute), or the API's whole `rateLimit` object.
     """
 
-    env: dict[VariableName, Text] | None = None
-    """Environment variables for the function's instances. The values are used literally, with no expansion."""
-    secrets: Annotated[list[Annotated[str, Field(max_length=48)]], BeforeValidator(_require_variable_names)] | None = (
-        None
-    )
-    """The names of the function's secrets.
+    env: Variables | None = None
+    """Environment variables for the function's instances, as a mapping or as a list of `NAME=value`.
 
-    Each secret's value is read from the environment variable of the same name, in the shell that runs `fnplane deploy`.
+    Nothing in a value is expanded, so `${NAME}` is refused. Write `$${NAME}` for that text.
+    """
+    secrets: SecretNames | None = None
+    """The names of the function's secrets, which it gets as environment variables and in its secrets file.
+
+    A value comes from `envFile`, or else from the shell's variable of that name. None is needed once the function has
+    the secret.
+    """
+    env_file: Annotated[Text, Field(min_length=1), not_a_switch("the file's name, such as .env")] | None = None
+    """A file of `NAME=value` lines with the secrets' values, relative to this YAML file. It is never uploaded.
+
+    If `secrets` is not given, every variable in the file is a secret.
     """
     models: list[FunctionResource] | None = None
     """The models to download for each instance."""
     resources: list[FunctionResource] | None = None
     """Files other than models to download for each instance."""
-    volumes: dict[VolumeName, str] | None = None
+    volumes: Volumes | None = None
     """The volumes to mount, as a mapping from a volume's name to its mount path.
 
     The cluster's owner must have declared each volume for this account.
@@ -195,7 +178,7 @@ class FunctionDescription(ApiModel):
     """The saved destinations for the function's logs, metrics and traces, in the API's `telemetries` format."""
 
     gpu: ShortString = "CPU"
-    """The GPU model of each instance, or `CPU`."""
+    """The GPU model of each instance, or `CPU`. It may have a count, as in `H100:2`."""
     gpu_count: Annotated[Integer, Field(ge=1)] | None = None
     """The number of GPUs of each instance. The default is 1."""
     instance_type: ShortString | None = None
@@ -203,11 +186,11 @@ class FunctionDescription(ApiModel):
 
     It implies a number of GPUs, so it cannot be given with `gpuCount`.
     """
-    clusters: Annotated[list[ShortString], OneOrMany] | None = None
+    clusters: Labels[ShortString] | None = None
     """The clusters that may run instances. The default is any."""
-    regions: Annotated[list[ShortString], OneOrMany] | None = None
+    regions: Labels[ShortString] | None = None
     """The regions that may run instances. The default is any."""
-    attributes: Annotated[list[ShortString], OneOrMany] | None = None
+    attributes: Labels[ShortString] | None = None
     """The attributes (labels that describe a cluster) that a cluster must have to run the instances."""
 
     min_instances: MinInstances = 0
@@ -228,13 +211,36 @@ class FunctionDescription(ApiModel):
     autoscaling: Autoscaling | None = None
     """The autoscaling settings, in the format of the API's `autoscalingConfiguration`."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _read_command_and_gpu(cls, data: Any) -> Any:
+        """Bring the two fields whose meaning depends on others into their one form."""
+        if not isinstance(data, dict):
+            return data
+        data, image = dict(data), str(data.get("image") or "")
+        rules = CommandRules.of(image, is_folder=not image)
+        with as_error_of("command"):
+            if isinstance(command := data.get("command"), str):
+                data["command"] = rules.check_text(command)
+            elif isinstance(command, list):
+                if not all(isinstance(word, str) for word in command):
+                    raise ValueError("each word must be text; quote one that has `: ` in it, or is empty, ~ or null")
+                data["command"] = rules.check_words(command)
+        if isinstance(data.get("gpu"), str):
+            with as_error_of("gpu"):
+                data["gpu"], count = parse_gpu(data["gpu"])
+                if count and (data.get("instanceType") or str(data.get("gpuCount") or count) != str(count)):
+                    raise ValueError("has a count, so it cannot be given with gpuCount or instanceType")
+            data |= {"gpuCount": count} if count else {}
+        return data
+
     @model_validator(mode="after")
     def _check_field_combinations(self) -> Self:
         if not ((self.command or "").strip() or self.image or self.chart):
             raise ConfigError((), "one of command, image and chart is required")
         if self.chart and not self.service:
             raise ConfigError(("chart",), "needs service, the name of its Service that takes calls")
-        is_process = self.runtime is BundleRuntime.PROCESS or (self.image or "").startswith(PROCESS_SCHEME)
+        is_process = self._is_process
         folder_fields = ("directory", "ignore", "requirements", "python", "baseImage", "runtime")
         for fields, is_refused, reason in (
             (("image", "command", "env", "volumes"), self.chart, "cannot be given with chart, which has values"),
@@ -249,18 +255,33 @@ class FunctionDescription(ApiModel):
             if is_refused and (present := [name for name in fields if name in self.model_dump(exclude_none=True)]):
                 raise ConfigError((present[0],), reason)
         for key in self.env or ():
-            if (
-                key.startswith("NVCF_")
-                or (is_process and key in PROCESS_VARIABLES)
-                or (self.runs_folder and key == "PORT")
-            ):
+            if self._is_reserved(key):
                 raise ConfigError(("env", key), "is set by the platform")
+        for index, name in enumerate(self.secrets or ()):
+            if problem := self.secret_name_problem(name):
+                raise ConfigError(("secrets", index), f"{name} {problem}")
         for field_path, names in ((("llm", "models"), self.llm and self.llm.models), (("secrets",), self.secrets)):
             if names and len(set(names)) < len(names):
                 raise ConfigError(field_path, "has a name twice")
         if self.max_instances and self.min_instances > self.max_instances:
             raise ConfigError(("minInstances",), "must not be more than maxInstances")
         return self
+
+    def secret_name_problem(self, name: str) -> str:
+        """Return why a secret cannot become the environment variable `name`, or an empty string if it can."""
+        if self._is_reserved(name) and not self.chart:
+            return "is set by the platform"
+        return "is also in `env`" if name in (self.env or ()) else ""
+
+    def _is_reserved(self, variable: str) -> bool:
+        is_set_by_agent = (self._is_process and variable in PROCESS_VARIABLES) or (
+            self.runs_folder and variable == "PORT"
+        )
+        return is_set_by_agent or variable.startswith("NVCF_")
+
+    @property
+    def _is_process(self) -> bool:
+        return self.runtime is BundleRuntime.PROCESS or (self.image or "").startswith(PROCESS_SCHEME)
 
     @property
     def runs_folder(self) -> bool:

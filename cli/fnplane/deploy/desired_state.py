@@ -1,25 +1,30 @@
 """Reads what a user wants deployed, from a file such as `fnplane.yaml` or from NVCF's JSON format."""
 
+import os
 import re
-import shlex
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from uuid import UUID
 
+from fnplane.bundling.exclusions import real_path
 from fnplane.bundling.folder import Folder
 from fnplane.bundling.requirements import Requirements
 from fnplane.client import Invalid
-from fnplane.deploy.config_file import ConfigError, ConfigFile, FieldPath, validate_fields
+from fnplane.deploy.config_file import ConfigFile
 from fnplane.deploy.description import FunctionDescription
+from fnplane.deploy.description_secrets import find_secrets
+from fnplane.deploy.env_file import check_left_out_of_build
 from fnplane.deploy.nvcf_files import DEPLOYMENT_FIELDS, SPECIFICATIONS, DeploymentFile, parse_function
 from fnplane.deploy.source import FolderSource
+from fnplane.deploy.validation import ConfigError, as_error_of, validate_fields
+from fnplane.deploy.yaml_loader import FieldPath
 from fnplane_contracts.api.deployments import NewGpuSpec
 from fnplane_contracts.api.function_requests import NewFunction
 from fnplane_contracts.api.functions import FunctionDefinition
 from fnplane_contracts.definitions import as_secret_data
 from fnplane_contracts.secrets import SecretData
+from fnplane_contracts.workloads import split_command
 
 AvailableTypes = Callable[[], Mapping[str, list[str]] | None]
 """A callback that returns the names of the available instance types, by GPU model.
@@ -34,6 +39,7 @@ _DESCRIPTION_FIELDS = {
     "containerArgs": "command",
     "containerImage": "image",
     "models": "models",
+    "secretEnvironment": "secrets",
 }
 
 
@@ -75,8 +81,8 @@ def read_desired_state(
 
     A file with an `inferenceUrl` field is read as a function definition in NVCF's JSON format. `deployment` may then
     name a second file, with the deployment specifications. A deployment file that names a version may also be given
-    alone. Any other file is read in the format of `fnplane.yaml`, and the values of its secrets come from
-    `environment`.
+    alone. Any other file is read in the format of `fnplane.yaml`, and the values of its secrets come from its
+    `envFile` and from `environment`.
     """
     source = ConfigFile(file)
     if "inferenceUrl" in source.fields:
@@ -97,60 +103,50 @@ def _from_description(
     environment: Mapping[str, str],
     available_types: AvailableTypes,
 ) -> DesiredState:
-    file, names = config.path, description.secrets or []
-    values = {name: environment[name] for name in names if environment.get(name, "").strip()}
-    unset = {
-        name: config.describe(
-            ConfigError(
-                ("secrets", index),
-                f"the function has no secret {name} yet, so set the environment variable {name} to its value",
-            )
-        )
-        for index, name in enumerate(names)
-        if name not in values
-    }
-    secrets = [{"name": name, "value": value} for name, value in values.items()]
+    file = config.path
+    env_file = _path_from(file, description.env_file) if description.env_file else None
+    secrets = find_secrets(description, config, env_file, environment)
     image = _PLACEHOLDER_IMAGE if description.runs_folder else description.image
+    secret_fields = {
+        "secrets": [{"name": name, "value": value} for name, value in secrets.values.items()],
+        "secretEnvironment": None if description.chart else secrets.names,
+    }
     try:
-        function = validate_fields(NewFunction, description.to_api_definition(image) | {"secrets": secrets})
+        function = validate_fields(NewFunction, description.to_api_definition(image) | secret_fields)
     except ConfigError as error:
         raise _translate_field_name(error) from None
-    source = _folder_source(description, file, values) if description.runs_folder else None
-    build_context = None if description.build is None else (file.parent / description.build).resolve()
+    source = _folder_source(description, file, env_file, secrets.values) if description.runs_folder else None
+    build_context = None if description.build is None else real_path(_path_from(file, description.build))
+    if env_file and build_context:
+        with as_error_of("envFile"):
+            check_left_out_of_build(env_file, build_context)
     gpu, instance_type = _resolve_instance_type(
         (), description.gpu, description.instance_type, description.gpu_count or 1, available_types()
     )
     spec = validate_fields(NewGpuSpec, description.to_api_specification(gpu, instance_type))
-    secret_data = as_secret_data(function.secrets or [])
-    definition = function.to_definition().changed(
-        secret_environment=None if description.chart else sorted(names) or None
-    )
-    return DesiredState(definition, [spec], secret_data, source, build_context, unset)
+    return DesiredState(function.to_definition(), [spec], dict(secrets.values), source, build_context, secrets.unset)
 
 
-def _folder_source(description: FunctionDescription, file: Path, secrets: Mapping[str, str]) -> FolderSource:
-    directory = (file.parent / (description.directory or ".")).resolve()
+def _path_from(file: Path, text: str) -> Path:
+    """Return the path that a field of `file` gives. It is relative to that file, and may start with `~`."""
+    return file.parent / os.path.expanduser(text)  # noqa: PTH111 (`Path.expanduser` raises for an unknown user.)
+
+
+def _folder_source(
+    description: FunctionDescription, file: Path, env_file: Path | None, secrets: Mapping[str, str]
+) -> FolderSource:
+    directory = real_path(_path_from(file, description.directory or "."))
     # The description is not uploaded, so that a change of `maxInstances`, for example, needs no new version.
-    with _as_error_of("directory" if description.directory else None):
-        folder = Folder.scan(directory, ignore=description.ignore or (), skip=[file.parent.resolve() / file.name])
-    with _as_error_of("command"):
-        folder.check_command(shlex.split(description.command or ""))
-    with _as_error_of("requirements" if description.requirements else None):
+    skip = [path.absolute() for path in (file, env_file) if path]
+    with as_error_of("directory" if description.directory else None):
+        folder = Folder.scan(directory, ignore=description.ignore or (), skip=skip)
+    with as_error_of("command"):
+        folder.check_command(split_command(description.command or ""))
+    with as_error_of("requirements" if description.requirements else None):
         requirements = Requirements.find(directory, description.requirements)
     return FolderSource(
         folder, requirements, description.wanted_runtime, description.python, description.base_image, secrets
     )
-
-
-@contextmanager
-def _as_error_of(field_name: str | None) -> Iterator[None]:
-    """Attribute an `Invalid` from the `with` block to a field of the description, if one is named."""
-    try:
-        yield
-    except Invalid as error:
-        if field_name is None:
-            raise
-        raise ConfigError((field_name,), str(error)) from None
 
 
 def _translate_field_name(error: ConfigError) -> ConfigError:

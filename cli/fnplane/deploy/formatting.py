@@ -17,7 +17,7 @@ _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u206
 
 
 def iso_duration(span: timedelta) -> str:
-    return f"PT{span.total_seconds():.0f}S"
+    return f"PT{f'{span.total_seconds():f}'.rstrip('0').rstrip('.')}S"
 
 
 def format_bytes(size: float) -> str:

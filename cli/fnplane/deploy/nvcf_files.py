@@ -5,7 +5,8 @@ from uuid import UUID
 
 from pydantic import BeforeValidator, Field
 
-from fnplane.deploy.config_file import ConfigError, validate_fields
+from fnplane.deploy.shell_syntax import CommandRules
+from fnplane.deploy.validation import ConfigError, as_error_of, validate_fields
 from fnplane_contracts.api.deployments import NewDeployment, NewGpuSpec
 from fnplane_contracts.api.function_requests import NewFunction
 from fnplane_contracts.api.functions import DEFAULT_PORT, HealthProtocol, Port
@@ -60,7 +61,7 @@ class DeploymentFile(NewDeployment):
 
 def parse_function(fields: dict[str, Any]) -> tuple[NewFunction, list[str] | None]:
     """Return the request that a function file stands for, and the accounts that it shares the function with."""
-    fields = without_blanks(fields)
+    fields = with_checked_args(without_blanks(fields), is_task=False)
     own_names = {field.alias for field in _CliFields.model_fields.values()}
     own = validate_fields(_CliFields, {name: value for name, value in fields.items() if name in own_names})
     request = {name: value for name, value in fields.items() if name not in own_names and value is not None}
@@ -93,6 +94,16 @@ def parse_function(fields: dict[str, Any]) -> tuple[NewFunction, list[str] | Non
         request["secrets"] = [named_secret(secret) for secret in request["secrets"]]
     parties = None if own.authorized_parties is None else [party.nca_id for party in own.authorized_parties]
     return validate_fields(NewFunction, request), parties
+
+
+def with_checked_args(fields: dict[str, Any], *, is_task: bool) -> dict[str, Any]:
+    """Return a definition's fields with `containerArgs` on one line. Raise `ConfigError` if it needs a shell."""
+    if not isinstance(args := fields.get("containerArgs"), str):
+        return fields
+    image = str(fields.get("containerImage") or "")
+    rules = CommandRules.of(image, is_folder=bool(fields.get("bundle")) or (is_task and not image), is_task=is_task)
+    with as_error_of("containerArgs"):
+        return fields | {"containerArgs": rules.check_text(args)}
 
 
 def named_secret(secret: object) -> object:

@@ -1,6 +1,5 @@
 """Uploads the folder that a task runs in, and adds it to the task's definition."""
 
-import shlex
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from fnplane.deploy.source import FolderSource, package_folder
 from fnplane_contracts.bundles import PythonVersion
 from fnplane_contracts.definitions import Program
 from fnplane_contracts.enums import BundleRuntime
-from fnplane_contracts.workloads import Placement
+from fnplane_contracts.workloads import Placement, split_command
 
 
 class _TaskProgram(Program):
@@ -34,13 +33,10 @@ def task_source(
 ) -> FolderSource:
     """List the current folder, for a task to run in. `secret_files`, which may hold secrets, are left out."""
     try:
-        words = shlex.split(str(definition.get("containerArgs") or ""))
         TypeAdapter(PythonVersion | None).validate_python(python)
     except ValidationError:
         raise client.Invalid("--python must be a version of Python from 3.9 on, such as 3.12.") from None
-    except ValueError as error:
-        raise client.Invalid(f"containerArgs must split as a shell would ({str(error).lower()}).") from None
-    if not words:
+    if not (words := split_command(definition.get("containerArgs") or "")):
         raise client.Invalid("Give the command to run in this folder, after --.")
     folder = Folder.scan(Path.cwd(), ignore=ignore, skip=[path.absolute() for path in secret_files])
     folder.check_command(words)

@@ -6,9 +6,9 @@ Once a task has ended, its status never changes.
 from datetime import datetime, timedelta
 
 from fnplane_contracts.fleet import WorkloadView
+from fnplane_contracts.task_definition import format_duration
 from fnplane_contracts.task_reports import TaskProgress, TaskReport
 from fnplane_contracts.workloads import InstanceState
-from fnplane_tasks.definition import format_duration
 from fnplane_tasks.store import StatusChange, Task, TaskStatus
 
 MAX_RESULTS = 10_000

@@ -10,9 +10,9 @@ from sqlmodel import Field
 from fnplane_contracts.base import ExtensibleModel
 from fnplane_contracts.enums import CaseInsensitiveEnum
 from fnplane_contracts.errors import NotFound
+from fnplane_contracts.task_definition import TaskDefinition
 from fnplane_contracts.task_reports import TaskProgress
 from fnplane_core.store import BUCKETS, CachedProjection, Keyspace, Record, bucket_of
-from fnplane_tasks.definition import TaskDefinition
 
 NEVER = datetime(9999, 1, 1, tzinfo=UTC)
 

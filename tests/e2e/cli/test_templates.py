@@ -93,7 +93,7 @@ def test_the_task_template_reports_progress_and_saves_a_result(terminal, api):
 
     assert "Step 10 of 10" in printed
     assert (api.task(NAME).status, api.task(NAME).raw["percentComplete"]) == ("COMPLETED", 100)
-    with zipfile.ZipFile(terminal.home / FOLDER / "estimate.zip") as result:
+    with zipfile.ZipFile(*(terminal.home / FOLDER).glob("*-estimate.zip")) as result:
         assert json.loads(result.read("pi.json"))["pi"] == pytest.approx(3.14, abs=0.02)
 
 

@@ -88,7 +88,8 @@ def test_the_default_health_check_follows_the_inference_url_and_port(plane):
 @pytest.mark.parametrize(
     ("body", "fragment"),
     [
-        *((CONTAINER | {"name": name}, "name") for name in [None, "", "-a", "a b", "a\n", "x" * 129, 7]),
+        *((CONTAINER | {"name": name}, "name") for name in [None, "", "x" * 129, 7]),
+        *((CONTAINER | {"name": name}, "name: must start with a letter") for name in ["-a", "..", "a b", "a\n"]),
         *((CONTAINER | {"inferenceUrl": url}, "inferenceUrl") for url in [None, "/a b", "/a\r\nx: y", []]),
         *((CONTAINER | {"inferencePort": port}, "inferencePort") for port in [0, 65536, "http", True, 1.5, 10**30]),
         *((CONTAINER | {"containerArgs": args}, "containerArgs") for args in ["say 'hi", "a\0b", ["a"], "a" * 32_769]),

@@ -86,6 +86,7 @@ deep = results.joinpath(*"d" * 40); deep.mkdir(parents=True); mark(deep / "e")""
     task = Task.process(plane, many + SAVES_ON_SIGTERM)
     task.until("RUNNING")
     run("task", "cancel", task.id)
-    assert run_json("task", "download", task.id)["files"] == ["the-rest.zip", "the-rest.2.zip"]
+    files = run_json("task", "download", task.id)["files"]
+    assert [name.partition(f"-{task.id[:8]}-")[2] for name in files] == ["the-rest.zip", "the-rest.2.zip"]
     names = [name for path in tmp_path.glob("*.zip") for name in zipfile.ZipFile(path).namelist()]
     assert sorted(names) == sorted([*map(str, range(10_000)), *CHECKPOINTS, "a_b", "a%5Cb", "%FF", "d/" * 40 + "e"])

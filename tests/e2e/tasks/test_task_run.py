@@ -46,15 +46,21 @@ def test_the_user_is_told_how_to_get_the_files_and_gets_both_kinds():
     told = re.search(r"`fnplane (task download \w+)`", run_task("--", "sh", "-c", saves, code=1).stderr)
     assert told[0] in run_failing("task", "wait", "folder-job")
     assert not Path("model.pt").exists()
-    assert run_json(*told[1].split())["files"] == ["the-rest.zip", "working-dir.zip"]
-    assert (contents("the-rest.zip"), contents("working-dir.zip")) == ({"model.pt": "score\n"}, {"model.pt": "model\n"})
+    prefix = f"folder-job-{told[1].split()[-1]}"
+    rest, working_dir = f"{prefix}-the-rest.zip", f"{prefix}-working-dir.zip"
+    assert run_json(*told[1].split())["files"] == [rest, working_dir]
+    assert (contents(rest), contents(working_dir)) == ({"model.pt": "score\n"}, {"model.pt": "model\n"})
 
-    Path("the-rest.zip").unlink()
+    Path(rest).unlink()
     assert "working-dir.zip exists" in run_failing("task", "download", "folder-job")
-    assert not Path("the-rest.zip").exists()
+    assert not Path(rest).exists()
     assert run_json("task", "download", "folder-job", "-o", "a.zip")["files"] == ["a.zip", "a.working-dir.zip"]
     assert run_json("task", "download", "folder-job", "working-dir", "-o", "b.zip")["files"] == ["b.zip"]
     assert contents("b.zip") == {"model.pt": "model\n"}
+
+    run_task("--", "sh", "-c", "echo again > model.pt")
+    (second,) = run_json("task", "download", "folder-job")["files"]
+    assert (contents(working_dir), contents(second)) == ({"model.pt": "model\n"}, {"model.pt": "again\n"})
 
     run_task("--", "true")
     until(lambda: not run_json("task", "status", "folder-job")["resultsPending"])
@@ -77,15 +83,14 @@ def test_a_queued_task_runs_the_folder_as_it_was_submitted(plane, folder, tmp_pa
 
     blocker.touch("go")
     run("task", "wait", "folder-job")
-    run("task", "download", "folder-job")
-    assert contents("working-dir.zip") == {"seen.txt": submitted}
+    assert contents(run_json("task", "download", "folder-job")["file"]) == {"seen.txt": submitted}
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         ("folder-job --gpu TPU", "On offer"),
-        ("folder-job --gpu H100=many", "On offer"),
+        ("folder-job --gpu H100:3", "On offer"),
         ("folder-job --cluster nowhere", "clusters open to this account"),
         ("bad/name", "name"),
         ("folder-job --env NVCT_TASK_ID=1", "reserved"),
@@ -158,3 +163,15 @@ def test_the_install_shows_its_progress_and_the_cause_of_a_failure():
         Path("requirements.txt").write_text(f"--index-url {index.url}\nbroken\n")
         failed = run_task("--", sys.executable, "-V", code=1).stderr
         assert re.search(r"task's Python environment cannot be installed.*a compiler is missing", failed, re.DOTALL)
+
+
+def test_the_api_joins_a_commands_continued_lines(plane, folder):
+    script = "import sys; open('arguments', 'w').write(repr(sys.argv[1:]))"
+    definition = {
+        "name": "folder-job",
+        "gpuSpecification": {"gpu": "CPU", "instanceType": "NCP.CPU_1x"},
+        "containerImage": f"process://{folder}",
+        "containerArgs": f'{sys.executable} -c "{script}" \\\n  a \\\n  "b c" &&',
+    }
+    run("task", "wait", ok(plane.http.post(TASKS, json=definition))["task"]["id"])
+    assert (folder / "arguments").read_text() == "['a', 'b c', '&&']"

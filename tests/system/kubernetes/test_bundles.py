@@ -151,7 +151,7 @@ def test_a_task_runs_without_the_cache_where_host_paths_are_refused(rig, project
         rig.cluster.kubectl("label", "namespace", "nvcf-backend", f"{label}-")
     assert "NotCached" in output
     project.run("task", "download", "job")
-    with ZipFile(project.directory / "working-dir.zip") as written:
+    with ZipFile(*project.directory.glob("job-*-working-dir.zip")) as written:
         assert written.namelist() == ["report"]
         assert written.read("report").decode() == f"999 1.0 {len(WEIGHTS)}\n"
 

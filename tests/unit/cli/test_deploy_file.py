@@ -7,17 +7,11 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from fnplane.client import Invalid
 from fnplane.deploy import desired_state
 from fnplane.main import app
+from tests.support.descriptions import BASE, OFFERS
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
-OFFERS = {
-    "CPU": ["NCP.CPU_1x"],
-    "H100": ["NCP.GPU.H100_1x", "NCP.GPU.H100_2x", "NCP.GPU.H100_8x.x2"],
-    "L4": ["AWS.GPU.L4_1x", "GCP.GPU.L4_1x"],
-}
-BASE = "name: a\nimage: a:1\n"
 FULL = """\
 name: chat
 image: vllm/vllm-openai:v1
@@ -41,20 +35,8 @@ models: [{name: tiny, version: 1.0, uri: "hf://a/b"}]
 """
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(text, name="fnplane.yaml"):
-        (file := tmp_path / "project" / name).parent.mkdir(exist_ok=True)
-        file.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return desired_state.read_desired_state(
-            file, None, {"TOKEN": "hunter2", "BIG": "hunter2" * 9000}, lambda: OFFERS
-        )
-
-    return read
-
-
-def test_file_becomes_the_api_definition_and_specification(read):
-    desired = read(FULL)
+def test_file_becomes_the_api_definition_and_specification(project):
+    desired = project.read(FULL)
     assert desired.definition.model_dump(mode="json", exclude_defaults=True) == {
         "name": "chat",
         "description": "chat",
@@ -87,20 +69,21 @@ def test_file_becomes_the_api_definition_and_specification(read):
     assert "hunter2" not in repr(desired)
 
 
-def test_a_charts_values_keep_their_types(read):
-    values = '{replicas: 2, "on": true, big: 1000000, zip: "012", day: 2026-01-02, 7: null, again: {<<: {a: 1.5}}}'
-    desired = read(f"name: a\nchart: oci://r/a:1\nservice: front\nscaleToZeroAfter: PT5M\nvalues: {values}")
-    expected = {"replicas": 2, "on": True, "big": 1000000, "zip": "012", "day": "2026-01-02", "7": None}
+def test_a_charts_values_keep_their_types(project):
+    values = '{replicas: 2, "on": true, big: 1000000, zip: "012", map: 80:22, day: 2026-01-02, 7: null, '
+    values += "again: {<<: {a: 1.5}}}"
+    desired = project.read(f"name: a\nchart: oci://r/a:1\nservice: front\nscaleToZeroAfter: PT5M\nvalues: {values}")
+    expected = {"replicas": 2, "on": True, "big": 1000000, "zip": "012", "day": "2026-01-02", "map": "80:22", "7": None}
     assert desired.specs[0].configuration == expected | {"again": {"a": 1.5}}
     assert desired.specs[0].scale_to_zero_after == timedelta(minutes=5)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_file_saved_on_windows_means_the_same(read, encoding):
-    assert read(FULL.replace("\n", "\r\n").encode(encoding)) == read(FULL)
+def test_a_file_saved_on_windows_means_the_same(project, encoding):
+    assert project.read(FULL.replace("\n", "\r\n").encode(encoding)) == project.read(FULL)
     nvcf = {"name": "a", "inferenceUrl": "/", "containerImage": "a:1", "description": "crème 🍮"}
     saved = json.dumps(nvcf, indent="\t").replace("\n", "\r\n").encode(encoding)
-    assert read(saved, "function.JSON").definition.description == "crème 🍮"
+    assert project.read(saved, "function.JSON").definition.description == "crème 🍮"
 
 
 @pytest.mark.parametrize(
@@ -145,18 +128,15 @@ def test_a_file_saved_on_windows_means_the_same(read, encoding):
         ("name: a\nchart: oci://r/a:1", "line 2: chart: needs service"),
         (BASE + 'description: "hunter2\ntags: a\n', "line 3: is not YAML"),
         (BASE + "env:\n\tA: b", "line 4: is not YAML"),
-        (BASE + "description: \x01", "line 3: is not YAML (it has a control character)"),
+        (BASE + "description: \x01", "line 3: is not UTF-8 text, or has a control character"),
         (BASE + 'description: "\\UFFFFFFFF"', "line 3: is not YAML"),
-        (BASE + "env: &a {b: *a}", "line 1: is nested too deep"),
+        (BASE + "env: &a {b: *a}", "line 3: is too large once its aliases are expanded"),
         ((BASE + "description: crème").encode("cp1252"), "line 3: is not UTF-8 text"),
     ],
     ids=lambda it: repr(it)[-40:],
 )
-def test_error_names_its_line_and_field_and_no_secret(read, text, message):
-    with pytest.raises(Invalid) as caught:
-        read(text)
-    assert f"fnplane.yaml, {message}" in str(caught.value)
-    assert "hunter2" not in str(caught.value)
+def test_error_names_its_line_and_field_and_no_secret(project, text, message):
+    assert f"fnplane.yaml, {message}" in project.refusal(text)
 
 
 @pytest.mark.parametrize(
@@ -168,11 +148,9 @@ def test_error_names_its_line_and_field_and_no_secret(read, text, message):
         ('"tags": [hunter2]', "line 3: is not JSON"),
     ],
 )
-def test_error_in_nvcf_json_names_its_line_and_no_secret(read, fields, message):
-    with pytest.raises(Invalid) as caught:
-        read(f'{{"name": "a", "inferenceUrl": "/",\n"containerImage": "a:1",\n{fields}}}', "function.json")
-    assert message in str(caught.value)
-    assert "hunter2" not in str(caught.value)
+def test_error_in_nvcf_json_names_its_line_and_no_secret(project, fields, message):
+    text = f'{{"name": "a", "inferenceUrl": "/",\n"containerImage": "a:1",\n{fields}}}'
+    assert message in project.refusal(text, "function.json")
 
 
 @pytest.mark.parametrize(("fields", "name"), [("", "NCP.CPU_1x"), ("gpu: H100\ngpuCount: 4", "NCP.GPU.H100_4x")])
@@ -188,7 +166,9 @@ def test_example_files_are_valid():
     assert {"echo", "chat", "vllm", "vllm-chat"} < {it.definition.name for it in desired_states if it.specs}
 
 
-@pytest.mark.parametrize(("folder", "name"), [("My app (2)", "My-app-2"), ("null", "null"), ("日本", "hello")])
+@pytest.mark.parametrize(
+    ("folder", "name"), [("My app (2)", "My-app-2"), ("null", "null"), (".v1.5", "v1.5"), ("日本", "hello")]
+)
 def test_init_writes_a_valid_file_and_overwrites_nothing(tmp_path, folder, name):
     directory = tmp_path / folder
     assert CliRunner().invoke(app, ["init", str(directory)]).exit_code == 0
@@ -199,4 +179,4 @@ def test_init_writes_a_valid_file_and_overwrites_nothing(tmp_path, folder, name)
     (directory / "fnplane.yaml").unlink()
     (directory / "server.py").write_text("mine")
     assert CliRunner().invoke(app, ["init", str(directory)]).exit_code == 1
-    assert [it.read_text() for it in directory.iterdir()] == ["mine"]
+    assert [it.read_text() for it in directory.iterdir() if it.name != "fnplane.schema.json"] == ["mine"]

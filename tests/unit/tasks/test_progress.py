@@ -7,7 +7,7 @@ from uuid import uuid4
 import pytest
 
 from fnplane_agent.tasks import progress
-from fnplane_tasks.definition import format_duration
+from fnplane_contracts.task_definition import format_duration
 
 ID = uuid4()
 GOOD = {"percentComplete": 5, "lastUpdatedAt": "2026-01-01T00:00:00.123456789+01:00"}

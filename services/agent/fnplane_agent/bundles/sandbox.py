@@ -5,13 +5,13 @@ They are the same on every runtime. Only the paths differ.
 
 import json
 import re
-import shlex
 from dataclasses import dataclass
 from pathlib import Path, PurePath, PurePosixPath
 
 from fnplane_agent.bundles.layout import INTERPRETERS_DIR, WORK_DIR, BundlePaths
 from fnplane_contracts.bundles import LOCK_FILE
 from fnplane_contracts.launches import FunctionLaunch, Launch
+from fnplane_contracts.workloads import split_command
 
 INSTALLER = Path(__file__).with_name("installer.py")
 
@@ -32,7 +32,7 @@ _ACTIVATE = 'PATH="$VIRTUAL_ENV/bin:$PATH"; export PATH; exec "$@"'
 
 def command_with_port(launch: Launch, port: int | None) -> list[str]:
     """Return the words of an instance's command, with `$PORT` replaced if the instance has a port."""
-    return [word if port is None else _PORT_IN_ARGS.sub(str(port), word) for word in shlex.split(launch.args)]
+    return [word if port is None else _PORT_IN_ARGS.sub(str(port), word) for word in split_command(launch.args)]
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,10 @@ from fnplane_api.registries.schemas import CredentialView, NewCredential
 from fnplane_api.telemetries.model import Telemetry
 from fnplane_contracts.accounts import AccountLimits
 from fnplane_contracts.base import ApiModel, Integer, Text
-from fnplane_contracts.definitions import WorkloadName
 
 UNLIMITED = 2**31 - 1
 
-AccountName = Annotated[WorkloadName, Field(min_length=4, max_length=36)]
+AccountName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", min_length=4, max_length=36)]
 ClientId = Annotated[Text, Field(min_length=1, max_length=256)]
 LargeLimit = Annotated[Integer, Field(ge=0, le=UNLIMITED)]
 SmallLimit = Annotated[Integer, Field(ge=0, le=50)]

@@ -11,8 +11,8 @@ from fnplane_contracts.artifacts import check_artifacts
 from fnplane_contracts.base import ApiModel
 from fnplane_contracts.definitions import NamedSecrets, as_secret_data, without_blanks
 from fnplane_contracts.fleet import WorkloadView
+from fnplane_contracts.task_definition import ResultHandlingStrategy, TaskDefinition, TaskGpuSpecification
 from fnplane_contracts.workloads import InstanceState, spans_nodes
-from fnplane_tasks.definition import ResultHandlingStrategy, TaskDefinition, TaskGpuSpecification
 from fnplane_tasks.store import Task, TaskResult, TaskStatus
 
 

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=./fnplane.schema.json
 name: hello
 command: python main.py
 path: /predict # Where `fnplane invoke` posts. Its option --path reaches the other routes.

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=./fnplane.schema.json
 name: hello
 command: python server.py
 path: /predict

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=./fnplane.schema.json
 name: hello
 # serve.py passes these arguments to `vllm serve`. Each new instance downloads the model (3 GB) from Hugging Face,
 # unless its machine has cached it. To upload a model instead, put it in this folder and give its path.

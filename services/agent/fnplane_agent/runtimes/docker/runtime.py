@@ -4,7 +4,6 @@ After the agent restarts, this module also takes over the containers that were l
 """
 
 import asyncio
-import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -35,6 +34,7 @@ from fnplane_contracts.agents import Assignment
 from fnplane_contracts.enums import RuntimeKind
 from fnplane_contracts.errors import Unavailable
 from fnplane_contracts.launches import FunctionLaunch, TaskLaunch
+from fnplane_contracts.workloads import split_command
 from fnplane_core.clock import utc_now
 from fnplane_core.files import write_atomically
 from fnplane_core.loops import background
@@ -134,7 +134,7 @@ class DockerRuntime:
             labels=self._garbage_collector.labels
             | {"fnplane.instance": assignment.instance_id, "fnplane.function": launch.name},
             image_id=image_id,
-            args=shlex.split(launch.args),
+            args=split_command(launch.args),
             environment={
                 **UNBUFFERED_ENV,
                 **request.environment,

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import shlex
 from collections.abc import Mapping, Sequence
 
 from fnplane_agent.instances.secrets import RegistryLogin
@@ -12,7 +11,7 @@ from fnplane_agent.runtimes.kubernetes.specs import worker
 from fnplane_agent.runtimes.kubernetes.specs.bundle_volumes import cache_annotations, with_bundle
 from fnplane_agent.runtimes.kubernetes.specs.model_volumes import MODELS_INIT_CONTAINER, with_models
 from fnplane_agent.runtimes.kubernetes.specs.plan import VISIBLE_DEVICES, InstancePlan, object_metadata
-from fnplane_contracts.workloads import canonical_registry, registry_of
+from fnplane_contracts.workloads import canonical_registry, registry_of, split_command
 from fnplane_kube.client import Manifest
 from fnplane_kube.manifests import env_entries, escape_expansion, restricted_security_context
 from fnplane_kube.names import MANAGED
@@ -149,7 +148,7 @@ def _main_container(plan: InstancePlan, sidecar_config: SidecarConfig) -> Manife
         "name": plan.container_name,
         "image": plan.launch.image,
         "imagePullPolicy": plan.settings.pods.image_pull_policy,
-        "args": [escape_expansion(word) for word in shlex.split(plan.launch.args)],
+        "args": [escape_expansion(word) for word in split_command(plan.launch.args)],
         "env": _environment(plan, has_gpus=bool(gpu_request)),
         "resources": {"requests": amounts, "limits": amounts, "claims": [{"name": "gpus"}] * plan.uses_dra},
         "securityContext": restricted_security_context("NET_BIND_SERVICE", *extras.capabilities),
