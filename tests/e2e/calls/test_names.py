@@ -26,7 +26,7 @@ OWNER = "nvcf-default"
 
 @pytest.fixture
 def name():
-    return f"Fn_{uuid4().hex[:12]}-3_1"
+    return f"Fn_{uuid4().hex[:12]}-3.1"
 
 
 def reached(response):
