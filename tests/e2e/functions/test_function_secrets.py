@@ -93,6 +93,16 @@ def test_deploying_an_old_version_does_not_bring_a_replaced_value_back(plane):
     assert (seen["environment"]["TOKEN"], seen["secrets"]) == ("rotated", {"TOKEN": "rotated", "ADDED": "later"})
 
 
+def test_giving_traffic_to_an_old_version_does_not_bring_a_replaced_value_back(plane):
+    old = plane.probe(**as_variables(TOKEN="first"))
+    ok(set_secrets(old, TOKEN="leaked"), 204)
+    old.deploy(minInstances=0)
+    new = plane.probe(version_of=old, **as_variables(TOKEN="rotated")).deploy(minInstances=0)
+    for version in (new, old):
+        ok(plane.http.put(f"/v2/nvcf/traffic/functions/{old.id}", json={"weights": {version.version_id: 100}}))
+    until(lambda: token_of(old) == "rotated")
+
+
 def test_a_version_that_needs_a_removed_secret_is_not_deployed(plane):
     old = plane.probe(**as_variables(TOKEN="revoked"))
     ok(unset(old, "TOKEN"), 204)

@@ -13,6 +13,7 @@ from fnplane_api.secrets.service import FunctionSecrets
 from fnplane_api.versions.deployment import Deployment
 from fnplane_api.versions.rollout_state import RolloutStage, RolloutState
 from fnplane_api.versions.store import FunctionVersion, VersionStore, secrets_path
+from fnplane_contracts.api.deployments import GpuSpecFields
 from fnplane_contracts.api.function_requests import NewFunction
 from fnplane_contracts.errors import Unavailable
 from fnplane_contracts.routing import FunctionStatus
@@ -24,7 +25,7 @@ from fnplane_ess.schema import SCHEMA as ESS_SCHEMA
 from fnplane_ess.secrets.service import SecretService
 from tests.support.builders import NOW
 from tests.support.in_process_ess import InProcessEss
-from tests.support.plane import CONTAINER
+from tests.support.plane import CONTAINER, CPU
 
 
 class Function:
@@ -176,6 +177,19 @@ async def test_a_version_that_took_over_through_nvcfs_routes_gives_the_function_
     await function.deploy(A="old")
     await function.switch_to(await function.register({"A": "new"}))
     assert (await function.plan(A="old")).values == {"A": "new"}
+    await function.secrets.prepare_to_serve(third := await function.register({"A": "newer"}))
+    await function.switch_to(third)
+    assert (await function.plan(A="new")).values == {"A": "newer"}
+
+
+@pytest.mark.parametrize("has_served", [False, True])
+async def test_failed_rollouts_replace_no_value_of_a_function_that_serves_nothing(function, has_served):
+    if has_served:
+        await function.stop(await function.deploy_as_release_0_1(A="served"))
+    for value in ("first", "second"):
+        await function.register({"A": value}, specs=[GpuSpecFields.model_validate(CPU)])
+    assert (await function.plan(A="first")).values == {"A": "first"}
+    assert (await function.plan("A")).values == {"A": "served" if has_served else "second"}
 
 
 async def test_a_value_set_on_the_main_version_is_the_functions_but_one_set_on_a_canary_is_not(function):

@@ -49,11 +49,12 @@ class VersionHistory:
         return since.metadata.created_time
 
 
-def derive_record(histories: list[VersionHistory], main: FunctionVersion) -> SecretsRecord:
+def derive_record(histories: list[VersionHistory], main: FunctionVersion, *, is_proven: bool) -> SecretsRecord:
     """Return the record that fits the versions' secrets. `histories` is ordered from the oldest version to the newest.
 
     The current values are those of the `main` version. Another value has been replaced if it was overwritten, or if it
     is older than the current one and its version gets no calls. A newer value may belong to a rollout in progress.
+    Unless `is_proven`, the main version has never taken over, and so has replaced nothing.
     """
     by_rank = sorted(histories, key=lambda it: (it.version.id == main.id, it.version.created_at <= main.created_at))
     sources = {name: history for history in by_rank for name in history.values}
@@ -68,7 +69,7 @@ def derive_record(histories: list[VersionHistory], main: FunctionVersion) -> Sec
         (name, value)
         for history in histories
         for name, value in history.values.items()
-        if not history.has_calls and history.written_at(name) <= sources[name].written_at(name)
+        if is_proven and not history.has_calls and history.written_at(name) <= sources[name].written_at(name)
     ]
     added = [name for history in histories for name in history.added if name in main.secret_names and name in sources]
     lost = [history.version.rollout_state.secrets for history in histories if not history.is_complete]

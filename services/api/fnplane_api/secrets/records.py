@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from uuid import UUID
 
 from fnplane_api.secrets.copies import VersionCopies
@@ -23,9 +24,13 @@ _WRITE_ATTEMPTS = 20
 class Roles:
     """Which of a function's versions serve its calls."""
 
-    main: FunctionVersion
-    """The version that serves most calls or, if none serves, the one that was meant to. A canary comes last."""
+    ranked: list[FunctionVersion]
+    """First the version that serves most calls or, if none serves, the one that was meant to. A canary comes last."""
     serving: set[UUID]
+
+    @property
+    def main(self) -> FunctionVersion:
+        return self.ranked[0]
 
     @property
     def is_settled(self) -> bool:
@@ -45,21 +50,21 @@ class SecretsRecords:
     async def roles(self, versions: list[FunctionVersion]) -> Roles:
         weights = (await self.store.split_of(versions[0].function_id, versions)).weights
         serving = {it.id for it in versions if it.status.takes_calls and (not weights or weights.get(it.id))}
-        main = max(
-            versions,
-            key=lambda it: (
-                not _is_incoming(it),
-                it.id in serving,
-                weights.get(it.id, 0),
-                it.deployment is not None,
-                it.created_at,
-            ),
-        )
-        return Roles(main, serving)
+
+        def rank(it: FunctionVersion) -> tuple[bool, bool, int, bool, datetime]:
+            is_deployed = it.deployment is not None
+            return not _is_incoming(it), it.id in serving, weights.get(it.id, 0), is_deployed, it.created_at
+
+        return Roles(sorted(versions, key=rank, reverse=True), serving)
 
     async def read(self, versions: list[FunctionVersion]) -> SecretsRecord:
         """Return the record of the function that has these versions."""
         return (await self._read(versions))[0] if versions else SecretsRecord()
+
+    async def is_behind(self, versions: list[FunctionVersion]) -> bool:
+        """Return whether the stored record lacks the values of a version that has taken over without a rollout."""
+        record, stored, _ = await self._read(versions)
+        return stored is not None and record != stored
 
     async def change(
         self, versions: list[FunctionVersion], change: Callable[[SecretsRecord], SecretsRecord], *, binds: bool
@@ -104,7 +109,8 @@ class SecretsRecords:
                 for version in sorted(versions, key=lambda it: it.created_at)
                 if (states := await self.copies.history(version))
             ]
-            return derive_record(histories, roles.main), None, NO_VERSION
+            proven = next((it for it in roles.ranked if not _is_on_trial(it, roles)), None)
+            return derive_record(histories, proven or roles.main, is_proven=proven is not None), None, NO_VERSION
         stored = SecretsRecord.model_validate(secret.data)
         record = stored.committing(await self.copies.read(roles.main)) if roles.is_settled else stored
         return record, stored, secret.metadata.version
@@ -112,3 +118,13 @@ class SecretsRecords:
 
 def _is_incoming(version: FunctionVersion) -> bool:
     return version.rollout_state.stage in (RolloutStage.ARRIVING, RolloutStage.RETURNING)
+
+
+def _is_on_trial(version: FunctionVersion, roles: Roles) -> bool:
+    """Return whether a rollout has brought a version's secrets, and has not finished, given that there is no record.
+
+    A rollout that finishes stores a record, unless release 0.1 ran it, which left a fingerprint instead.
+    """
+    state = version.rollout_state
+    is_idle = version.id not in roles.serving
+    return _is_incoming(version) or bool(is_idle and state.specs and version.secret_names and not state.secrets)

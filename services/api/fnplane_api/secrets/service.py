@@ -67,9 +67,10 @@ class FunctionSecrets:
         """
         version = await self._store.get(version.account, version.function_id, version.id)
         versions, held = await self._versions_beside(version), await self._copies.read(version)
-        if version.changing_secrets or differing_names(held, (await self._records.read(versions)).up_to_date(held)):
+        differs = differing_names(held, (await self._records.read(versions)).up_to_date(held))
+        if differs or version.changing_secrets or await self._records.is_behind(versions):
             async with self._syncing(version):
-                # A derived record is stored first, because the write alters the history that it is derived from.
+                # The record is stored first, because the versions that it is derived from are about to change.
                 await self._records.change(versions, lambda record: record, binds=False)
                 await self._update(version)
 
