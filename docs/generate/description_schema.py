@@ -19,7 +19,7 @@ class _SchemaOfYaml(GenerateJsonSchema):
     """Describes values as an editor sees them, with YAML's types, although fnplane reads each scalar as text."""
 
     def generate_inner(self, schema: Any) -> JsonSchemaValue:
-        """Translate the bounds that follow a validator, which pydantic leaves under its own names. A duration has none."""
+        """Translate the numeric bounds that follow a validator, which pydantic leaves under its own names."""
         described = super().generate_inner(schema)
         numbers = {name: value for name, value in described.items() if isinstance(value, int | float)}
         bounds = {keyword: numbers[name] for name, keyword in _BOUNDS.items() if name in numbers}

@@ -264,7 +264,7 @@ def test_prune_frees_unfinished_uploads_and_with_keep_old_versions(plane, monkey
 
 
 def test_process_listens_only_on_loopback_even_if_its_command_names_every_address(folder):
-    folder.describe(command="python main.py 0.0.0.0 --bind=0.0.0.0:$PORT ${HOST} 10.0.0.0 0.0.0.0/0 $HOSTNAME")
+    folder.describe(command="python main.py 0.0.0.0 --bind=0.0.0.0:$PORT ${HOST} 10.0.0.0 0.0.0.0/0 '$HOSTNAME'")
     folder.deploy()
     *arguments, port = folder.evaluate("[*__import__('sys').argv[1:], os.environ['PORT']]")
     assert arguments == ["127.0.0.1", f"--bind=127.0.0.1:{port}", "127.0.0.1", "10.0.0.0", "0.0.0.0/0", "$HOSTNAME"]
