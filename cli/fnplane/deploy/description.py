@@ -6,9 +6,10 @@ This module also translates that file into the API's JSON for a function definit
 from datetime import timedelta
 from typing import Annotated, Any, Self
 
-from pydantic import Field, TypeAdapter, WithJsonSchema, model_validator
+from pydantic import Field, model_validator
 
 from fnplane.deploy.field_types import (
+    Command,
     Labels,
     Python,
     SecretNames,
@@ -86,7 +87,7 @@ class FunctionDescription(ApiModel):
     tags: Annotated[definitions.Tags, one_or_many(commas=True)] | None = None
     """The version's tags."""
 
-    command: Annotated[definitions.Args, WithJsonSchema(TypeAdapter(str | list[str]).json_schema())] | None = None
+    command: Command | None = None
     """The command that starts the function, as one string or a list of words.
 
     Without `image`, the command runs in the uploaded folder, and `$HOST` and `$PORT` in it say where to listen. With

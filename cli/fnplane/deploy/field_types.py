@@ -13,6 +13,7 @@ from fnplane.deploy.config_file import NO_EXPANSION
 from fnplane.deploy.notation import parse_duration
 from fnplane_contracts.base import Text
 from fnplane_contracts.bundles import PythonVersion
+from fnplane_contracts.definitions import Args
 from fnplane_contracts.workloads import VolumeName
 
 Item = TypeVar("Item")
@@ -123,6 +124,8 @@ _ListItems = list[str | dict[str, str]]
 _VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_.-]*$", max_length=256)]
 _VariableValue = Annotated[Text, BeforeValidator(_require_value), AfterValidator(_refuse_references)]
 
+Command = Annotated[Args, BeforeValidator(lambda text: text, str | list[str])]
+"""A command. The description has already joined a list of words, so this validator only declares that form."""
 ShortDuration = Annotated[timedelta, BeforeValidator(_to_duration, str)]
 Labels = Annotated[list[Item], one_or_many(commas=True)]
 Python = Annotated[str, BeforeValidator(_require_python_version)]

@@ -270,6 +270,14 @@ def test_process_listens_only_on_loopback_even_if_its_command_names_every_addres
     assert arguments == ["127.0.0.1", f"--bind=127.0.0.1:{port}", "127.0.0.1", "10.0.0.0", "0.0.0.0/0", "$HOSTNAME"]
 
 
+def test_env_file_gives_variables_and_stays_on_this_machine(folder):
+    folder.write("keys.txt", "API_KEY='a b'\n")
+    folder.describe(envFile="keys.txt", command="python main.py \\\n  --fast\n")
+    folder.deploy()
+    seen = folder.evaluate("[os.getenv('API_KEY'), os.listdir(), __import__('sys').argv[1:]]")
+    assert seen == ["a b", ["main.py"], ["--fast"]]
+
+
 def test_prune_keeps_the_version_that_a_rollback_needs(folder):
     folder.deploy()
     folder.edit('"one"', '"two"')

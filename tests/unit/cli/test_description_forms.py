@@ -48,6 +48,7 @@ def test_any_yaml_is_read(project, text):
         ("gpu: RTX4090", "gpu: RTX4090\ninstanceType: NCP.GPU.RTX4090_1x"),
         ("env:\n- A=1=2\n- B=", "env: {A: 1=2, B: ''}"),
         ("env: [{name: A, value: 1.10}, {key: B, value: x}, {C: y}]", "env: {A: '1.10', B: x, C: y}"),
+        ("command: [--port, 8000, --fast, true]", "command: --port 8000 --fast true"),
         ("env: A=1", "env: {A: 1}"),
         ("volumes: ['weights:/models']", "volumes: {weights: /models}"),
         ("tags: x, y\nclusters: east,west", "tags: [x, y]\nclusters: [east, west]"),
