@@ -24,6 +24,7 @@ from fnplane.commands import (
     logs,
     prune,
     registry,
+    rollout,
     secret,
     server,
     share,
@@ -52,6 +53,7 @@ for top_level in (
     admin.app,
 ):
     app.add_typer(top_level)
+app.add_typer(rollout.app, name="rollout", help="Follow, promote or abandon rollouts.", no_args_is_help=True)
 app.add_typer(task.app, name="task", help="Run and manage tasks, which are batch jobs.", no_args_is_help=True)
 app.add_typer(key.app, name="key", help="Manage API keys.", no_args_is_help=True)
 app.add_typer(secret.app, name="secret", help="Manage the secrets of functions and tasks.", no_args_is_help=True)

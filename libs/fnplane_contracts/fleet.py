@@ -81,6 +81,8 @@ class InstanceView(ApiModel):
     """What a starting or unhealthy instance is waiting for, such as its health check's address and last result."""
     outdated: bool = False
     """Whether the instance is to be replaced, because it was started with secrets that it cannot update."""
+    is_silent: bool = False
+    """Whether the agent of the instance's cluster has missed two heartbeats, so that the state may be out of date."""
 
     @property
     def shown_state(self) -> InstanceState:

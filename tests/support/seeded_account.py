@@ -97,6 +97,7 @@ class SeededAccount:
             "set_rate_limit": {"rateLimit": {"rateLimit": "1-S"}},
             **{f"exec_{target}": {"requestBody": {}} for target in ("function", "version")},
             "deploy": {"deploymentSpecifications": [CPU]},
+            **dict.fromkeys(("plan_rollout", "start_rollout"), {"action": "UNDEPLOY", "functionId": self.function.id}),
             "replace_bounds": {"deploymentSpecifications": [CPU | {"maxInstances": 2}]},
             "patch_specification": {"maxInstances": 2},
             "split_traffic": {"weights": {self.function.version_id: 100}},
@@ -147,6 +148,7 @@ class SeededAccount:
         (instance,) = ok(team.ask("GET", self.function.path))["function"]["activeInstances"]
         (result,) = until(lambda: ok(team.ask("GET", f"/v1/nvct/tasks/{task_id}/results"))["results"])
         credential = make("registry-credentials", self.bodies["add_credential"], "registryCredential")
+        no_change = {"functionId": self.function.id, "versionId": self.function.version_id}
         self.ids = {
             **dict.fromkeys(("functionId", "function_id", "entity_id"), self.function.id),
             **dict.fromkeys(("versionId", "version_id"), self.function.version_id),
@@ -156,6 +158,9 @@ class SeededAccount:
             **dict.fromkeys(
                 ("gpuSpecificationId", "workload_id"), deployment["deploymentSpecifications"][0]["gpuSpecificationId"]
             ),
+            "rolloutId": ok(
+                plane.http.post(f"{team.path}/rollouts", json=no_change, headers={"idempotency-key": "a"}), 202
+            )["rollout"]["id"],
             "deploymentId": deployment["deploymentId"],
             "requestId": pending_call.headers["nvcf-reqid"],
             "registryCredentialId": credential["registryCredentialId"],

@@ -45,6 +45,7 @@ from fnplane.client.models import (
     VersionSummary,
 )
 from fnplane.client.registries import RegistryCredential
+from fnplane.client.rollouts import Rollout, RolloutEvent, RolloutFailed, RolloutPlan
 
 __all__ = [
     "Account",
@@ -70,6 +71,10 @@ __all__ = [
     "NotFound",
     "RegistryCredential",
     "Result",
+    "Rollout",
+    "RolloutEvent",
+    "RolloutFailed",
+    "RolloutPlan",
     "Secret",
     "Sharing",
     "Specification",

@@ -10,9 +10,9 @@ from fnplane.client.calls import CallMethods
 from fnplane.client.config import resolve_context
 from fnplane.client.models import Json
 from fnplane.client.registries import RegistryMethods
+from fnplane.client.rollouts import RolloutMethods
 from fnplane.client.secrets import SecretMethods
 from fnplane.client.session import ApiSession
-from fnplane.client.sharing import SharingMethods
 from fnplane.client.tasks import TaskMethods
 
 _HAS_ADMIN_ROUTE = re.compile(r"^(/v2/nvcf|/v1/nvct)(?=/(?!(accounts|clients|instances|tokens|pexec|exec)\b))")
@@ -41,7 +41,7 @@ class ClientOptions(TypedDict, total=False):
 
 
 class ApiMethods(
-    CallMethods, SharingMethods, TaskMethods, AccountMethods, BundleMethods, RegistryMethods, SecretMethods
+    CallMethods, RolloutMethods, TaskMethods, AccountMethods, BundleMethods, RegistryMethods, SecretMethods
 ):
     """All of the client's API methods, as coroutines."""
 

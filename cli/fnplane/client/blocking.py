@@ -8,7 +8,8 @@ thread.
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator
 from functools import wraps
-from typing import Concatenate, ParamSpec, Self, TypeVar, Unpack
+from os import PathLike
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, overload
 
 import httpx2 as httpx
 
@@ -16,6 +17,8 @@ from fnplane.client.asynchronous import ApiMethods, ClientOptions
 from fnplane.client.config import resolve_context
 from fnplane.client.contexts import Context
 from fnplane.client.http import http_options
+from fnplane.client.models import Deployment, Json, Version
+from fnplane.client.rollouts import DeployOptions, Rollout
 from fnplane.client.session import ApiSession
 
 P = ParamSpec("P")
@@ -130,7 +133,6 @@ class Client:
     describe = _blocking(ApiMethods.describe)
     update = _blocking(ApiMethods.update)
     delete = _blocking(ApiMethods.delete)
-    deploy = _blocking(ApiMethods.deploy)
     deployment = _blocking(ApiMethods.deployment)
     deployments = _blocking(ApiMethods.deployments)
     scale = _blocking(ApiMethods.scale)
@@ -139,6 +141,24 @@ class Client:
     split_traffic = _blocking(ApiMethods.split_traffic)
     roll_back_traffic = _blocking(ApiMethods.roll_back_traffic)
     stats = _blocking(ApiMethods.stats)
+
+    @overload
+    def deploy(self, version: Version, *specifications: Json, keep_image: bool = False) -> Deployment: ...
+    @overload
+    def deploy(self, folder: str | PathLike[str], /, **options: Unpack[DeployOptions]) -> Rollout: ...
+    @wraps(ApiMethods.deploy)
+    def deploy(self, *args: Any, **options: Any) -> Any:
+        return _run_sync(self._methods.deploy(*args, **options))
+
+    rollback = _blocking(ApiMethods.rollback)
+    plan_rollout = _blocking(ApiMethods.plan_rollout)
+    start_rollout = _blocking(ApiMethods.start_rollout)
+    wait_for_rollout = _blocking(ApiMethods.wait_for_rollout)
+    rollout = _blocking(ApiMethods.rollout)
+    rollouts = _blocking(ApiMethods.rollouts)
+    promote_rollout = _blocking(ApiMethods.promote_rollout)
+    abandon_rollout = _blocking(ApiMethods.abandon_rollout)
+    needed_versions = _blocking(ApiMethods.needed_versions)
 
     invoke = _blocking(ApiMethods.invoke)
     stream = _blocking_generator(ApiMethods.stream)

@@ -75,16 +75,6 @@ class FunctionMethods:
         """Delete a version and its deployment. Deleting the last version deletes the function."""
         await self._nvcf_request("DELETE", version_path(version))
 
-    async def deploy(self, version: Version, *specifications: Json, keep_image: bool = False) -> Deployment:
-        """Deploy a version, without waiting for its instances.
-
-        Each specification is one item of the API's `deploymentSpecifications`. With `keep_image`, a version that names
-        its image by a tag runs the image of its last deployment, whatever the tag names now.
-        """
-        path, body = f"deployments/{version_path(version)}", {"deploymentSpecifications": specifications}
-        response = await self._nvcf_request("POST", path, json=body, params={"keepImage": keep_image})
-        return Deployment.of(response["deployment"])
-
     async def deployment(self, version: Version) -> Deployment:
         """Return a version's deployment. Raises `NotFound` if the version is not deployed."""
         return Deployment.of((await self._nvcf_request("GET", f"deployments/{version_path(version)}"))["deployment"])

@@ -87,12 +87,12 @@ class ApiSession:
         context: Context,
         transport: httpx.AsyncBaseTransport | None,
         sleep: Callable[[float], Awaitable[None]],
-        in_thread: Callable[[Callable[[], Context]], Awaitable[Context]],
+        in_thread: Callable[[Callable[[], Any]], Awaitable[Any]],
     ) -> None:
         self.name = name
         self.context = context
         self.sleep = sleep
-        self._in_thread = in_thread
+        self.in_thread = in_thread
         self._admin_token, self._admin_token_due_at = "", 0.0
         options = (
             {"transport": transport, "cookies": discarding_cookie_jar()}
@@ -156,7 +156,7 @@ class ApiSession:
             from fnplane.client.oidc import refresh_context  # Imported late, because Authlib is slow to load.
 
             name, context = self.name, self.context
-            self.context = await self._in_thread(lambda: refresh_context(name, context))
+            self.context = await self.in_thread(lambda: refresh_context(name, context))
         if not self.context.token and self._admin_token_due_at < time.time():
             self._admin_token = await self._fetch_admin_token()
             self._admin_token_due_at = time.time() + _ADMIN_TOKEN_SECONDS

@@ -67,12 +67,10 @@ def prune(
 
 def _old_versions(client: "Client", keep: int) -> list["Version"]:
     """Return the undeployed versions with a bundle, except each function's newest `keep` and its rollback target."""
-    from fnplane.deploy.function_client import needed_versions
-
     old: list[Version] = []
     for function in client.functions():
         if versions := [it for it in function.versions if it.status == "INACTIVE" and it.raw.get("bundle")][:-keep]:
-            needed = needed_versions(client, function)
+            needed = client.needed_versions(function)
             old += [version for version in versions if version.id not in needed]
     return old
 

@@ -1,5 +1,5 @@
-"""Implements `fnplane deploy` and `fnplane rollback`.
+"""The client's side of `fnplane deploy`.
 
-This package compares the function that a user's file describes with the function's live state. It then plans the steps
-that close the gap, and runs them. One such change is called a rollout.
+This package reads a user's files, pins and uploads what they name, and builds the request for a rollout. The control
+plane plans and runs the rollout.
 """

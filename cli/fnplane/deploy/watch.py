@@ -8,16 +8,14 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from fnplane import client
 from fnplane.bundling.folder import Folder
-from fnplane.deploy import rollout
+from fnplane.deploy import following
 from fnplane.deploy.desired_state import read_desired_state
-from fnplane.deploy.function_client import needed_versions
-from fnplane.deploy.plan import RolloutOptions
+from fnplane.deploy.preparation import PreparedDeploy, prepare
 from fnplane.deploy.progress import ProgressReporter
-from fnplane.deploy.runner import RolloutHooks
 
 _POLL_SECONDS, _SETTLE_SECONDS = 0.25, 0.1
 _KEPT_VERSIONS = 3
@@ -60,25 +58,32 @@ def deploy_on_changes(
     api: client.Client,
     file: Path,
     deployment: Path | None,
-    options: RolloutOptions,
+    options: dict[str, Any],
     *,
     upgrade: bool,
-    on_deployed: Callable[[rollout.RolloutResult], None],
+    on_deployed: Callable[[PreparedDeploy, client.Rollout], None],
 ) -> NoReturn:
     """Deploy a function now and after each change, until interrupted. A failed deploy is reported, and not fatal."""
     read_desired_state(file, deployment, os.environ, lambda: None)  # Exit at once if there is nothing to watch.
-    files, progress, registered = WatchedFiles(file, deployment), ProgressReporter(), list[client.Version]()
-    is_superseded = False
+    files, progress, registered = WatchedFiles(file, deployment), ProgressReporter(), list[client.Rollout]()
+    has_changed = False
 
-    def check_for_change() -> bool:
-        nonlocal is_superseded
-        is_superseded = is_superseded or files.has_changed()
-        return is_superseded
+    def abandon_if_changed(rollout: client.Rollout) -> None:
+        nonlocal has_changed
+        if not has_changed and rollout.ended_at is None and (has_changed := files.has_changed()):
+            progress.print_line("Its files changed while it was starting.")
+            with suppress(client.Conflict):  # The new version already has the calls.
+                api.abandon_rollout(rollout)
 
-    hooks = RolloutHooks(is_superseded=check_for_change, on_registered=registered.append)
     while True:
         try:
-            on_deployed(rollout.deploy(api, file, deployment, options, upgrade=upgrade, hooks=hooks))
+            prepared = prepare(api, file, deployment, options, progress, upgrade=upgrade)
+            rollout = following.submit(api, prepared.request, None, progress)
+            if prepared.authorized_parties:
+                api.share(rollout.function_id, prepared.authorized_parties)
+            if rollout.is_new_version:
+                registered.append(rollout)
+            on_deployed(prepared, following.follow(api, rollout, progress, on_poll=abandon_if_changed))
             upgrade = False
         except client.Unauthenticated:
             raise
@@ -86,18 +91,18 @@ def deploy_on_changes(
             progress.print_line(str(error), "red")
         _delete_old_versions(api, registered)
         progress.print_line("Watching for changes. Ctrl-C stops watching, and leaves the function deployed.", "dim")
-        while not check_for_change():
+        while not (has_changed or files.has_changed()):
             time.sleep(_SETTLE_SECONDS)
         files.settle()
-        is_superseded = False
+        has_changed = False
 
 
-def _delete_old_versions(api: client.Client, registered: list[client.Version]) -> None:
+def _delete_old_versions(api: client.Client, registered: list[client.Rollout]) -> None:
     """Delete the unneeded versions that watching has made, except the newest few, as each counts against a quota."""
-    for version in registered[:-_KEPT_VERSIONS]:
+    for rollout in registered[:-_KEPT_VERSIONS]:
         with suppress(client.Error):  # The credential may not delete, or the control plane may be down for now.
             with suppress(client.NotFound):
-                if version.id in needed_versions(api, api.function(version.function_id)):
+                if rollout.version_id in api.needed_versions(function := api.function(rollout.function_id)):
                     continue
-                api.delete(version)
-            registered.remove(version)
+                api.delete(function.version(str(rollout.version_id)))
+            registered.remove(rollout)

@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Annotated, Self
 from uuid import UUID
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from fnplane_contracts.api.deployments import NewGpuSpec
 from fnplane_contracts.api.function_requests import NewFunction
@@ -61,7 +61,7 @@ class RolloutOptions(ExtensibleModel):
 class NewRollout(RolloutOptions):
     """A request to plan or start a rollout."""
 
-    model_config = {"extra": "forbid"}
+    model_config = ConfigDict(extra="forbid")
 
     action: RolloutAction = RolloutAction.DEPLOY
     """Whether to deploy a version, roll back, or undeploy all versions."""
@@ -70,6 +70,11 @@ class NewRollout(RolloutOptions):
 
     Its name selects the function, unless `functionId` is given. The function is created if there is none, and an
     identical version is reused. The function keeps the secrets that it has, so only new values need to be given.
+    """
+    keep_secrets: Annotated[list[str], Field(max_length=1000)] | None = None
+    """The names of further secrets of the function that the deployed version gets.
+
+    It always gets those in `secretEnvironment`, and those that were set on the function directly.
     """
     function_id: UUID | None = None
     """The function's id. It is required unless `function` is given."""
@@ -81,6 +86,10 @@ class NewRollout(RolloutOptions):
     By default, it runs as the serving version does. If none serves, it runs as 0 to 1 instances without a GPU.
     """
 
+    @property
+    def options(self) -> RolloutOptions:
+        return RolloutOptions(**self.fields_of(RolloutOptions))
+
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         given = self.model_dump(exclude_defaults=True).keys() - {"action", "functionId"}
@@ -91,6 +100,8 @@ class NewRollout(RolloutOptions):
         if self.action is RolloutAction.DEPLOY:
             if bool(self.function) == bool(self.version_id):
                 raise ValueError("a deploy needs either function or versionId")
+            if self.keep_secrets and not self.function:
+                raise ValueError("keepSecrets needs function")
         elif unused := given - (
             {"versionId", "keepWarm", "replace"} if self.action is RolloutAction.ROLLBACK else set()
         ):
@@ -124,6 +135,8 @@ class RolloutPlan(ExtensibleModel):
     """The function's id. A plan for a new function has none."""
     version_id: UUID | None = None
     """The version that serves afterwards. It is absent in a plan for a new version, and if there is no single one."""
+    is_new_version: bool = False
+    """Whether the rollout registers that version."""
     changes: list[str]
     """The names of the fields in which the version differs from the one that serves.
 

@@ -53,6 +53,11 @@ A route is what the `invocation` service needs to know in order to call one depl
 """
 NAMES_CHANGED = Notice("names", str)
 """Sent with the SHA-256 digest of an account's id when its functions' names, versions or sharing may have changed."""
+ROUTES_REVOKED = Notice("routes-revoked", UUID)
+"""Sent with a function's id, before `ROUTES_CHANGED`, when a version is deleted or the sharing changes.
+
+After other changes, `invocation` keeps the old routes for use while `api` is down. After these, it must not.
+"""
 FLEET_CHANGED = Notice("fleet", UUID)
 """Sent with a function version's id when the version's instances, or the requests to run them, change.
 

@@ -45,13 +45,20 @@ class CallStats(msgspec.Struct, gc=False):
         for bucket, calls in other.latencies.items():
             self.latencies[bucket] = self.latencies.get(bucket, 0) + calls
 
+    def calls_slower_than(self, milliseconds: float) -> int:
+        return sum(calls for bucket, calls in self.latencies.items() if _middle_ms(bucket) > milliseconds)
+
     def percentile_ms(self, percentile: int) -> float | None:
         """Return a latency percentile in milliseconds, accurate to 5%, or None if there were no calls."""
         remaining = self.calls * percentile
         for bucket, calls in sorted(self.latencies.items()):
             if (remaining := remaining - 100 * calls) <= 0:
-                return float(f"{1000 * _BUCKET_BOUNDS[0] * _BUCKET_RATIO ** (bucket - 0.5):.3g}")
+                return _middle_ms(bucket)
         return None
+
+
+def _middle_ms(bucket: int) -> float:
+    return float(f"{1000 * _BUCKET_BOUNDS[0] * _BUCKET_RATIO ** (bucket - 0.5):.3g}")
 
 
 def publish(bus: Bus, by_version: dict[str, CallStats]) -> None:

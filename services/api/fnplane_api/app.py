@@ -42,6 +42,13 @@ from fnplane_api.logs import routes as log_routes
 from fnplane_api.registries import routes as registry_routes
 from fnplane_api.registries.secret_sync import SWEEP_SECONDS, RegistrySecrets
 from fnplane_api.registries.service import RegistryService
+from fnplane_api.rollouts import routes as rollout_routes
+from fnplane_api.rollouts.actions import FencedVersionStore, StepActions
+from fnplane_api.rollouts.observer import FunctionObserver
+from fnplane_api.rollouts.planner import RolloutPlanner
+from fnplane_api.rollouts.reconciler import RolloutReconciler
+from fnplane_api.rollouts.service import RolloutService
+from fnplane_api.rollouts.store import RolloutStore
 from fnplane_api.schema import SCHEMA
 from fnplane_api.secrets.service import FunctionSecrets
 from fnplane_api.sharing import routes as sharing_routes
@@ -64,7 +71,7 @@ from fnplane_api.usage import routes as usage_routes
 from fnplane_api.usage.service import UsageService
 from fnplane_api.versions.store import VersionStore
 from fnplane_contracts.accounts import AccountLimits
-from fnplane_core.bus.notices import DEPLOYMENT_CHANGED
+from fnplane_core.bus.notices import DEPLOYMENT_CHANGED, FLEET_CHANGED, ROUTES_CHANGED
 from fnplane_core.clients.apikeys import ApiKeysClient
 from fnplane_core.clients.collectors import AuditClient, UsageClient
 from fnplane_core.clients.ess import EssClient
@@ -133,14 +140,31 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
             FunctionQuota(keyspace, accounts),
             bundle_holds,
             reconciler.version_changed,
+            reconciler.access_changed,
             collector.loop.wake,
             utc_now,
         )
-        sharings = SharingService(store, accounts, reconciler.version_changed, utc_now)
+        rollout_store, fenced_store = RolloutStore(keyspace), FencedVersionStore(keyspace)
+        observer = FunctionObserver(store, icms)
+        fenced_deployments = DeploymentService(
+            fenced_store, icms, charts, images, secrets, reconciler.version_changed, utc_now
+        )
+        actions = StepActions(fenced_store, functions, fenced_deployments, secrets, reconciler.version_changed)
+        rollout_reconciler = RolloutReconciler(rollout_store, observer, actions, recent_stats, utc_now)
+        rollouts = RolloutService(
+            rollout_store,
+            observer,
+            RolloutPlanner(observer, secrets),
+            functions,
+            telemetries,
+            rollout_reconciler.loop.wake,
+            utc_now,
+        )
+        sharings = SharingService(store, accounts, reconciler.access_changed, utc_now)
         assets = AssetService(keyspace, settings, utc_now)
         registries = RegistryService(keyspace, store, registry_secrets, accounts, utc_now)
         gpu_limits = GpuLimitSync(accounts, icms)
-        resources = AccountResources(store, registries, telemetries, assets, collector, tasks, icms)
+        resources = AccountResources(store, rollout_store, registries, telemetries, assets, collector, tasks, icms)
         audit = AuditService(service.audit_log, lambda: service.client(AuditClient))
         cleaner = AccountCleaner(
             accounts, resources, gpu_limits, service.client(ApiKeysClient), audit, service.bus, utc_now
@@ -153,7 +177,10 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
         )
         service.hold(call_stats.listen(service.bus, recent_stats.record_calls))
         service.hold(DEPLOYMENT_CHANGED.listen(service.bus, reconciler.loop.wake))
+        for notice in (ROUTES_CHANGED, FLEET_CHANGED):
+            service.hold(notice.listen(service.bus, rollout_reconciler.wake_for))
         await service.run(
+            rollout_reconciler.loop.run(),
             reconciler.loop.run(),
             collector.loop.run(),
             repeat("Syncing GPU limits", gpu_limits.sweep, every=10),
@@ -170,6 +197,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
                 audit_routes.routes,
                 function_routes.routes,
                 deployment_routes.routes,
+                rollout_routes.routes,
                 route_table.routes,
                 log_routes.routes,
                 cluster_routes.routes,
@@ -193,6 +221,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
                 functions,
                 LogReaders(icms, service.bus, settings),
                 sharings,
+                rollouts,
                 assets,
                 bundles,
                 BundleUploads(bundles, manifests, storage_quota, utc_now),

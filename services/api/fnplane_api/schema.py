@@ -4,6 +4,7 @@ from fnplane_api.accounts.store import Account, AccountClient
 from fnplane_api.assets.store import Asset, AssetLink
 from fnplane_api.bundles.store import Bundle, BundleOwner, Chunk
 from fnplane_api.registries.store import RegistryCredentials, RegistryIntent
+from fnplane_api.rollouts.store import EndedRollout, RolloutLock
 from fnplane_api.secrets.store import RecordMarker, SecretsIntent
 from fnplane_api.telemetries.store import AccountTelemetries, TelemetryIntent
 from fnplane_api.versions.sharing import Sharing, SharingIndex
@@ -36,6 +37,6 @@ SCHEMA = Schema(
             ),
         ),
         Migration(3, adds=(Account, AssetLink)),
-        Migration(4, adds=(Bundle, BundleOwner, Chunk, FunctionVersion, RecordMarker)),
+        Migration(4, adds=(Bundle, BundleOwner, Chunk, FunctionVersion, RecordMarker, RolloutLock, EndedRollout)),
     ),
 )

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp
 
 from fnplane_contracts.errors import Misconfigured, Unavailable
 from fnplane_core.blobs.storage import ExpiringBlobStore
-from fnplane_core.bus.notices import NAMES_CHANGED, ROUTES_CHANGED
+from fnplane_core.bus.notices import NAMES_CHANGED, ROUTES_CHANGED, ROUTES_REVOKED
 from fnplane_core.clients.api import ApiClient
 from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.clock import utc_now
@@ -151,7 +151,11 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
         service.push_async_callback(names.close)
         service.push_async_callback(route_table.close)
         service.push_async_callback(revocations.close)
-        for subscription in (load_aggregator.listen(), ROUTES_CHANGED.listen(bus, route_table.invalidate)):
+        for subscription in (
+            load_aggregator.listen(),
+            ROUTES_REVOKED.listen(bus, route_table.evict),
+            ROUTES_CHANGED.listen(bus, route_table.invalidate),
+        ):
             service.hold(subscription)
         await service.run(
             workers.run(dispatcher.name),

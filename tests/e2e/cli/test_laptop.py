@@ -95,7 +95,7 @@ def test_a_user_on_windows_deploys_calls_and_manages_a_function(windows, plane, 
                 return await client.invoke("laptop", {{}})
 
         print(Client(token={key!r}).invoke("laptop", {{}}).status, asyncio.run(call()).status)
-        import fnplane.client.oidc, fnplane.deploy.rollout, fnplane.admin.doctor.control_plane
+        import fnplane.client.oidc, fnplane.deploy.watch, fnplane.admin.doctor.control_plane
         print(*[name for name in sys.modules if name.startswith("fnplane_core")])
     """
     assert windows.run("-c", program).split() == ["200", "200"]

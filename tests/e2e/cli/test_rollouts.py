@@ -1,113 +1,19 @@
-"""Tests of the `fnplane init`, `deploy` and `rollback` commands."""
+"""Tests of the `fnplane deploy`, `rollback`, `undeploy` and `rollout` commands, and of the client's equivalents."""
 
 import json
+import signal
+import subprocess
 import sys
-import threading
-from collections import Counter
-from contextlib import contextmanager
-from uuid import UUID
+from datetime import timedelta
 
 import pytest
-import yaml
-from typer.testing import CliRunner
 
-from fnplane.client import Client, Conflict
-from fnplane.deploy.function_client import FunctionClient
-from fnplane.main import app
-from tests.support.commands import Daemon
+from fnplane.client import AsyncClient, RolloutFailed
+from tests.support.commands import environment
 from tests.support.plane import CPU, bearer, ok, refused
 from tests.support.waiting import DEADLINE, until
 
 pytestmark = pytest.mark.slow
-
-GATED = """
-import os, time
-while os.getenv("GATE") and not os.path.exists(os.environ["GATE"]):
-    time.sleep(0.05)
-"""
-
-
-class Project:
-    """The starter project that `fnplane init` creates, in a directory of its own."""
-
-    def __init__(self, up, name):
-        self.name, self.plane = name, up.plane
-        self.directory = up.directory / name
-        # The code is copied under the control plane's directory, so the test's cleanup kills the processes that run it.
-        self.settings = {"FNPLANE_DATA_DIR": str(up.data_dir), "XDG_DATA_HOME": str(up.directory / "share")}
-        self.settings |= {"XDG_CONFIG_HOME": str(up.directory / "config")}
-        self.api = Client(self.plane.url, self.plane.token)
-        self.run("init", self.directory)
-        self.describe(command=[sys.executable, "-S", "server.py"])
-
-    def run(self, *arguments, code=0):
-        result = CliRunner().invoke(app, list(map(str, arguments)), env=self.settings, catch_exceptions=False)
-        assert result.exit_code == code, result.output
-        return result
-
-    def deploy(self, *options):
-        return json.loads(self.run("deploy", self.directory, "--json", *options).stdout)
-
-    def fails_to_deploy(self, *options):
-        return self.run("deploy", self.directory, *options, code=1).stderr
-
-    def roll_back(self, *options):
-        return json.loads(self.run("rollback", self.name, "--json", *options).stdout)
-
-    def describe(self, **fields):
-        """Set fields in the project's `fnplane.yaml`."""
-        file = self.directory / "fnplane.yaml"
-        file.write_text(yaml.safe_dump(yaml.safe_load(file.read_text()) | fields))
-
-    def edit(self, old, new):
-        file = self.directory / "server.py"
-        file.write_text(file.read_text().replace(old, new, 1))
-
-    def greeting(self):
-        return self.api.invoke(self.name, {}).json()["greeting"].removesuffix(", world!")
-
-    def bounds(self):
-        """Return the minimum and maximum instance counts of each deployed version, by version id."""
-        deployments = [it for it in self.api.deployments() if it.function_id == self.api.function(self.name).id]
-        return {
-            it.version_id: (it.specifications[0].min_instances, it.specifications[0].max_instances)
-            for it in deployments
-        }
-
-    def instances(self, version):
-        return self.api.describe(self.api.function(self.name).version(version)).instances
-
-    @contextmanager
-    def steady_calls(self):
-        """Call the test's function continuously while the `with` block runs, and fail if any call fails.
-
-        The function responds to each call with a greeting. Yield a `Counter` of how often each greeting was received.
-        """
-        greetings, done, headers = Counter(), threading.Event(), {"function-id": self.api.function(self.name).id}
-
-        def call():
-            while not done.wait(0.02):
-                response = self.plane.http.post("/", json={}, headers=headers)
-                greetings[ok(response)["greeting"].removesuffix(", world!")] += 1
-
-        callers = [self.plane.threads.submit(call) for _ in range(2)]
-        try:
-            until(lambda: greetings or any(it.done() for it in callers))
-            yield greetings
-        finally:
-            done.set()
-            for caller in callers:
-                caller.result(DEADLINE)
-
-
-@pytest.fixture
-def project(embedded, request):
-    project = Project(embedded, request.node.name[5:30].replace("_", "-").strip("-"))
-    yield project
-    with project.api as api:
-        for function in (it for it in api.functions() if it.name == project.name):
-            for version in function.versions:
-                api.delete(version)
 
 
 def test_redeploys_a_canary_failures_and_rollbacks_fail_no_call(project):
@@ -147,9 +53,9 @@ def test_redeploys_a_canary_failures_and_rollbacks_fail_no_call(project):
 
 
 def test_changed_secret_is_deployed_without_being_shown_and_keep_warm_outlasts_the_command(project):
-    project.edit("'Hello'", "json.load(open(os.environ['SECRETS_PATH']))['WORD'][::-1]")
+    project.edit("'Hello'", "os.environ['WORD'][::-1]")
     project.describe(secrets=["WORD"])
-    assert "the environment variable WORD is not set" in project.fails_to_deploy()
+    assert "set the environment variable WORD" in project.fails_to_deploy()
     project.settings["WORD"] = "2retnuh"
     first = project.deploy()["versionId"]
     assert project.deploy()["steps"] == []
@@ -165,12 +71,11 @@ def test_changed_secret_is_deployed_without_being_shown_and_keep_warm_outlasts_t
     assert "annotations" not in ok(project.plane.anonymous.get(f"/v2/nvcf/{path}", headers=lister))["function"]
     refused(project.plane.http.delete(f"/v2/nvcf/deployments/{path}?keepWarm=PT1H"), 400, "no share")
 
-    # The old version keeps one instance although its minimum is 0. The rollback reuses that instance.
+    # The old version keeps one instance although its minimum is 0, so the rollback need not deploy it.
     project.api.scale(it := project.api.deployment(old), it.specifications[0], {"scaleToZeroAfter": "PT1S"})
-    (warm,) = project.instances(first)
-    project.roll_back("--keep-warm", "2s")
-    assert project.greeting() == "hunter2"
-    assert warm.id in {it.instance_id for it in project.api.events(old) if it.reason == "Ready"}
+    assert project.instances(first)
+    assert not any(step.startswith("Deploy") for step in project.roll_back("--keep-warm", "2s")["steps"])
+    assert project.greeting() == "hunter3"
     until(lambda: project.bounds() == {first: (0, 2)} and not project.instances(new.id))
     until(lambda: "warmUntil" not in project.api.deployment(old).raw)
 
@@ -201,12 +106,6 @@ def test_nvcf_json_for_an_llm_is_updated_in_place_with_the_documented_scopes(pro
     assert "has a runtime for container images" in deploy(code=1, containerImage="registry.example/a:1")
     assert project.bounds() == {version.id: (0, 3)}
 
-    # If two commands deploy the same version, the slower must not treat the conflict as a failed rollout and undo the
-    # other's work.
-    remote, id = FunctionClient(project.api, project.api.function(project.name)), UUID(version.id)
-    with pytest.raises(Conflict, match="Somebody else"):
-        remote.deploy(id, remote.observe().versions[id].specs, keep_image=False)
-
 
 def test_deploy_without_spare_gpus_fails_unless_it_replaces_one_instance_at_a_time(project):
     until(lambda: any(it.name.endswith("H100_4x") and it.available for it in project.api.instance_types()))
@@ -235,19 +134,144 @@ def test_deploy_without_spare_gpus_fails_unless_it_replaces_one_instance_at_a_ti
         until(lambda: [it.status for it in project.instances(second)] == ["RUNNING"] * 2)
 
 
-def test_a_killed_rollout_is_completed_by_the_next(project, embedded):
-    project.edit("import json", f"{GATED}import json")
+def test_a_replaced_secret_comes_back_neither_from_a_stale_shell_nor_by_a_rollback(project):
+    project.edit("os.getenv('GREETING', 'Hello')", "os.getenv('WORD')")
+    project.describe(secrets=["WORD"], minInstances=1)
+    project.settings["WORD"] = "old"
     first = project.deploy()["versionId"]
-    project.describe(env={"GREETING": "Howdy", "GATE": str(gate := embedded.directory / "gate")})
+    with project.steady_calls() as greetings:
+        project.run("secret", "set", project.name, "WORD", input="new")
+        until(lambda: greetings["new"] and len(project.instances(first)) == 1)
+        assert project.deploy()["steps"] == []
+        old_calls = greetings["old"]
+
+        project.edit("import json", "import json  # Another version.")
+        deployed = project.deploy()
+        assert (deployed["changes"], project.greeting()) == (["code"], "new")
+        assert "WORD was replaced earlier" in deployed["warnings"][0]
+        assert (project.roll_back()["versionId"], project.greeting()) == (first, "new")
+
+        del project.settings["WORD"]
+        assert (project.deploy()["versionId"], project.greeting()) == (deployed["versionId"], "new")
+    assert greetings["old"] == old_calls
+
+    # A new value that its version fails with has replaced nothing.
+    project.settings["WORD"] = "wrong"
+    project.edit("import json", "import os; assert os.environ['WORD'] != 'wrong'; import json")
+    assert "AssertionError" in project.fails_to_deploy()
+    del project.settings["WORD"]
+    project.deploy()
+    assert project.greeting() == "new"
+
+
+@pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGKILL], ids=["interrupted", "killed"])
+def test_a_rollout_outlives_its_command(project, interruption):
+    first, gate = project.deploy()["versionId"], project.gate()
     with project.steady_calls():
-        command = Daemon(embedded.directory, "deploy", project.directory, **project.settings).start()
+        command = project.start_command("deploy", project.directory)
         try:
-            command.until_output_matches("Waiting for its health check")
+            command.until_output_matches(r"0 of 1 healthy.*/health")
+            command.process.send_signal(interruption)
+            assert command.process.wait(DEADLINE)
         finally:
             command.kill()
+        assert ("The rollout goes on" in command.output) == (interruption == signal.SIGINT)
         assert project.api.traffic(project.name).weights == {first: 100}
         gate.touch()
-        second = project.deploy()["versionId"]
-    assert [it.id for it in project.api.function(project.name).versions] == [first, second]
-    assert project.bounds() == {second: (0, 2)}
+        rollout = project.until_ended()
+    assert (rollout.status, project.bounds()) == ("SUCCEEDED", {rollout.version_id: (0, 2)})
     assert project.greeting() == "Howdy"
+    assert "Drain" in project.run("rollout", "follow", project.name).stderr
+    assert project.run("rollout", "list", project.name).stdout.count("SUCCEEDED") == 2
+
+
+def test_two_first_deploys_at_once_make_one_function(project):
+    gate = project.gate()
+    commands = [project.start_command("deploy", project.directory) for _ in range(2)]
+    try:
+        until(lambda: any("Waiting for rollout" in it.output for it in commands))
+        assert sum(f"Waiting for rollout {project.rollout().id}" in it.output for it in commands) == 1
+        gate.touch()
+        assert [it.process.wait(DEADLINE) for it in commands] == [0, 0]
+    finally:
+        for command in commands:
+            command.kill()
+    assert sorted("is up to date" in it.output for it in commands) == [False, True]
+    (function,) = (it for it in project.api.functions() if it.name == project.name)
+    assert len(function.versions) == 1
+
+
+def test_the_printed_curl_line_works_as_pasted(project):
+    *_, url, command = project.run("deploy", project.directory).stdout.splitlines()
+    assert url.endswith(f"/f/{project.name}/")
+    called = subprocess.run(["sh", "-c", command], env=environment(**project.settings), capture_output=True, check=True)
+    assert json.loads(called.stdout) == {"greeting": "Hello, world!"}
+
+
+def test_rollback_or_abandon_ends_an_attempt_that_never_starts(project):
+    project.gate()
+    assert project.deploy("--detach")["status"] == "RUNNING"
+    assert "is not deployed" in project.run("rollback", project.name).stdout
+    assert project.bounds() == {}
+
+    project.describe(env={})
+    first = project.deploy()["versionId"]
+    project.gate()
+    with project.steady_calls():
+        for undo, status in ((["rollback"], "SUPERSEDED"), (["rollout", "abandon"], "ABANDONED")):
+            attempt = project.deploy("--detach")
+            until(lambda: project.rollout().waiting_for)
+            project.run(*undo, project.name)
+            assert project.api.rollout(attempt["rolloutId"]).status == status
+            assert project.bounds() == {first: (0, 2)}
+    assert "cannot be abandoned" not in project.run("rollout", "abandon", project.name).output
+    assert "has no canary" in project.run("rollout", "promote", project.name, code=1).stderr
+
+
+def test_undeploy_keeps_the_function_for_a_rollback_or_a_deploy(project):
+    project.describe(minInstances=1)
+    project.deploy()
+    project.edit("'Hello'", "'Howdy'")
+    second = project.deploy("--keep-warm", "1h")["versionId"]
+    assert "Undeploy" in project.run("undeploy", project.name, "--dry-run").stdout
+    assert project.run("undeploy", project.name).stdout == f"{project.name} is undeployed.\n"
+    assert (project.bounds(), project.instances(second)) == ({}, [])
+    assert "is not deployed" in project.run("undeploy", project.name).stdout
+    assert second in project.api.needed_versions(project.name)
+
+    assert (project.roll_back()["versionId"], project.bounds()) == (second, {second: (1, 2)})
+    project.run("undeploy", project.name)
+    assert (project.deploy()["versionId"], project.greeting()) == (second, "Howdy")
+    project.roll_back()
+    assert project.greeting() == "Hello"
+
+
+def test_a_repeat_with_the_same_idempotency_key_does_not_roll_back_twice(project):
+    versions = []
+    for greeting in ("One", "Two", "Three"):
+        project.describe(env={"GREETING": greeting})
+        versions.append(project.deploy()["versionId"])
+    first, repeat = (project.roll_back("--idempotency-key", "job 7") for _ in range(2))
+    assert first == repeat
+    assert (first["versionId"], project.greeting()) == (versions[1], "Two")
+
+
+async def test_the_python_client_deploys_a_folder_and_rolls_back(project, capsys):
+    seen = []
+    first = project.api.deploy(project.directory, on_progress=seen.append)
+    assert (first.status, seen[-1], project.greeting()) == ("SUCCEEDED", first, "Hello")
+
+    project.edit("'Hello'", "'Howdy'")
+    async with AsyncClient(project.plane.url, project.plane.token) as api:
+        second = await api.deploy(str(project.directory), keep_warm=timedelta(hours=1))
+        assert (second.changes, project.greeting()) == (["code"], "Howdy")
+        assert (await api.rollback(project.name)).version_id == first.version_id
+    assert project.greeting() == "Hello"
+
+    project.edit("import json", "raise SystemExit('No weights')")
+    with pytest.raises(RolloutFailed, match="No weights") as failure:
+        project.api.deploy(project.directory)
+    assert failure.value.rollout.status == "FAILED"
+    with pytest.raises(TypeError, match="no option canery"):
+        project.api.deploy(project.directory, canery=10)
+    assert capsys.readouterr().err == ""

@@ -10,11 +10,10 @@ from uuid import uuid4
 import pytest
 
 from fnplane.deploy.description import FunctionDescription
-from fnplane.deploy.desired_state import DesiredState
-from fnplane.deploy.goal import goal_for_deploy
-from fnplane.deploy.state import FunctionState, VersionState, canonical_specs
 from fnplane_api.deployments.schemas import DeploymentResponse
 from fnplane_api.deployments.workloads import workload_spec
+from fnplane_api.rollouts.goal import goal_for_deploy
+from fnplane_api.rollouts.state import FunctionState, VersionState, canonical_specs, differing_spec_fields
 from fnplane_api.versions.deployment import Deployment
 from fnplane_api.versions.store import FunctionVersion
 from fnplane_contracts.api.deployments import GpuSpec, GpuSpecPatch, NewGpuSpec, with_spec_changes
@@ -76,10 +75,11 @@ def test_a_patch_changes_only_its_setting(name, key, given, expected):
 
 @each_setting
 def test_deploy_notices_a_changed_setting_and_keeps_the_version(name, key, given, expected):
-    live = VersionState(uuid4(), DEFINITION, FunctionStatus.ACTIVE, described_specs({}))
-    desired = DesiredState(DEFINITION, described_specs({key: given}))
-    goal = goal_for_deploy(FunctionState(uuid4(), {live.id: live}), desired)
-    assert (goal.version, goal.changes, getattr(goal.specs[0], name)) == (live, [key], expected)
+    live = VersionState(uuid4(), status=FunctionStatus.ACTIVE, specs=described_specs({}))
+    function = FunctionState(uuid4(), {live.id: live})
+    goal = goal_for_deploy(function, [live.id], live.settings, described_specs({key: given}))
+    assert (goal.version, getattr(goal.specs[0], name)) == (live, expected)
+    assert differing_spec_fields(live.specs, goal.specs) == [key]
 
 
 @pytest.mark.parametrize("change", [{"minInstances": -1}, {"maxInstances": True}, {"drainTimeout": "PT0.5S"}])

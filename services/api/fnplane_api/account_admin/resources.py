@@ -7,6 +7,7 @@ from functools import partial
 from fnplane_api.assets.service import AssetScope, AssetService
 from fnplane_api.bundles.garbage_collector import BundleCollector
 from fnplane_api.registries.service import RegistryService
+from fnplane_api.rollouts.store import RolloutStore
 from fnplane_api.telemetries.service import TelemetryService
 from fnplane_api.versions.store import VersionStore
 from fnplane_contracts.errors import Invalid
@@ -21,6 +22,7 @@ class AccountResources:
     """Checks what blocks an account's deletion, and lists the resources that are deleted with the account."""
 
     store: VersionStore
+    rollouts: RolloutStore
     registries: RegistryService
     telemetries: TelemetryService
     assets: AssetService
@@ -50,7 +52,7 @@ class AccountResources:
         await self.icms.release_account(account, generation)
 
     async def removals(self, account: str) -> list[Removal]:
-        """Return one delete callable for each telemetry endpoint, registry credential, asset and piece of a bundle."""
+        """Return one delete callable for each telemetry endpoint, credential, asset, rollout and part of a bundle."""
         return [
             *(
                 partial(self.telemetries.delete, account, resource.telemetry_id)
@@ -59,4 +61,5 @@ class AccountResources:
             *(partial(self.registries.discard, account, resource) for resource in await self.registries.all(account)),
             *(partial(self.assets.delete, resource) for resource in await self.assets.all_of(AssetScope(account))),
             *await self.bundles.removals(account),
+            *await self.rollouts.removals(account),
         ]

@@ -17,7 +17,7 @@ from fnplane_contracts.errors import NotFound
 from fnplane_contracts.fleet import WorkloadView, instance_ids
 from fnplane_contracts.routing import FunctionStatus
 from fnplane_core.bus import Bus
-from fnplane_core.bus.notices import NAMES_CHANGED, ROUTES_CHANGED
+from fnplane_core.bus.notices import NAMES_CHANGED, ROUTES_CHANGED, ROUTES_REVOKED
 from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.clock import Clock, age
 from fnplane_core.identity.keys import digest_of
@@ -62,6 +62,11 @@ class DeploymentReconciler:
         ROUTES_CHANGED.send(self._bus, version.function_id)
         if version.deployment:
             self.loop.wake(version.deployment.id)
+
+    def access_changed(self, version: FunctionVersion) -> None:
+        """Do as `version_changed` does, after a change that may have ended a caller's access to the version."""
+        ROUTES_REVOKED.send(self._bus, version.function_id)
+        self.version_changed(version)
 
     async def reconcile(self, deployment_id: UUID) -> float | None:
         """Take the next step to bring a deployment, its instances in `icms` and its status into agreement.

@@ -32,6 +32,7 @@ class FunctionService:
         quota: FunctionQuota,
         bundles: BundleHolds,
         on_change: Callable[[FunctionVersion], None],
+        on_delete: Callable[[FunctionVersion], None],
         collect_bundles: Callable[[str], None],
         clock: Clock,
     ) -> None:
@@ -40,32 +41,37 @@ class FunctionService:
         self._quota = quota
         self._bundles = bundles
         self._on_change = on_change
+        self._on_delete = on_delete
         self._collect_bundles = collect_bundles
         self._clock = clock
 
     async def register(
         self, caller: Principal, definition: FunctionDefinition, secrets: SecretData, function_id: UUID | None
     ) -> FunctionVersion:
-        """Register a new function, or a new version of an existing function if `function_id` is given.
-
-        All versions of an LLM function share their LLM settings. The new version inherits the settings that it omits,
-        and the settings that it gives are also written to the earlier versions.
-        """
+        """Register a new function, or a new version of an existing function if `function_id` is given."""
         caller.require_covers(function_id)
-        if definition.is_process:
-            caller.require(Scope.RUN_PROCESS)
         earlier = await self.own_versions(caller, function_id) if function_id else []
-        llm_settings = llm.SharedLlmSettings.from_definition(definition)
-        for other in earlier:
-            llm.require_compatible(definition, other.definition)
-            definition = llm.SharedLlmSettings.from_definition(other.definition).applied_to(definition)
-        definition = llm_settings.applied_to(definition)
+        return await self.add(caller, definition, secrets, earlier, function_id or uuid4(), uuid4())
+
+    async def add(
+        self,
+        caller: Principal,
+        definition: FunctionDefinition,
+        secrets: SecretData,
+        earlier: list[FunctionVersion],
+        function_id: UUID,
+        version_id: UUID,
+    ) -> FunctionVersion:
+        """Store a version under the given ids, after the function's `earlier` versions.
+
+        All versions of an LLM function share their LLM settings, so those that it gives are also written to them.
+        """
         version = FunctionVersion(
             account=caller.account,
-            function_id=function_id or uuid4(),
-            id=uuid4(),
+            function_id=function_id,
+            id=version_id,
             created_at=self._clock(),
-            definition=definition,
+            definition=admit_version(caller, definition, earlier),
             secret_names=list(secrets),
             isolates_packages=_must_isolate_packages(caller, definition, earlier),
         )
@@ -76,7 +82,7 @@ class FunctionService:
         ):
             await self._store.versions.insert(version)
         self._on_change(version)
-        await self._apply_llm_settings(llm_settings, earlier)
+        await self.apply_llm_settings(llm.SharedLlmSettings.from_definition(definition), earlier)
         return version
 
     async def visible_to(self, caller: Principal, visibilities: set[Visibility]) -> list[FunctionVersion]:
@@ -141,9 +147,9 @@ class FunctionService:
             raise Invalid("modelUpdates and llmInvocationConfig are only for LLM functions.")
         if unknown := llm_settings.models.keys() - llm.llm_configs_of(version.definition).keys():
             raise Invalid(f"modelUpdates: this version has no model {min(unknown)}.")
-        await self._apply_llm_settings(llm_settings, await self.own_versions(caller, version.function_id))
+        await self.apply_llm_settings(llm_settings, await self.own_versions(caller, version.function_id))
 
-    async def _apply_llm_settings(self, llm_settings: llm.SharedLlmSettings, versions: list[FunctionVersion]) -> None:
+    async def apply_llm_settings(self, llm_settings: llm.SharedLlmSettings, versions: list[FunctionVersion]) -> None:
         for version in versions if llm_settings else ():
             with suppress(NotFound):
                 self._on_change(
@@ -165,8 +171,21 @@ class FunctionService:
         """Delete the version and its secrets. Return False if the version has changed since it was read."""
         async with self._secrets.deleting(version):
             deleted = await self._store.versions.delete(version)
-            self._on_change(version)
+            self._on_delete(version)
         return deleted
+
+
+def admit_version(
+    caller: Principal, definition: FunctionDefinition, earlier: list[FunctionVersion]
+) -> FunctionDefinition:
+    """Check that the caller may add a version, and return its definition with the LLM settings that it inherits."""
+    if definition.is_process:
+        caller.require(Scope.RUN_PROCESS)
+    own_settings = llm.SharedLlmSettings.from_definition(definition)
+    for other in earlier:
+        llm.require_compatible(definition, other.definition)
+        definition = llm.SharedLlmSettings.from_definition(other.definition).applied_to(definition)
+    return own_settings.applied_to(definition)
 
 
 def _must_isolate_packages(caller: Principal, definition: FunctionDefinition, earlier: list[FunctionVersion]) -> bool:

@@ -28,8 +28,8 @@ async def list_routes(function_id: FunctionId, store: VersionStoreDep) -> RouteL
 
     Each entry has the version's status, rate limits and traffic percentage, and the accounts that it is shared with.
     """
-    versions, sharing = await store.of_function(function_id), await store.sharings.get(function_id)
-    weights = (await store.split_of(function_id, versions)).weights
+    versions, split = await store.versions_and_split(function_id)
+    weights, sharing = split.weights, await store.sharings.get(function_id)
     return RouteList(
         routes=[
             route_of(version, version.deployment, sharing.parties_of(version.id) if sharing else [], weights)

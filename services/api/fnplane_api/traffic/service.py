@@ -58,13 +58,7 @@ class TrafficService:
             split = (stored or TrafficSplit(function_id=function_id)).restricted_to(
                 {version.id for version in versions}
             )
-            weights = new_weights(split)
-            _require_known(weights, versions)
-            # A repeated request must not overwrite `previous`.
-            if nonzero_weights(weights) == nonzero_weights(split.weights):
-                return split.changed(weights=weights)
-            _require_served(weights, versions)
-            return split.changed(weights=weights, previous=split.weights)
+            return with_weights(split, new_weights(split), versions)
 
         before = await self._store.split_of(function_id, versions)
         after = new_weights(before)
@@ -76,6 +70,15 @@ class TrafficService:
         for version in [version for version in versions if version.deployment] or versions[:1]:
             self._on_change(version)
         return split
+
+
+def with_weights(split: TrafficSplit, weights: Weights, versions: list[FunctionVersion]) -> TrafficSplit:
+    """Return the split with new weights. Raise `Invalid` if they name an unknown version, or would fail every call."""
+    _require_known(weights, versions)
+    if nonzero_weights(weights) == nonzero_weights(split.weights):  # A repeated request must not overwrite `previous`.
+        return split.changed(weights=weights)
+    _require_served(weights, versions)
+    return split.changed(weights=weights, previous=split.weights)
 
 
 def _require_known(weights: Weights, versions: list[FunctionVersion]) -> None:

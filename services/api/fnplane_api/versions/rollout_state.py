@@ -37,6 +37,8 @@ class RolloutState(ExtensibleModel):
     stage: RolloutStage | None = None
     fallback: UUID | None = None
     """The version that serves if this version's rollout fails."""
+    was_undeployed: bool = False
+    """Whether this version was serving when its whole function was undeployed, so that a rollback restores it."""
     secrets: str | None = None
     """The `salt:hash` of the secrets with which release 0.1 created the version. Later releases do not set it."""
 

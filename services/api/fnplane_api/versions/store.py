@@ -164,6 +164,20 @@ class VersionStore:
         split = await self.splits.get(function_id) or TrafficSplit(function_id=function_id)
         return split.restricted_to({version.id for version in versions})
 
+    async def versions_and_split(self, function_id: UUID) -> tuple[list[FunctionVersion], TrafficSplit]:
+        """Return a function's versions, and the traffic split that was in effect when they were read.
+
+        A rollout changes both within milliseconds. With the versions from one moment and the split from another, all
+        the weight could be on a version that does not take calls.
+        """
+        before = await self.splits.get(function_id)
+        while True:
+            versions, after = await self.of_function(function_id), await self.splits.get(function_id)
+            if after == before:
+                split = after or TrafficSplit(function_id=function_id)
+                return versions, split.restricted_to({version.id for version in versions})
+            before = after
+
     async def has_traffic(self, version: FunctionVersion) -> bool:
         """Return whether the function's traffic split lets this version get calls that name no version.
 

@@ -97,10 +97,7 @@ class WorkloadService:
         A workload that has been removed is left out once all of its instances have ended.
         """
         views = [
-            model.view(workload, await self._store.instances.list(workload.id), self._clock()).changed(
-                steady_seconds=self._steady_seconds(workload),
-                image_pins=await self._store.pins_of(workload.spec) if workload.spec.launch.needs_image_pin else [],
-            )
+            await self._view(workload, workload.spec)
             for workload in await self._store.workloads_of(version_id)
             if workload.spec and workload.keep_until is None
         ]
@@ -111,6 +108,17 @@ class WorkloadService:
 
     async def events(self, version_id: UUID) -> list[WorkloadEvent]:
         return await self._store.events(version_id, self._clock())
+
+    async def _view(self, workload: Workload, spec: WorkloadSpec) -> WorkloadView:
+        records = await self._store.instances.list(workload.id)
+        view, cluster_ids = model.view(workload, records, self._clock()), {it.id: it.cluster_id for it in records}
+        clusters = await self._clusters.get_many({id for it in view.instances if (id := cluster_ids[it.id])})
+        silent = {id for id, cluster in clusters.items() if self._controller.heartbeats.is_silent(cluster)}
+        return view.changed(
+            instances=[it.changed(is_silent=cluster_ids[it.id] in silent) for it in view.instances],
+            steady_seconds=self._steady_seconds(workload),
+            image_pins=await self._store.pins_of(spec) if spec.launch.needs_image_pin else [],
+        )
 
     def _with_wanted(self, workload: Workload, wanted: int) -> Workload:
         return workload if wanted == workload.wanted else workload.changed(wanted=wanted, scaled_at=self._clock())

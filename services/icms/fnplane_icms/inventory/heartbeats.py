@@ -10,6 +10,7 @@ from collections.abc import Callable
 from datetime import datetime
 from uuid import UUID
 
+from fnplane_contracts.agents import HEARTBEAT_SECONDS
 from fnplane_core.clock import Clock
 from fnplane_icms.inventory.store import Cluster
 
@@ -57,6 +58,10 @@ class HeartbeatTracker:
                 del latest[next(iter(latest))]
             latest[cluster.seen_at] = now - age
         return now - latest[cluster.seen_at]
+
+    def is_silent(self, cluster: Cluster) -> bool:
+        """Return whether the cluster's agent has missed two heartbeats, which is long before it counts as lost."""
+        return cluster.lost or self.seconds_since_heartbeat(cluster) > 2 * HEARTBEAT_SECONDS
 
     def clock_steps(self, cluster: Cluster) -> float:
         """Return the net seconds by which the control plane's clock has jumped since a cluster's first heartbeat.

@@ -180,6 +180,10 @@ class RouteTable:
         """
         return next((id for id, versions in self._watched_versions.items() if version_id in versions), None)
 
+    def evict(self, function_id: UUID) -> None:
+        """Drop a function's cached routes, so that not even an outage of `api` lets a call use them."""
+        self._routes.invalidate(function_id)
+
     def invalidate(self, function_id: UUID) -> None:
         """Reload the state of a function's versions, and recheck whether its queued calls can be served.
 

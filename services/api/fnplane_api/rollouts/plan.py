@@ -1,52 +1,30 @@
-"""Plans the steps of a rollout (a deploy or a rollback), and the steps that undo a failed one.
-
-This module does no I/O.
-"""
+"""Plans the steps of a deploy or a rollback. This module does no I/O."""
 
 import re
-from dataclasses import dataclass
 from datetime import timedelta
 from math import ceil
 
-from fnplane.client import Invalid
-from fnplane.deploy.goal import RolloutGoal
-from fnplane.deploy.plan_builder import PlanBuilder, with_total_minimum
-from fnplane.deploy.state import (
+from fnplane_api.rollouts.goal import RolloutGoal
+from fnplane_api.rollouts.plan_builder import PlanBuilder, with_total_minimum
+from fnplane_api.rollouts.state import (
     NEW_VERSION_ID,
     FunctionState,
-    RolloutStage,
     Specs,
     VersionState,
-    differing_fields,
     differing_spec_fields,
     to_percentages,
 )
-from fnplane.deploy.steps import (
+from fnplane_api.rollouts.steps import (
+    Commit,
     RegisterVersion,
     Step,
-    Undeploy,
-    UpdateSettings,
     WaitDrained,
     WaitForCapacity,
     WaitHealthy,
 )
-from fnplane_contracts.routing import FunctionStatus
-
-
-@dataclass(frozen=True)
-class RolloutOptions:
-    """The options `--canary`, `--keep-warm` and `--replace` of a deploy or rollback.
-
-    They say whether the old version keeps some of the calls, stays running for a while after it loses its calls, or
-    gives up its GPUs to the new version.
-    """
-
-    canary: int | None = None
-    """If set, the new version gets only this percentage of the calls, and the old version keeps the rest."""
-    keep_warm: timedelta | None = None
-    """How long the old version keeps running after its calls have moved to the new version."""
-    replace: bool = False
-    """Whether to stop the old version's instances to free GPUs for the new version, if no GPUs are spare."""
+from fnplane_api.versions.rollout_state import RolloutStage
+from fnplane_contracts.api.rollouts import RolloutOptions
+from fnplane_contracts.errors import Invalid
 
 
 def plan_rollout(function: FunctionState, goal: RolloutGoal, options: RolloutOptions) -> list[Step]:
@@ -89,7 +67,7 @@ def predecessor(function: FunctionState, target: VersionState) -> VersionState |
     If `target` fails to start, the returned version is the one that serves the function's calls afterwards.
     """
     if target.is_incoming and target.specs:
-        return function.get(target.annotation.fallback)
+        return function.get(target.state.fallback)
     stable = function.stable
     return stable if stable and stable.id != target.id else None
 
@@ -105,30 +83,28 @@ def _total_maximum(specs: Specs) -> int:
 def _update_in_place(builder: PlanBuilder, goal: RolloutGoal) -> None:
     """Plan a deploy that needs no new version, as it only changes settings of the version that is serving."""
     target = goal.version
-    if differing_fields(target.definition, goal.definition):
-        builder.add(UpdateSettings(target.id, goal.definition))
+    builder.update_settings(target, goal.settings)
     if differing_spec_fields(target.specs, goal.specs):
         builder.ensure_deployed(target, goal.specs)
         if _total_minimum(goal.specs) > _total_minimum(target.specs):
             builder.add(WaitHealthy(target.id, _total_minimum(goal.specs)))
-        builder.set_annotation(target, target.annotation.changed(specs=goal.specs))
+        builder.save_state(target, target.state.changed(specs=goal.specs))
 
 
 def _prepare_target(builder: PlanBuilder, goal: RolloutGoal, old: VersionState | None) -> None:
     """Plan the first steps for the version that is being rolled out.
 
-    They register the version if it is new, and update its settings if they differ. They also record the rollout's state
-    in an annotation on the version, so that an interrupted rollout can be resumed.
+    They register the version if it is new, and update its settings if they differ. They also record the version's role,
+    so that another rollout can take over from this one.
     """
     target = goal.version
-    annotation = target.annotation.changed(specs=goal.specs, stage=goal.stage, fallback=old and old.id)
+    state = target.state.changed(specs=goal.specs, stage=goal.stage, fallback=old and old.id, was_undeployed=False)
     if old and goal.stage is RolloutStage.ARRIVING:
-        annotation = annotation.changed(replaces=old.id)
+        state = state.changed(replaces=old.id)
     if target.id == NEW_VERSION_ID:
-        builder.add(RegisterVersion(goal.definition, annotation))
-    builder.set_annotation(target, annotation)
-    if differing_fields(target.definition, goal.definition):
-        builder.add(UpdateSettings(target.id, goal.definition))
+        builder.add(RegisterVersion(state))
+    builder.save_state(target, state)
+    builder.update_settings(target, goal.settings)
 
 
 def _start_target(builder: PlanBuilder, goal: RolloutGoal, needed: int, preferred: int = 0) -> None:
@@ -198,8 +174,12 @@ def _switch_traffic(
         builder.mark_leaving(other)
     if others or function.weights:
         builder.set_weights({target.id: 100})
+    builder.add(Commit(target.id))
     for other in others:
         builder.retire(other, keep_warm)
+    for other in function.versions.values():
+        if other.state.was_undeployed and other.id != target.id:
+            builder.save_state(other, other.state.finished().changed(was_undeployed=False))
 
 
 def _replace_others(
@@ -264,49 +244,3 @@ def _rolling_replace(builder: PlanBuilder, goal: RolloutGoal, old: VersionState)
 def _gpus_per_instance(specs: Specs) -> int:
     counts = re.search(r"_(\d+)x(?:\.x(\d+))?$", specs[0].instance_type, re.IGNORECASE)
     return int(counts[1]) * int(counts[2] or 1) if counts else 1
-
-
-def plan_undo(
-    before: FunctionState, now: FunctionState, target: VersionState, *, only_lacks_room: bool = False
-) -> list[Step]:
-    """Return the steps that undo a failed deploy or rollback.
-
-    `before` is the function's state before the attempt, and `now` is its current state. The versions that served before
-    get back their calls and their instance counts. If the failed version was not one of them, it is undeployed but not
-    deleted.
-
-    A canary is a version on trial with a share of the calls. A failed canary is undeployed even if it served before.
-    The exception is an existing canary that only lacked the GPUs to grow, which `only_lacks_room` indicates. That
-    canary returns to its previous size.
-
-    `target` is the failed version, as it was before the attempt. If the version is new, the caller must first replace
-    the placeholder id in `target` with the id that the version got when it was registered.
-    """
-    builder, old, shares = PlanBuilder(now), predecessor(before, target), before.shares
-    if only_lacks_room and old and target.id in shares:  # A canary that could not grow keeps its previous size.
-        builder.ensure_deployed(target, target.specs)
-        builder.set_annotation(target, target.annotation)
-        return builder.steps
-    if target.id in shares and (old or target.stage is RolloutStage.ARRIVING):
-        shares = {old.id: 100} if old else {}
-    restored = [(now.versions[id], before.versions[id].intended_specs) for id in shares if id in now.versions]
-    for version, specs in restored:
-        if not version.is_deployed:  # With a minimum of 0 it accepts calls at once, and queues them.
-            builder.ensure_deployed(version, with_total_minimum(specs, 0))
-    if shares and now.weights:
-        builder.set_weights(shares)
-    failed = now.get(target.id)
-    if failed and failed.id not in shares:
-        if failed.status is not FunctionStatus.INACTIVE:
-            builder.add(
-                Undeploy(failed.id, graceful=failed.id in now.shares and failed.instances > 0), WaitDrained(failed.id)
-            )
-        builder.finish_rollout(failed)
-    for version, specs in restored:
-        if not version.is_deployed:
-            builder.add(WaitForCapacity(version.id))
-        # Leave an earlier rollout's canary as it is.
-        if version.stage is not RolloutStage.ARRIVING or len(shares) == 1:
-            builder.ensure_deployed(version, specs)
-            builder.finish_rollout(version)
-    return builder.steps

@@ -1,6 +1,6 @@
-"""Table tests of the steps that `fnplane deploy` plans for a rollout.
+"""Table tests of the steps that are planned for a rollout.
 
-Versions are called A, B and so on in order of creation, and each version's image is named after its letter.
+Versions are called A, B and so on in order of creation, and each version's code is named after its letter.
 """
 
 from dataclasses import replace
@@ -10,24 +10,21 @@ from uuid import UUID
 
 import pytest
 
-from fnplane.client import Invalid
-from fnplane.deploy import goal, steps
-from fnplane.deploy.desired_state import DesiredState
-from fnplane.deploy.plan import RolloutOptions, plan_rollout, plan_undo
-from fnplane.deploy.state import NEW_VERSION_ID, FunctionState, VersionState, canonical_specs
+from fnplane_api.rollouts import goal, steps
+from fnplane_api.rollouts.plan import plan_rollout
+from fnplane_api.rollouts.state import NEW_VERSION_ID, FunctionState, VersionSettings, VersionState, canonical_specs
+from fnplane_api.rollouts.undo import plan_undeploy, plan_undo
 from fnplane_contracts.api.deployments import GpuSpecFields
-from fnplane_contracts.api.functions import FunctionDefinition
+from fnplane_contracts.api.rollouts import RolloutOptions
+from fnplane_contracts.errors import Invalid
 from fnplane_contracts.routing import FunctionStatus as Status
 
 A, B, C, D = IDS = [UUID(letter * 32) for letter in "abcd"]
 
 
-def desired_state(image, minimum=0, maximum=4, gpus=1, concurrency=1, **fields):
+def specs_of(minimum=0, maximum=4, gpus=1, concurrency=1):
     bounds = {"min_instances": minimum, "max_instances": maximum, "max_request_concurrency": concurrency}
-    spec = GpuSpecFields(gpu="H100", instance_type=f"H100_{gpus}x", **bounds)
-    return DesiredState(
-        FunctionDefinition(name="f", inference_url="/", container_image=image, **fields), canonical_specs([spec])
-    )
+    return canonical_specs([GpuSpecFields(gpu="H100", instance_type=f"H100_{gpus}x", **bounds)])
 
 
 def apply_steps(function, planned):
@@ -42,17 +39,17 @@ def apply_steps(function, planned):
     for step in planned:
         match step:
             case steps.RegisterVersion():
-                versions[new] = VersionState(new, step.definition, annotation=step.annotation)
+                versions[new] = VersionState(new, state=step.state)
             case steps.SetTraffic():
                 weights, previous = (
                     {new if id == NEW_VERSION_ID else id: it for id, it in step.weights.items()},
                     weights,
                 )
                 versions |= {id: replace(versions[id], is_kept_warm=False) for id in weights}
-            case steps.SaveAnnotation():
-                change(step, annotation=step.annotation)
+            case steps.SaveState():
+                change(step, state=step.state)
             case steps.UpdateSettings():
-                change(step, definition=step.definition)
+                change(step, settings=step.settings)
             case steps.Deploy():
                 change(
                     step, specs=step.specs, status=Status.DEPLOYING if step.specs[0].min_instances else Status.ACTIVE
@@ -70,11 +67,16 @@ def apply_steps(function, planned):
     return FunctionState(A, versions, weights, previous)
 
 
-def deploy(*args, canary=None, keep_warm=None, replace=False, **fields):
-    options = RolloutOptions(canary, keep_warm and timedelta(hours=keep_warm), replace)
-    return lambda function: plan_rollout(
-        function, goal.goal_for_deploy(function, desired_state(*args, **fields)), options
-    )
+def deploy(code, *args, canary=None, keep_warm=None, replace=False, tags=None, **fields):
+    options = RolloutOptions(canary=canary, keep_warm=keep_warm and timedelta(hours=keep_warm), replace=replace)
+    settings, specs = VersionSettings(tags=tags), specs_of(*args, **fields)
+
+    def plan(function):
+        # A version with the same code but another concurrency is the next one to be created.
+        identical = [UUID(code * 32), *([B] if "concurrency" in fields else [])]
+        return plan_rollout(function, goal.goal_for_deploy(function, identical, settings, specs), options)
+
+    return plan
 
 
 def rollback(**options):
@@ -94,7 +96,7 @@ def state_after(*commands):
 
 def summarize(planned):
     """Return a deploy plan's steps as one abbreviated line, in which `N` stands for the new version."""
-    text = "; ".join(str(it) for it in planned if not isinstance(it, steps.SaveAnnotation))
+    text = "; ".join(steps.describe(planned))
     for long, short in {"the new version": "N", "a" * 8: "A", "b" * 8: "B", "c" * 8: "C", " of H100_1x": ""}.items():
         text = text.replace(long, short)
     for word in (
@@ -173,6 +175,11 @@ ROLLOUTS = {
         deploy("c", 1),
         "Register; Deploy N 1 to 4; Wait for 1 N; Send 100% to N; Undeploy A; Drain A; Undeploy B; Drain B",
     ),
+    "after an undeploy": (
+        [deploy("a"), deploy("b"), plan_undeploy],
+        deploy("c", 1),
+        "Register; Deploy N 1 to 4; Wait for 1 N; Send 100% to N",
+    ),
     "replacing three": (
         [deploy("a", 3)],
         deploy("b", 3, replace=True),
@@ -210,6 +217,7 @@ ROLLBACKS = {
         rollback(),
         "Wait for 1 A; Send 100% to A; Undeploy B; Drain B",
     ),
+    "of an undeploy": ([deploy("a"), deploy("b", 2), plan_undeploy], rollback(), "Deploy B 2 to 4; Wait for 2 B"),
     "a second time": (
         [deploy("a", 1), deploy("b"), deploy("c"), rollback()],
         rollback(),
@@ -252,10 +260,9 @@ def test_failure_or_rollback_at_any_step_restores_the_old_version(command):
     planned = command(before)
     for done in range(2, len(planned)):
         interrupted = apply_steps(before, planned[:done])
+        if not any(isinstance(step, steps.Commit) for step in planned[:done]):
+            assert outcome(apply_steps(interrupted, plan_undo(before, interrupted, VersionState(B)))) == outcome(before)
         if isinstance(planned[done], steps.WaitHealthy):
-            assert outcome(
-                apply_steps(interrupted, plan_undo(before, interrupted, VersionState(B, desired_state("b").definition)))
-            ) == outcome(before)
             # The result is the same if it is the second run that fails.
             assert outcome(
                 apply_steps(interrupted, plan_undo(interrupted, interrupted, interrupted.versions[B]))
@@ -274,10 +281,7 @@ def test_a_canary_without_room_to_grow_stays_as_it_was(command):
 
 
 def test_a_version_deployed_through_the_api_is_taken_over():
-    versions = {
-        id: VersionState(id, desired_state(id.hex).definition, Status.ACTIVE, desired_state("x", 1).specs, 1)
-        for id in (A, B)
-    }
+    versions = {id: VersionState(id, status=Status.ACTIVE, specs=specs_of(1), instances=1) for id in (A, B)}
     function = FunctionState(A, versions)
     assert summarize(deploy("c", 1)(function)) == (
         "Send 50% to A, 50% to B; Register; Deploy N 1 to 4; Wait for 1 N; Send 100% to N; "
@@ -297,3 +301,22 @@ def test_a_version_deployed_through_the_api_is_taken_over():
 def test_impossible_rollout_is_refused(earlier, command, message):
     with pytest.raises(Invalid, match=message):
         command(state_after(*earlier))
+
+
+def test_undeploy_stops_every_version_even_in_the_middle_of_a_rollout():
+    before = state_after(deploy("a", 1), deploy("b", 3, keep_warm=1))
+    planned = deploy("c", 1, canary=10)(before)
+    for done in range(len(planned) + 1):
+        interrupted = apply_steps(before, planned[:done])
+        undeployed = apply_steps(interrupted, plan_undeploy(interrupted))
+        assert outcome(undeployed) == ({}, {}, set())
+        assert plan_undeploy(undeployed) == []
+        assert outcome(apply_steps(undeployed, rollback()(undeployed))) == ({B: 100}, {B: (3, 4, False)}, set())
+
+
+def test_a_failed_change_in_place_restores_the_settings_too():
+    before = state_after(deploy("a", 1), deploy("a", 1, tags=["old"]))
+    changed = apply_steps(before, deploy("a", 4, tags=["new"])(before)[:2])
+    undone = apply_steps(changed, plan_undo(before, changed, before.versions[A]))
+    assert (changed.versions[A].settings.tags, undone.versions[A].settings.tags) == (["new"], ["old"])
+    assert outcome(undone) == outcome(before)

@@ -1,15 +1,14 @@
-"""The steps from which a deploy or rollback is planned. `str(step)` is the line that `--dry-run` prints."""
+"""The steps of a rollout. `str(step)` is the line that users read, and `kind` names the step in the store."""
 
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Annotated, Literal
 from uuid import UUID
 
-from fnplane.deploy.state import NEW_VERSION_ID, RolloutAnnotation, Specs, Weights
-from fnplane_contracts.api.functions import FunctionDefinition
+from pydantic import Discriminator
 
-
-def version_label(version: UUID) -> str:
-    return "the new version" if version == NEW_VERSION_ID else str(version)[:8]
+from fnplane_api.rollouts.state import Specs, VersionSettings, Weights, version_label
+from fnplane_api.versions.rollout_state import RolloutState
 
 
 def _format_instances(count: int) -> str:
@@ -22,21 +21,33 @@ def _format_bounds(specs: Specs) -> str:
 
 @dataclass(frozen=True)
 class RegisterVersion:
-    """Register a new version, and the function too if it does not exist."""
+    """Save the first state of a new version. The request that started the rollout stores the version itself."""
 
-    definition: FunctionDefinition
-    annotation: RolloutAnnotation
+    state: RolloutState
+    kind: Literal["RegisterVersion"] = "RegisterVersion"
 
     def __str__(self) -> str:
         return "Register a new version"
 
 
 @dataclass(frozen=True)
-class SaveAnnotation:
-    """Save a rollout's progress in an annotation on a version. This step is not shown to the user."""
+class SaveState:
+    """Save a rollout's progress on a version. This step is not shown to the user."""
 
     version: UUID
-    annotation: RolloutAnnotation
+    state: RolloutState
+    kind: Literal["SaveState"] = "SaveState"
+
+
+@dataclass(frozen=True)
+class Commit:
+    """Mark the point after which the rollout is no longer undone. This step is not shown to the user.
+
+    The secrets of a newly deployed version become the function's here.
+    """
+
+    version: UUID
+    kind: Literal["Commit"] = "Commit"
 
 
 @dataclass(frozen=True)
@@ -44,7 +55,8 @@ class UpdateSettings:
     """Update the fields of a version's definition that can be changed in place."""
 
     version: UUID
-    definition: FunctionDefinition
+    settings: VersionSettings
+    kind: Literal["UpdateSettings"] = "UpdateSettings"
 
     def __str__(self) -> str:
         return f"Update the settings of {version_label(self.version)}"
@@ -56,6 +68,7 @@ class Deploy:
 
     version: UUID
     specs: Specs
+    kind: Literal["Deploy"] = "Deploy"
 
     def __str__(self) -> str:
         return f"Deploy {version_label(self.version)} with {_format_bounds(self.specs)}"
@@ -67,6 +80,7 @@ class Resize:
 
     version: UUID
     specs: Specs
+    kind: Literal["Resize"] = "Resize"
 
     def __str__(self) -> str:
         return f"Give {version_label(self.version)} {_format_bounds(self.specs)}"
@@ -83,6 +97,7 @@ class WaitHealthy:
     version: UUID
     needed: int
     preferred: int = 0
+    kind: Literal["WaitHealthy"] = "WaitHealthy"
 
     def __str__(self) -> str:
         if count := max(self.needed, self.preferred):
@@ -100,6 +115,7 @@ class WaitForCapacity:
     """
 
     version: UUID
+    kind: Literal["WaitForCapacity"] = "WaitForCapacity"
 
     def __str__(self) -> str:
         return f"Pass the freed GPUs to {version_label(self.version)}"
@@ -110,6 +126,7 @@ class SetTraffic:
     """Set each version's percentage of the function's calls."""
 
     weights: Weights
+    kind: Literal["SetTraffic"] = "SetTraffic"
 
     def __str__(self) -> str:
         return "Send " + ", ".join(f"{percent}% to {version_label(id)}" for id, percent in self.weights.items())
@@ -121,6 +138,7 @@ class Undeploy:
 
     version: UUID
     graceful: bool = True
+    kind: Literal["Undeploy"] = "Undeploy"
 
     def __str__(self) -> str:
         return f"Undeploy {version_label(self.version)}"
@@ -132,6 +150,7 @@ class KeepWarm:
 
     version: UUID
     duration: timedelta
+    kind: Literal["KeepWarm"] = "KeepWarm"
 
     def __str__(self) -> str:
         return f"Keep {version_label(self.version)} warm for {self.duration}"
@@ -143,6 +162,7 @@ class WaitDrained:
 
     version: UUID
     remaining: int = 0
+    kind: Literal["WaitDrained"] = "WaitDrained"
 
     def __str__(self) -> str:
         return f"Drain {version_label(self.version)}" + (
@@ -150,16 +170,11 @@ class WaitDrained:
         )
 
 
-VisibleStep = (
-    RegisterVersion
-    | UpdateSettings
-    | Deploy
-    | Resize
-    | WaitHealthy
-    | WaitForCapacity
-    | SetTraffic
-    | Undeploy
-    | KeepWarm
-    | WaitDrained
-)
-Step = VisibleStep | SaveAnnotation
+Wait = WaitHealthy | WaitForCapacity | WaitDrained
+Action = RegisterVersion | SaveState | Commit | UpdateSettings | Deploy | Resize | SetTraffic | Undeploy | KeepWarm
+Step = Annotated[Action | Wait, Discriminator("kind")]
+
+
+def describe(steps: list[Step]) -> list[str]:
+    """Return the lines for the steps that users see."""
+    return [str(step) for step in steps if not isinstance(step, SaveState | Commit)]

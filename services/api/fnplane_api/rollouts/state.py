@@ -1,18 +1,18 @@
-"""The parts of a function's live state that a rollout (a deploy or a rollback) needs.
-
-A rollout stores all of its progress in the control plane, so any machine can resume an interrupted rollout.
-"""
+"""The parts of a function's live state that a rollout is planned from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
+from typing import Self
 from uuid import UUID
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
+from fnplane_api.versions.rollout_state import RolloutStage, RolloutState
 from fnplane_contracts.api.deployments import GpuSpecFields, with_shared_autoscaling
-from fnplane_contracts.api.functions import FunctionDefinition
+from fnplane_contracts.api.functions import FunctionDefinition, LlmConfig, LlmInvocationConfig
+from fnplane_contracts.api.llm import SharedLlmSettings, llm_configs_of
 from fnplane_contracts.base import ExtensibleModel
+from fnplane_contracts.rate_limits import RateLimit
 from fnplane_contracts.routing import FunctionStatus
 
 NEW_VERSION_ID = UUID(int=0)
@@ -55,58 +55,51 @@ def _upper_cased(spec: GpuSpecFields) -> GpuSpecFields:
     return spec.changed(gpu=spec.gpu.upper(), instance_type=spec.instance_type.upper())
 
 
-class RolloutStage(StrEnum):
-    """A version's role in a deploy or rollback that has not finished.
+class VersionSettings(ExtensibleModel):
+    """The parts of a version's definition that can be changed in place."""
 
-    A deploy with `--canary` counts as unfinished until the canary is promoted or abandoned.
-    """
+    tags: list[str] | None = None
+    rate_limit: RateLimit | None = None
+    llm_invocation_config: LlmInvocationConfig | None = None
+    llm_configs: dict[str, LlmConfig] = Field(default_factory=dict)
 
-    ARRIVING = "arriving"
-    """A deploy is bringing the version into service."""
-    RETURNING = "returning"
-    """A rollback is bringing the version back into service."""
-    LEAVING = "leaving"
-    """The version is being retired."""
+    @classmethod
+    def of(cls, definition: FunctionDefinition) -> Self:
+        invocation = definition.llm_invocation_config
+        return cls(
+            tags=definition.tags,
+            rate_limit=definition.rate_limit,
+            llm_invocation_config=invocation if invocation and invocation.priority else None,
+            llm_configs=llm_configs_of(definition),
+        )
 
+    @property
+    def shared(self) -> SharedLlmSettings:
+        """The LLM settings, which all versions of a function share."""
+        models = {
+            name: {"routing_method": config.routing_method, "token_rate_limit": config.token_rate_limit}
+            for name, config in self.llm_configs.items()
+        }
+        return SharedLlmSettings(models, (self.llm_invocation_config or LlmInvocationConfig()) if models else None)
 
-class RolloutAnnotation(ExtensibleModel):
-    """The progress of a deploy or rollback, saved as an annotation on a function version."""
-
-    secrets: str | None = None
-    """A salted hash of the secrets with which the version was created.
-
-    A later deploy compares its own secrets against this hash, to decide whether it can reuse the version.
-    """
-    specs: Specs | None = None
-    """The deployment specifications (instance types and counts) that the version is meant to run with.
-
-    They are saved here because the live ones are lost when the version is undeployed, and may be changed temporarily
-    during a rollout.
-    """
-    replaces: UUID | None = None
-    """The version that this one replaced, to which `fnplane rollback` returns."""
-    stage: RolloutStage | None = None
-    """Whether an unfinished deploy or rollback is bringing this version into service, or retiring it."""
-    fallback: UUID | None = None
-    """The version that serves if this version's rollout fails."""
-
-    def without_rollout(self) -> "RolloutAnnotation":
-        return self.changed(stage=None, fallback=None)
+    def applied_to(self, definition: FunctionDefinition) -> FunctionDefinition:
+        return self.shared.applied_to(definition).changed(tags=self.tags, rate_limit=self.rate_limit)
 
 
 @dataclass(frozen=True)
 class VersionState:
-    """The state of one function version: its definition, its deployment, and its saved rollout progress."""
+    """The state of one function version: its settings, its deployment, and what rollouts have recorded on it."""
 
     id: UUID
-    definition: FunctionDefinition
+    settings: VersionSettings = field(default_factory=VersionSettings)
     status: FunctionStatus = FunctionStatus.INACTIVE
     specs: Specs = field(default_factory=list)
     instances: int = 0
     """The number of instances that are starting or running."""
     is_kept_warm: bool = False
-    secret_names: frozenset[str] = frozenset()
-    annotation: RolloutAnnotation = field(default_factory=RolloutAnnotation)
+    is_draining: bool = False
+    """Whether the version has been undeployed, and is still serving its last calls."""
+    state: RolloutState = field(default_factory=RolloutState)
 
     @property
     def is_deployed(self) -> bool:
@@ -114,7 +107,7 @@ class VersionState:
 
     @property
     def stage(self) -> RolloutStage | None:
-        return self.annotation.stage
+        return self.state.stage
 
     @property
     def is_incoming(self) -> bool:
@@ -126,9 +119,9 @@ class VersionState:
 
         Normally these are the specifications of its current deployment. But an undeployed version has none, and an
         unfinished deploy or rollback may have changed them temporarily. In those two cases, this returns the copy that
-        was saved earlier in an annotation on the version.
+        was saved earlier.
         """
-        return self.specs if self.specs and not self.stage else self.annotation.specs or []
+        return self.specs if self.specs and not self.stage else self.state.specs or []
 
 
 @dataclass(frozen=True)
@@ -163,7 +156,7 @@ class FunctionState:
         """
         shares, fallbacks = (
             self.shares,
-            {version.annotation.fallback for version in self.versions.values() if version.is_incoming},
+            {version.state.fallback for version in self.versions.values() if version.is_incoming},
         )
         return [
             version
@@ -185,6 +178,22 @@ class FunctionState:
             if version.status is not FunctionStatus.DEPLOYING
         ]
         return max(reversed(serving), key=lambda version: (not version.is_incoming, shares[version.id]), default=None)
+
+    @property
+    def needed_ids(self) -> set[UUID]:
+        """The ids of the versions that are deployed, or that a rollback would return to."""
+        live = [it for it in self.versions.values() if it.status is not FunctionStatus.INACTIVE or it.stage]
+        live += [it for it in self.versions.values() if it.state.was_undeployed]
+        ids = [id for it in live for id in (it.id, it.state.replaces, it.state.fallback)]
+        return {id for id in (*ids, *(id for id, percent in self.previous.items() if percent)) if id}
+
+
+def format_shares(weights: Weights) -> str:
+    return " and ".join(f"{percent}% on version {version_label(id)}" for id, percent in weights.items() if percent)
+
+
+def version_label(version: UUID) -> str:
+    return "the new version" if version == NEW_VERSION_ID else str(version)[:8]
 
 
 def to_percentages(parts: Weights) -> Weights:

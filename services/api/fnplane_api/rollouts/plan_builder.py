@@ -1,21 +1,32 @@
-"""Builds the list of steps for a deploy or rollback.
+"""Builds the list of steps for a rollout.
 
-A traffic split, an annotation or a deployment that is already in effect gets no step. So if a command is interrupted
-and run again, its new plan does not repeat those changes.
+A traffic split, a state or a deployment that is already in effect gets no step. So a rollout can take over from one
+that has not finished, without repeating its changes.
 """
 
 from datetime import timedelta
 
-from fnplane.deploy.state import (
+from fnplane_api.rollouts.state import (
     FunctionState,
-    RolloutAnnotation,
-    RolloutStage,
     Specs,
+    VersionSettings,
     VersionState,
     Weights,
+    differing_fields,
     differing_spec_fields,
 )
-from fnplane.deploy.steps import Deploy, KeepWarm, Resize, SaveAnnotation, SetTraffic, Step, Undeploy, WaitDrained
+from fnplane_api.rollouts.steps import (
+    Deploy,
+    KeepWarm,
+    Resize,
+    SaveState,
+    SetTraffic,
+    Step,
+    Undeploy,
+    UpdateSettings,
+    WaitDrained,
+)
+from fnplane_api.versions.rollout_state import RolloutStage, RolloutState
 from fnplane_contracts.routing import FunctionStatus
 
 
@@ -39,7 +50,7 @@ class PlanBuilder:
     def __init__(self, function: FunctionState) -> None:
         self.steps: list[Step] = []
         self._weights = {id: percent for id, percent in function.weights.items() if percent}
-        self._annotations = {id: version.annotation for id, version in function.versions.items()}
+        self._states = {id: version.state for id, version in function.versions.items()}
         self._specs = {id: version.specs for id, version in function.versions.items() if version.is_deployed}
 
     def add(self, *steps: Step) -> None:
@@ -50,40 +61,40 @@ class PlanBuilder:
             self._weights = weights
             self.add(SetTraffic(weights))
 
-    def set_annotation(self, version: VersionState, annotation: RolloutAnnotation) -> None:
-        if annotation.model_dump() != self._annotations.get(version.id, annotation).model_dump():
-            self.add(SaveAnnotation(version.id, annotation))
-        self._annotations[version.id] = annotation
+    def save_state(self, version: VersionState, state: RolloutState) -> None:
+        if state.model_dump() != self._states.get(version.id, state).model_dump():
+            self.add(SaveState(version.id, state))
+        self._states[version.id] = state
+
+    def update_settings(self, version: VersionState, settings: VersionSettings) -> None:
+        if differing_fields(version.settings, settings):
+            self.add(UpdateSettings(version.id, settings))
 
     def finish_rollout(self, version: VersionState) -> None:
-        """Plan a step that marks a version as no longer part of an unfinished deploy or rollback.
-
-        The progress of a deploy or rollback is saved in an annotation on the version, and the step clears two of its
-        fields. `stage` says whether the version is entering or leaving service. `fallback` names the version to return
-        to on failure.
-        """
-        self.set_annotation(version, self._annotations[version.id].without_rollout())
+        """Plan a step that marks a version as no longer part of an unfinished rollout."""
+        self.save_state(version, self._states[version.id].finished())
 
     def ensure_deployed(self, version: VersionState, specs: Specs) -> None:
         """Add the steps, if any, that make the version run with the deployment specifications `specs`."""
         if version.id not in self._specs:
             if version.status is FunctionStatus.ERROR:
                 self.add(Undeploy(version.id, graceful=False))
+            elif version.is_draining:
+                self.add(WaitDrained(version.id))
             self.add(Deploy(version.id, specs))
         elif differing_spec_fields(self._specs[version.id], specs):
             self.add(Resize(version.id, specs))
         self._specs[version.id] = specs
 
     def mark_leaving(self, version: VersionState) -> None:
-        """Plan to record, in an annotation on the version, that the version is being taken out of service.
+        """Plan to record on the version that it is being taken out of service, with its deployment specifications.
 
-        The annotation also saves the version's deployment specifications, including its instance counts. Call this
-        before planning to reduce those counts or the version's traffic. If the deploy or rollback is interrupted, the
-        next run reads the annotation. It learns the original counts, and that the version must still be removed.
+        Call this before planning to reduce its instance counts or its traffic. A rollout that takes over from this one
+        then learns the original counts, and that the version must still be removed.
         """
-        self.set_annotation(
+        self.save_state(
             version,
-            version.annotation.without_rollout().changed(stage=RolloutStage.LEAVING, specs=version.intended_specs),
+            version.state.finished().changed(stage=RolloutStage.LEAVING, specs=version.intended_specs),
         )
 
     def retire(self, version: VersionState, keep_warm: timedelta | None = None) -> None:
