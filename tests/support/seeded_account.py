@@ -97,7 +97,7 @@ class SeededAccount:
             "set_rate_limit": {"rateLimit": {"rateLimit": "1-S"}},
             **{f"exec_{target}": {"requestBody": {}} for target in ("function", "version")},
             "deploy": {"deploymentSpecifications": [CPU]},
-            **dict.fromkeys(("plan_rollout", "start_rollout"), {"action": "UNDEPLOY", "functionId": self.function.id}),
+            **{f"{verb}_rollout": {"action": "UNDEPLOY", "functionId": self.function.id} for verb in ("plan", "start")},
             "replace_bounds": {"deploymentSpecifications": [CPU | {"maxInstances": 2}]},
             "patch_specification": {"maxInstances": 2},
             "split_traffic": {"weights": {self.function.version_id: 100}},
