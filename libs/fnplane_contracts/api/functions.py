@@ -158,7 +158,7 @@ class FunctionDefinition(Program):
     Only an LLM function has them, and all of its versions share them.
     """
     annotations: Annotations | None = None
-    """Key-value strings in which tools such as `fnplane deploy` keep their own state.
+    """Key-value strings in which tools keep their own state.
 
     Reading them requires the scope `deploy_function`.
     """
