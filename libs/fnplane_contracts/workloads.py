@@ -21,6 +21,7 @@ _PLATFORM_PATHS = ("/var/inf", "/var/task", "/var/secrets", "/var/run/nvcf", "/d
 _MOUNT_PATH = re.compile(r"(/(?!\.\.?(/|$))[^/:\x00-\x1f]+)+")
 _QUOTE_OR_ESCAPE = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\\r\n|\\.""", re.DOTALL)
 _ESCAPE = re.compile(r"\\\r\n|\\.", re.DOTALL)
+_LOG_HEADING = " Last log lines:\n"
 _DOCKER_HUB = ("docker.io", "index.docker.io", "registry-1.docker.io", "registry.hub.docker.com")
 
 VolumeName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?$", max_length=48)]
@@ -263,7 +264,12 @@ class Failure(ExtensibleModel):
     """
 
     def __str__(self) -> str:
-        return f"{self.cause} Last log lines:\n{self.log}" if self.log else self.cause
+        return f"{self.cause}{_LOG_HEADING}{self.log}" if self.log else self.cause
+
+
+def without_log(text: str) -> str:
+    """Return a text that has a `Failure` in it, up to that failure's log lines."""
+    return text.partition(_LOG_HEADING)[0]
 
 
 class Hardware(ExtensibleModel):

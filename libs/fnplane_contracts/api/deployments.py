@@ -127,11 +127,6 @@ class HealthInfo(ExtensibleModel):
     error: str
     """Why the specification's instances failed, or why no cluster can take them."""
 
-    @property
-    def cause(self) -> str:
-        """The error without the function's last log lines."""
-        return self.error.partition(" Last log lines:\n")[0]
-
 
 class NewGpuSpec(GpuSpecFields):
     """A GPU specification in a request to deploy."""

@@ -233,7 +233,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
                 secrets,
                 telemetries,
                 DeploymentService(store, icms, charts, images, secrets, reconciler.version_changed, utc_now),
-                SummaryService(store, functions, icms),
+                SummaryService(store, rollout_store, functions, icms),
                 ImageService(images, icms),
                 TrafficService(store, functions, secrets, reconciler.version_changed),
                 registries,

@@ -35,7 +35,15 @@ The console does not proxy it, because such a token would still work after the u
 """
 _SESSION_CHECK_SECONDS = 1
 
-_REQUEST_HEADER_PREFIXES = (b"accept", b"content-type", b"content-length", b"transfer-encoding", b"key-", b"nvcf-")
+_REQUEST_HEADER_PREFIXES = (
+    b"accept",
+    b"content-type",
+    b"content-length",
+    b"transfer-encoding",
+    b"idempotency-key",
+    b"key-",
+    b"nvcf-",
+)
 _RESPONSE_HEADER_PREFIXES = (
     b"content-type",
     b"content-length",

@@ -106,6 +106,15 @@ def test_status_and_doctor_explain_a_failing_function(plane, name):
     assert (finding["level"], f"fnplane logs {name}" in finding["mend"]) == ("fail", True)
 
 
+def test_doctor_reports_a_function_whose_active_version_gets_no_calls(plane, name):
+    function = plane.probe(name=name).deploy(minInstances=0)
+    other = plane.probe(name=name, version_of=function).deploy(minInstances=0)
+    run("traffic", name, f"{other.version_id}=100")
+    other.undeploy()
+    (finding,) = [it for it in run_json("doctor", code=None) if it["text"].startswith(name)]
+    assert (finding["level"], "NO_ROUTE. Calls are refused." in finding["text"]) == ("warn", True)
+
+
 def test_a_task_is_run_to_its_end(plane, name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     done = run("task", "run", name, "-e", "EPOCH_SECONDS=0.05", "--gpu", "H100=2", "--", sys.executable, "-S", EXAMPLE)

@@ -65,7 +65,7 @@ def test_an_admin_signs_in_deploys_calls_and_sees_the_chart_move(up, provider, t
 
     function = deploy(tab, plane, up.directory)
     call_and_watch(tab, function)
-    scale_and_split(tab, function)
+    scale(tab)
     run_a_task(tab)
     make_and_revoke_a_key(tab, function)
     export_usage(tab, function)
@@ -145,8 +145,10 @@ def deploy(tab, plane, directory):
     tab.expect_text("minInstances must not be more than maxInstances")
     tab.fill({"Min instances": 1})
     tab.press("Deploy")
-    tab.expect_text(MARKUP, "Its health check passes")
+    tab.expect_text("Succeeded", "/f/probe")
     (registered,) = ok(plane.http.get("/v2/nvcf/functions"))["functions"]
+    tab.press(registered["versionId"][:8])
+    tab.expect_text(MARKUP, "Its health check passes")
     return Function(plane, registered, directory).until_status("ACTIVE")
 
 
@@ -173,49 +175,17 @@ def call_and_watch(tab, function):
         until(lambda: len(function.journal("began")) == 2)
         playground.press("Stop")
         until(lambda: function.journal("closed"))
-    assert ok(function.call())["secrets"] == {"TOKEN": "hunter2"}
+    seen = ok(function.call())
+    assert (seen["secrets"], seen["environment"]["TOKEN"]) == ({"TOKEN": "hunter2"}, "hunter2")
     calls.press("ArrowLeft")
     tab.expect_text(re.compile(r"\d\d:\d\d:\d\dCalls"))
 
 
-def scale_and_split(tab, function):
-    def weights():
-        return ok(function.plane.http.get(f"/v2/nvcf/traffic/functions/{function.id}"))["weights"]
-
+def scale(tab):
     tab.press("Scale")
     tab.fill({"Max instances": 3})
     tab.press("Save")
     tab.expect_text("1 to 3")
-
-    tab.press("New version")
-    tab.fill({"Secrets": "TOKEN=hunter3", "Min instances": 4})
-    tab.press("Deploy")
-    tab.expect_text("minInstances must not be more than maxInstances")
-    assert weights() == {}
-    tab.fill({"Min instances": 1})
-    tab.press("Deploy")
-    tab.expect_text(MARKUP, "Its health check passes")
-    new = tab.page.url.rpartition("/")[2]
-    assert weights() == {function.version_id: 100}
-    tab.press("probe")
-    tab.press("Split traffic")
-    tab.fill({f"Percent for {new[:8]}": 10})
-    tab.press("Save")
-    tab.expect_text("90%")
-    assert weights() == {function.version_id: 90, new: 10}
-    tab.press("Roll back")
-    tab.press("Roll back")
-    tab.expect_text("The split is rolled back")
-    assert weights() == {function.version_id: 100}
-
-    tab.press(new[:8])
-    tab.press("Undeploy")
-    tab.press("Undeploy")
-    tab.expect_text("Not deployed")
-    tab.press("Delete")
-    tab.press("Delete")
-    tab.expect_heading("Functions")
-    assert len(ok(function.plane.http.get("/v2/nvcf/functions"))["functions"]) == 1
 
 
 def run_a_task(tab):

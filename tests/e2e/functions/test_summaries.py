@@ -108,6 +108,19 @@ def test_shares_are_those_that_calls_get(plane):
     until(lambda: served_by(old, 20) == {old.version_id: 20})
 
 
+def test_rollout_in_progress_is_named_only_to_the_owner(plane):
+    function, guest = plane.probe(environment={"BOOT_GATE": "1"}), Team(plane)
+    parties = {"authorizedParties": [{"ncaId": guest.id}]}
+    ok(plane.http.post(f"/v2/nvcf/authorizations/{function.ids}", json=parties))
+    request = {"functionId": function.id, "versionId": function.version_id}
+    rollout = ok(plane.http.post("/v2/nvcf/rollouts", json=request), 202)["rollout"]
+    assert summary(function)["rollout"].items() >= {"id": rollout["id"], "status": "RUNNING"}.items()
+    assert "rollout" not in summary(function, guest.headers)
+    until(lambda: "nothing listens at http://127.0.0.1:" in summary(function)["rollout"].get("waitingFor", ""))
+    function.touch("boot")
+    until(lambda: "rollout" not in summary(function))
+
+
 def test_all_weight_on_an_undeployed_version_is_no_route(plane):
     weighted = plane.probe().deploy(minInstances=0)
     other = plane.probe(version_of=weighted).deploy(minInstances=0)

@@ -25,6 +25,7 @@ from fnplane_contracts.hosts import certificate_advice
 
 _MAX_CLOCK_SKEW = timedelta(seconds=30)
 _EXPIRY_WARNING_PERIOD = timedelta(days=14)
+_FAILING_STATES = ("START_FAILED", "UNHEALTHY", "CLUSTER_SILENT", "NO_CLUSTER", "NO_ROUTE")
 _AGENT_HINT = "On a host, see the output of `fnplane agent`. On Kubernetes: `kubectl get nvcfbackend -n nvca-operator`."
 
 
@@ -151,5 +152,13 @@ def _check_deployments(client: Client) -> Iterator[Finding]:
         logs = f"fnplane logs {deployment.name} --version {deployment.version_id[:8]}"
         fix = f"See `{logs}`, and `fnplane cluster gpus` for free GPUs."
         yield Finding("fail" if deployment.status in ("ERROR", "DEGRADED") else "warn", "functions", text, fix)
-    if not unhealthy:
+    # A deployment that is scaled to zero, or has no weight, reports no trouble of its own.
+    others = {it.function_id for it in deployments} - {it.function_id for it in unhealthy}
+    failing = []
+    with suppress(Forbidden):
+        failing = [it for it in client.summaries() if it.function_id in others and it.state in _FAILING_STATES]
+    for summary in failing:
+        text = f"{summary.name} is {summary.state}. {summary.message}"
+        yield Finding("warn", "functions", text, f"See `fnplane status {summary.name}`.")
+    if not (unhealthy or failing):
         yield Finding("ok", "functions", f"No deployment lacks instances; there are {len(deployments)}.")

@@ -6,6 +6,7 @@ from fnplane_api.versions.deployment import Deployment
 from fnplane_contracts.api.summaries import CallOutcome, SummaryState
 from fnplane_contracts.readiness import WorkloadReadiness
 from fnplane_contracts.routing import FunctionStatus, Route
+from fnplane_contracts.workloads import without_log
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ def condition_of(route: Route, deployment: Deployment, workloads: list[WorkloadR
     if route.status is FunctionStatus.INACTIVE:
         return Condition(SummaryState.NOT_DEPLOYED, CallOutcome.REFUSED, "It is being undeployed.")
     if route.status is FunctionStatus.ERROR:
-        cause = deployment.failure or next((info.cause for info in deployment.health), "")
+        cause = deployment.failure or next((without_log(info.error) for info in deployment.health), "")
         return Condition(SummaryState.START_FAILED, CallOutcome.REFUSED, f"Its deployment failed. {cause}".strip())
     is_accepted = route.accepts_calls(has_workers(workloads))
     if workloads is None:

@@ -4,14 +4,17 @@ from collections import defaultdict
 from uuid import UUID
 
 from fnplane_api.functions.service import FunctionService
+from fnplane_api.rollouts.model import Rollout
+from fnplane_api.rollouts.store import RolloutStore
 from fnplane_api.summaries import model
 from fnplane_api.versions.store import FunctionVersion, VersionStore
 from fnplane_api.versions.traffic_split import Weights
 from fnplane_contracts.api.functions import Visibility
-from fnplane_contracts.api.summaries import FunctionSummary
+from fnplane_contracts.api.summaries import FunctionSummary, RolloutSummary
 from fnplane_contracts.errors import NotFound, Unavailable
 from fnplane_contracts.readiness import WorkloadReadiness
 from fnplane_contracts.scopes import Scope
+from fnplane_contracts.workloads import without_log
 from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.identity import Principal
 
@@ -21,7 +24,10 @@ _DETAIL_SCOPES = {Scope.LIST_FUNCTIONS_DETAILS, Scope.DEPLOY_FUNCTION}
 class SummaryService:
     """Summarizes the functions that a caller can see."""
 
-    def __init__(self, store: VersionStore, functions: FunctionService, icms: IcmsClient) -> None:
+    def __init__(
+        self, store: VersionStore, rollouts: RolloutStore, functions: FunctionService, icms: IcmsClient
+    ) -> None:
+        self._rollouts = rollouts
         self._store = store
         self._functions = functions
         self._icms = icms
@@ -39,11 +45,14 @@ class SummaryService:
         functions: dict[tuple[str, UUID], list[FunctionVersion]] = defaultdict(list)
         for version in versions:
             functions[version.account, version.function_id].append(version)
+        sees_details = not _DETAIL_SCOPES.isdisjoint(caller.scopes)
+        in_progress = await self._rollouts.in_progress(caller.account) if sees_details else []
+        rollouts = {it.function_id: _rollout_summary(it) for it in in_progress if caller.covers(it.function_id)}
         summaries = []
         for (owner, function_id), usable in functions.items():
-            with_causes = owner == caller.account and not _DETAIL_SCOPES.isdisjoint(caller.scopes)
             weights = await self._weights(owner, function_id)
-            summaries.append(model.summarize(usable, weights, readiness, with_causes=with_causes))
+            summary = model.summarize(usable, weights, readiness, with_causes=sees_details and owner == caller.account)
+            summaries.append(summary.changed(rollout=rollouts.get(function_id)))
         return summaries
 
     async def _readiness(self, version_ids: list[UUID]) -> dict[UUID, list[WorkloadReadiness]] | None:
@@ -59,3 +68,10 @@ class SummaryService:
         if split is None or not split.weights:
             return {}
         return split.restricted_to({it.id for it in await self._store.versions.list(owner, function_id)}).weights
+
+
+def _rollout_summary(rollout: Rollout) -> RolloutSummary:
+    message = without_log(rollout.message)
+    return RolloutSummary(
+        id=rollout.id, action=rollout.action, status=rollout.status, message=message, waiting_for=rollout.waiting_for
+    )

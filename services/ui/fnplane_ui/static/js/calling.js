@@ -38,13 +38,18 @@ export function routeOf(fn, call) {
   return `/call/${encodeURIComponent(fn.id)}${call.versionId ? `.${call.versionId}` : ""}${pathname}${search}`;
 }
 
-export function curlCommand(fn, call) {
+/** Returns the URL at which a function is called by name. A function of another account is named with its owner. */
+export const namedUrl = (fn) => `${location.origin}/f/${fn.name}${fn.ownedByDifferentAccount ? `@${fn.ncaId}` : ""}`;
+
+/** Returns a curl command for a call. With `byName`, a direct call names its function in the URL, not in a header. */
+export function curlCommand(fn, call, { byName = false } = {}) {
   const { method, path, body, versionId } = call;
   const apiRoute = apiRouteOf(fn, call);
+  const url = apiRoute ? location.origin + apiRoute : (byName ? namedUrl(fn) : location.origin) + path;
   return [
-    `curl -N -X ${method} ${shellQuote(location.origin + (apiRoute ?? path))}`,
+    `curl -N -X ${method} ${shellQuote(url)}`,
     '-H "Authorization: Bearer $API_KEY"',
-    !apiRoute && `-H ${shellQuote(`function-id: ${fn.id}`)}`,
+    !apiRoute && !byName && `-H ${shellQuote(`function-id: ${fn.id}`)}`,
     !apiRoute && versionId && `-H 'function-version-id: ${versionId}'`,
     body && `-H ${shellQuote(`Content-Type: ${call.type || "application/json"}`)} --data-raw ${shellQuote(body)}`,
   ]

@@ -30,7 +30,8 @@ export function fromNow(time) {
 }
 
 /** "NOT_READY" becomes "Not ready". */
-export const humanize = (constant) => constant[0] + constant.slice(1).toLowerCase().replaceAll("_", " ");
+export const humanize = (constant) =>
+  constant[0] + constant.slice(1).toLowerCase().replaceAll("_", " ").replace("gpu", "GPU");
 
 /** Converts one of the API's ISO 8601 durations to seconds. These never use months, and a year is 365 days. */
 export function secondsOf(duration) {

@@ -1,13 +1,10 @@
-// Loads functions with their versions and deployments, which come from several routes.
+// Loads functions with their versions, deployments and summaries, which come from several routes.
 
 import { get, ifAllowed, nvcf } from "./api.js";
 import { sum } from "./format.js";
 import { may } from "./session.js";
 
-const STATUS_PRIORITY = ["DEGRADING", "ACTIVE", "DEPLOYING", "DEGRADED", "ERROR", "INACTIVE"];
-
 export const pathOf = (version) => `/functions/${version.id}/versions/${version.versionId}`;
-export const takesCalls = (version) => ["ACTIVE", "DEGRADING"].includes(version.status);
 export const isDeployed = (version) => version.status !== "INACTIVE";
 
 /** Loads all functions, or the one with `id`. Each has its newest version's fields, and `versions`, newest first. */
@@ -20,14 +17,39 @@ export async function loadFunctions(id) {
   const versions = functions
     .map((version) => ({ ...version, deployment: deployments.get(version.versionId) }))
     .sort((a, b) => new Date(b.createdAt) - new Date(a.createdAt));
-  return [...Map.groupBy(versions, (version) => version.id).values()].map((versions) => ({
-    ...versions[0],
-    status: STATUS_PRIORITY.find((status) => versions.some((it) => it.status === status)),
-    versions,
-  }));
+  const groups = Map.groupBy(versions, (version) => version.id).values();
+  return [...groups].map((versions) => ({ ...versions[0], versions }));
 }
 
-export const loadFunction = async (id) => (await loadFunctions(id))[0];
+export const loadSummary = async (id) => (await get(nvcf(`/summaries/functions/${id}`))).summary;
+
+/** Loads functions as `loadFunctions` does, and gives each function and each version its `summary`. */
+export async function loadSummarized(id) {
+  const [functions, summaries] = await Promise.all([
+    loadFunctions(id),
+    id ? loadSummary(id).then((it) => [it]) : get(nvcf("/summaries/functions")).then((it) => it.summaries),
+  ]);
+  const byId = new Map(summaries.map((it) => [it.functionId, it]));
+  return functions
+    .filter((fn) => byId.has(fn.id)) // A function can be created or deleted between the requests.
+    .map((fn) => ({ ...fn, summary: byId.get(fn.id) }))
+    .map((fn) => ({ ...fn, versions: fn.versions.map((it) => ({ ...it, summary: versionSummary(fn.summary, it) })) }));
+}
+
+/** Returns a version's part of its function's summary, which leaves out most versions that are not deployed. */
+export const versionSummary = (summary, { versionId }) =>
+  summary.versions.find((it) => it.versionId === versionId) ?? { state: "NOT_DEPLOYED", share: 0 };
+
+/** Returns whether a function's or a version's summary has a cause that its owner should read. */
+export const needsAttention = ({ state }) => !["ACTIVE", "IDLE", "STARTING", "NOT_DEPLOYED"].includes(state);
+
+/** Returns whether a version's summary shows that it can be trusted with calls: it is ready, or already gets them. */
+export const isDependable = ({ call, state, share }) => call === "SERVED" || (state === "IDLE" && share > 0);
+
+/** Returns the version that gets the most calls or, if none gets any, the newest. */
+export const servingVersion = (fn) => fn.versions.toSorted((a, b) => b.summary.share - a.summary.share)[0];
+
+export const loadFunction = async (id) => (await loadSummarized(id))[0];
 export const loadTraffic = (id) => ifAllowed(get(nvcf(`/traffic/functions/${id}`)));
 
 const specsOf = (versions) => versions.flatMap((it) => it.deployment?.deploymentSpecifications ?? []);

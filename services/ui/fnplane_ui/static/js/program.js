@@ -1,7 +1,8 @@
 // The form fields and details that functions and tasks share: the program to run, and its hardware.
 
 import { loadClusters } from "./clusters.js";
-import { fieldRow, input, select, textarea } from "./forms.js";
+import { h } from "./dom.js";
+import { checkbox, fieldRow, input, select, textarea } from "./forms.js";
 import { hardwareName } from "./functions.js";
 import { hasScope } from "./session.js";
 import { code } from "./widgets.js";
@@ -19,13 +20,15 @@ export function programEntries({ bundle, containerImage, containerArgs, helmChar
   };
 }
 
-export const nameField = (value) =>
+/** Returns the field for a name. An existing function's name is part of its URL, and so cannot be edited. */
+export const nameField = (existing) =>
   input("Name", "name", {
-    value,
+    value: existing,
+    readonly: Boolean(existing),
     required: true,
     maxlength: 128,
-    pattern: "[A-Za-z0-9][\\w\\-]*",
-    hint: "Letters, digits, hyphens and underscores.",
+    pattern: "[A-Za-z0-9][\\w.\\-]*",
+    hint: !existing && "Letters, digits, dots, hyphens and underscores.",
   });
 
 /**
@@ -50,19 +53,25 @@ export const programFields = (previous) => [
 const spansLines = ({ value }) => /[\r\n]/.test(value);
 
 export const variableFields = (previous) =>
-  fieldRow(
-    textarea("Environment", "environment", {
-      value: previous?.containerEnvironment
-        ?.filter((it) => !spansLines(it))
-        .map((it) => `${it.key}=${it.value}`)
-        .join("\n"),
-      hint: `NAME=value, one to a line.${previous?.containerEnvironment?.some(spansLines) ? " Values of several lines are kept." : ""}`,
-    }),
-    textarea("Secrets", "secrets", {
-      value: previous?.secrets?.map((name) => `${name}=`).join("\n"),
-      autocomplete: "off",
-      hint: "NAME=value, one to a line. They are never shown again, so a new version needs them anew.",
-    }),
+  h(
+    "div.stack",
+    fieldRow(
+      textarea("Environment", "environment", {
+        value: previous?.containerEnvironment
+          ?.filter((it) => !spansLines(it))
+          .map((it) => `${it.key}=${it.value}`)
+          .join("\n"),
+        hint: `NAME=value, one to a line.${previous?.containerEnvironment?.some(spansLines) ? " Values of several lines are kept." : ""}`,
+      }),
+      textarea("Secrets", "secrets", {
+        autocomplete: "off",
+        hint: previous?.secrets
+          ? `NAME=value, one to a line, for new values only. It keeps ${previous.secrets.join(", ")}.`
+          : "NAME=value, one to a line. They are never shown again.",
+      }),
+    ),
+    !previous?.helmChart &&
+      checkbox("Also set these secrets as environment variables", "asVariables", { checked: true }),
   );
 
 /** Parses NAME=value lines. An error gives the line's number but never its text, which may be a secret. */
@@ -75,13 +84,16 @@ function parsePairs(label, text) {
   });
 }
 
-export function programOf({ containerImage, containerArgs, environment, secrets }, previous) {
+export function programOf({ containerImage, containerArgs, environment, secrets, asVariables }, previous) {
+  const given = parsePairs("Secrets", secrets).map(([name, value]) => ({ name, value }));
+  const variables = asVariables ? given.map((it) => it.name) : [];
   const kept = previous?.containerEnvironment?.filter(spansLines).map((it) => [it.key, it.value]) ?? [];
   return {
     containerImage: containerImage.trim(),
     containerArgs,
     containerEnvironment: [...kept, ...parsePairs("Environment", environment)].map(([key, value]) => ({ key, value })),
-    secrets: parsePairs("Secrets", secrets).map(([name, value]) => ({ name, value })),
+    secrets: given,
+    secretEnvironment: [...new Set([...(previous?.secretEnvironment ?? []), ...variables])],
   };
 }
 

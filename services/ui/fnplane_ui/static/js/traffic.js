@@ -4,24 +4,33 @@ import { api, nvcf } from "./api.js";
 import { h, patch } from "./dom.js";
 import { fromNow, humanize, shortId } from "./format.js";
 import { checkbox, formDialog } from "./forms.js";
-import { isDeployed, takesCalls } from "./functions.js";
+import { isDependable, isDeployed, loadSummary, versionSummary } from "./functions.js";
 
 const pathOf = (fn) => nvcf(`/traffic/functions/${fn.id}`);
 
 export const isSplit = (traffic) => Object.keys(traffic?.weights ?? {}).length > 0;
 
-/** Returns each version's percentage: the configured split, or else equal shares for the versions that take calls. */
-export function sharesOf(fn, traffic) {
+/** Returns the percentages to start from: the stored split, or else the shares in effect, which are equal. */
+function initialShares(fn, traffic) {
   if (isSplit(traffic)) return traffic.weights;
-  const serving = fn.versions.filter(takesCalls);
+  const serving = fn.versions.filter((it) => it.summary.share > 0);
   return Object.fromEntries(serving.map((it, index) => [it.versionId, Math.floor((100 + index) / serving.length)]));
 }
 
-export const putSplit = (fn, weights) => api("PUT", pathOf(fn), { weights });
-export const removeSplit = (fn) => api("DELETE", pathOf(fn));
+/** Saves a split, unless it takes all calls away from the versions that are known to work. */
+async function saveSplit(fn, weights) {
+  const summary = await loadSummary(fn.id);
+  const weighted = Object.keys(weights).filter((id) => weights[id] > 0);
+  const keepsOne = weighted.some((versionId) => isDependable(versionSummary(summary, { versionId })));
+  if (summary.versions.some(isDependable) && !keepsOne)
+    throw new Error(
+      "No version with a share is ready. Deploy that version instead, which checks it before calls move.",
+    );
+  await api("PUT", pathOf(fn), { weights });
+}
 
 export function splitDialog(fn, traffic) {
-  const shares = sharesOf(fn, traffic);
+  const shares = initialShares(fn, traffic);
   const versions = fn.versions.filter((it) => isDeployed(it) || shares[it.versionId]);
   const total = h("p.muted", { role: "status" });
   const rows = versions.map((version, index) => {
@@ -34,7 +43,7 @@ export function splitDialog(fn, traffic) {
     const name = shortId(version.versionId);
     return h(
       "div.share",
-      h("div", h("code", name), h("small", `${humanize(version.status)}, ${fromNow(version.createdAt)}`)),
+      h("div", h("code", name), h("small", `${humanize(version.summary.state)}, ${fromNow(version.createdAt)}`)),
       h("input", { ...common, type: "range", "aria-label": `Share of ${name}` }),
       h("input", {
         ...common,
@@ -67,19 +76,9 @@ export function splitDialog(fn, traffic) {
   updateTotal();
   const undo = isSplit(traffic) && checkbox("Remove the split, so that every deployed version takes calls", "remove");
   formDialog("Split traffic", [total, rows, undo], "Save", async ({ remove, ...percents }) => {
-    if (remove) await removeSplit(fn);
-    else await putSplit(fn, Object.fromEntries(Object.entries(percents).map(([id, percent]) => [id, Number(percent)])));
+    if (remove) await api("DELETE", pathOf(fn));
+    else
+      await saveSplit(fn, Object.fromEntries(Object.entries(percents).map(([id, percent]) => [id, Number(percent)])));
     return remove ? "The split is removed." : "The split is saved.";
-  });
-}
-
-export function rollbackDialog(fn, { previous }) {
-  const shares = Object.entries(previous)
-    .filter(([, percent]) => percent)
-    .map(([id, percent]) => `${percent}% to ${shortId(id)}`);
-  const before = h("p.muted", `Calls will go as they did before: ${shares.join(", ") || "to every deployed version"}.`);
-  formDialog("Roll back the split", before, "Roll back", async () => {
-    await api("POST", `${pathOf(fn)}/rollback`);
-    return "The split is rolled back.";
   });
 }

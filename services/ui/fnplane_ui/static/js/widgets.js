@@ -5,10 +5,10 @@ import { fromNow, humanize } from "./format.js";
 import { icon } from "./icons.js";
 
 const TONES = {
-  good: ["ACTIVE", "READY", "RUNNING", "COMPLETED", "HEALTHY"],
-  info: ["DEPLOYING", "STARTING", "QUEUED", "LAUNCHED"],
-  warn: ["DEGRADING", "NOT_READY", "SUSPENDED", "CORDON", "CORDON_AND_DRAIN"],
-  idle: ["INACTIVE", "CANCELED", "EXPIRED", "TERMINATING", "SHARED"],
+  good: ["ACTIVE", "READY", "RUNNING", "COMPLETED", "HEALTHY", "IDLE", "SUCCEEDED"],
+  info: ["DEPLOYING", "STARTING", "QUEUED", "LAUNCHED", "CANARY"],
+  warn: ["DEGRADING", "NOT_READY", "SUSPENDED", "CORDON", "CORDON_AND_DRAIN", "WAITING_FOR_GPUS", "UNKNOWN", "UNDOING"],
+  idle: ["INACTIVE", "CANCELED", "EXPIRED", "TERMINATING", "SHARED", "NOT_DEPLOYED", "ABANDONED", "SUPERSEDED"],
 };
 
 export function badge(status) {
@@ -45,6 +45,13 @@ export const emptyState = (symbol, title, advice, next) =>
 
 /** Returns the first line of a failure message, without the instance's log lines that may follow it. */
 export const headline = (text) => text.split("\n")[0].replace(/ Last log lines:$/, "");
+
+/** Returns a notice with the message of a function's or a version's summary, unless all is well. */
+export function summaryNotice({ state, call, message }) {
+  if (state === "ACTIVE" || state === "IDLE" || !message) return null;
+  const isExpected = state === "STARTING" || state === "NOT_DEPLOYED";
+  return notice(isExpected ? "info" : call === "REFUSED" || state === "START_FAILED" ? "bad" : "warn", message);
+}
 
 export function failureDetails(text) {
   const rest = text.split("\n").slice(1).join("\n");

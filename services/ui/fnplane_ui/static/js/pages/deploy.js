@@ -1,15 +1,15 @@
 // The form that deploys a new function, a new version of one (?function=), or an existing version (&version=).
 
-import { api, get, nvcf } from "../api.js";
+import { get, nvcf } from "../api.js";
 import { h } from "../dom.js";
 import { shortId } from "../format.js";
 import { checkbox, fieldRow, form, input, numberInput } from "../forms.js";
-import { loadFunction, loadTraffic, pathOf, takesCalls } from "../functions.js";
+import { loadFunction, pathOf, servingVersion } from "../functions.js";
 import { hardwareField, hardwareFrom, nameField, programFields, programOf, variableFields } from "../program.js";
-import { href, navigate, query } from "../router.js";
+import { planDialog, planRollout, startRollout } from "../rollouts.js";
+import { href, query } from "../router.js";
 import { boundsFields, boundsFrom } from "../scaling.js";
 import { may } from "../session.js";
-import { isSplit, putSplit, removeSplit, sharesOf } from "../traffic.js";
 import { button, card, heading, missingScope, padded } from "../widgets.js";
 
 export default async function deploy() {
@@ -23,31 +23,30 @@ export default async function deploy() {
   const missing = ["deploy_function", !existing && "register_function"].find((scope) => scope && !may(scope));
   if (missing) return [top, card(null, missingScope(missing, "Deploying"))];
 
-  const previous = fn && !existing ? (await get(nvcf(pathOf(fn)))).function : null;
-  const [spec, ...otherSpecs] = fn?.versions?.find((it) => it.deployment)?.deployment.deploymentSpecifications ?? [];
-  const traffic = fn && (await loadTraffic(fn.id));
-  const mayPin = traffic && !isSplit(traffic) && fn.versions.some(takesCalls);
+  const serving = fn && servingVersion(fn);
+  const previous = fn && !existing ? (await get(nvcf(pathOf(serving)))).function : null;
+  const deployed = fn && [existing, serving, ...fn.versions].find((it) => it?.deployment);
+  const [spec, ...otherSpecs] = deployed?.deployment?.deploymentSpecifications ?? [];
 
   async function submit(values) {
-    const version = existing ?? (await register(values, previous));
-    try {
-      if (values.pin) await putSplit(fn, sharesOf(fn, traffic));
-      const own = { ...hardwareFrom(values), ...boundsFrom(values), maxRequestConcurrency: Number(values.concurrency) };
-      await api("POST", nvcf(`/deployments${pathOf(version)}`), {
-        deploymentSpecifications: [{ ...spec, ...own }, ...otherSpecs],
-      });
-    } catch (error) {
-      // Roll back, or each failed attempt would leave a version behind, and a split that sends later versions no
-      // traffic.
-      if (values.pin) await removeSplit(fn).catch(() => null);
-      if (!existing && may("delete_function")) await api("DELETE", nvcf(pathOf(version))).catch(() => null);
-      throw error;
-    }
-    navigate(href(pathOf(version)));
+    const own = { ...hardwareFrom(values), ...boundsFrom(values), maxRequestConcurrency: Number(values.concurrency) };
+    const request = {
+      functionId: fn?.id,
+      ...(existing ? { versionId: existing.versionId } : { function: definitionOf(values, previous) }),
+      keepSecrets: previous?.secrets,
+      deploymentSpecifications: [{ ...spec, ...own }, ...otherSpecs],
+      ...optionsOf(values),
+    };
+    const plan = await planRollout(request);
+    // A rollout selects its function by name, so this form would otherwise replace that function.
+    if (!fn && plan.functionId)
+      throw new Error(`There is already a function named ${plan.name}. To change it, use New version on its page.`);
+    if (fn || plan.warnings.length) planDialog(`Deploy ${plan.name}?`, "Start rollout", request, plan);
+    else await startRollout(request);
   }
 
   const content = [
-    !existing && card("What to run", padded(definitionFields(previous))),
+    !existing && card("What to run", padded(definitionFields(fn, previous))),
     card(
       "Where, and how many",
       padded(
@@ -58,17 +57,39 @@ export default async function deploy() {
           }),
         ),
         boundsFields(spec),
-        mayPin && checkbox("Send it no traffic until I split some to it", "pin", { checked: true }),
-        isSplit(traffic) &&
-          h("small", "Traffic is split, so this version gets only the share that the split gives it."),
       ),
     ),
+    fn?.versions?.some((it) => it !== existing && it.summary.share > 0) &&
+      card("How calls move", padded(optionFields())),
   ];
   return h("div.stack.narrow", top, form(content, "Deploy", submit, { others: button("Cancel", trail.at(-1)[1]) }));
 }
 
-const definitionFields = (previous) => [
-  nameField(previous?.name),
+const optionFields = () => [
+  h("p.muted", "The current version serves until the new one is healthy, and stays if the new one fails to start."),
+  fieldRow(
+    numberInput("Canary percent", "canary", null, 1, {
+      max: 99,
+      required: false,
+      hint: "Optional. It gets only this share until it is promoted.",
+    }),
+    numberInput("Promote after minutes", "auto", null, 0, {
+      step: "any",
+      required: false,
+      hint: "Optional. A canary that is clearly worse is abandoned.",
+    }),
+  ),
+  checkbox("If no GPUs are spare, stop the current version's instances one at a time, even its last", "replace"),
+];
+
+const optionsOf = ({ canary, auto, replace }) => ({
+  canary: canary ? Number(canary) : undefined,
+  auto: auto ? `PT${Math.round(60 * auto)}S` : undefined,
+  replace: Boolean(replace),
+});
+
+const definitionFields = (fn, previous) => [
+  nameField(fn?.name),
   programFields(previous),
   fieldRow(
     input("Path", "inferenceUrl", {
@@ -94,10 +115,8 @@ const definitionFields = (previous) => [
   ),
 ];
 
-/**
- * Registers a function or a new version. A new version inherits what the form omits, such as models and rate limits.
- */
-async function register(values, previous) {
+/** Returns the definition to deploy. A new version inherits what the form omits, such as its bundle and models. */
+function definitionOf(values, previous) {
   const { name, inferenceUrl, healthUri } = values;
   const inferencePort = Number(values.inferencePort);
   const hasOwnPort = previous && previous.health.port !== (previous.inferencePort ?? 8000);
@@ -106,15 +125,14 @@ async function register(values, previous) {
     uri: healthUri,
     port: hasOwnPort ? previous.health.port : inferencePort,
   };
-  const definition = {
+  return {
     ...previous,
     annotations: null,
     ...programOf(values, previous),
     name,
     inferenceUrl,
-    inferencePort,
+    inferencePort: !previous?.inferencePort && inferencePort === 8000 ? undefined : inferencePort,
     healthUri,
     health,
   };
-  return (await api("POST", nvcf(previous ? `/functions/${previous.id}/versions` : "/functions"), definition)).function;
 }

@@ -2,7 +2,7 @@
 
 import { h } from "../dom.js";
 import { number } from "../format.js";
-import { boundsOf, hardwareOf, loadFunctions } from "../functions.js";
+import { boundsOf, hardwareOf, loadSummarized } from "../functions.js";
 import { live, refresh } from "../live.js";
 import { href } from "../router.js";
 import { may } from "../session.js";
@@ -36,7 +36,7 @@ const subtitle = (fn) =>
 export const functionTable = (functions) =>
   table(functions, [
     ["Name", (it) => [h("a", { href: href(`/functions/${it.id}`) }, it.name), h("small", subtitle(it))]],
-    ["Status", (it) => badge(it.status)],
+    ["Status", (it) => h("span", { title: it.summary.message }, badge(it.summary.state))],
     may("deploy_function") && ["Hardware", (it) => hardwareOf(it.versions)],
     may("deploy_function") && ["Instances", (it) => boundsOf(it.versions)],
     ["Versions", (it) => number(it.versions.length), "number"],
@@ -53,7 +53,7 @@ export default function functions(signal) {
   return [
     top,
     filter,
-    live(signal, 4, loadFunctions, (all) => {
+    live(signal, 4, loadSummarized, (all) => {
       const shown = all.filter(matches);
       if (shown.length) return card(null, functionTable(shown));
       return card(

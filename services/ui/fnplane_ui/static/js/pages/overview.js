@@ -3,8 +3,8 @@
 import { get, ifAllowed, nvcf, nvct } from "../api.js";
 import { capacityMeters, capacityOf, loadClusters } from "../clusters.js";
 import { h } from "../dom.js";
-import { compact, count, hours, humanize, number, sum } from "../format.js";
-import { errorOf, loadFunctions, pathOf, takesCalls } from "../functions.js";
+import { compact, count, hours, humanize, number, shortId, sum } from "../format.js";
+import { loadSummarized, needsAttention, pathOf } from "../functions.js";
 import { live } from "../live.js";
 import { href } from "../router.js";
 import { account, may } from "../session.js";
@@ -19,7 +19,7 @@ async function load() {
   const nullIfDown = (request) => request.catch((error) => (error.status >= 500 ? null : Promise.reject(error)));
   const [health, functions, clusters, tasks, usage] = await Promise.all([
     get("/health").catch((error) => error.body ?? Promise.reject(error)),
-    mayList() ? nullIfDown(loadFunctions()) : null,
+    mayList() ? nullIfDown(loadSummarized()) : null,
     nullIfDown(loadClusters()),
     may("list_tasks") ? nullIfDown(get(nvct("/tasks?status=RUNNING&limit=1000"))) : null,
     mayWatch() ? nullIfDown(ifAllowed(get(nvcf("/usage")))) : null,
@@ -36,11 +36,12 @@ export default (signal) => [
   ]),
 ];
 
+const isActive = ({ summary }) => summary.call === "SERVED" || summary.state === "IDLE";
+
 function tiles({ functions, clusters, tasks, usage }) {
   const gpus = capacityOf(clusters ?? []).filter((it) => it.name !== "CPU" && !Number.isNaN(it.capacity));
   const all = [
-    functions &&
-      tile("Active functions", number(functions.filter(takesCalls).length), `of ${number(functions.length)}`),
+    functions && tile("Active functions", number(functions.filter(isActive).length), `of ${number(functions.length)}`),
     gpus.length > 0 && tile("GPUs in use", number(sum(gpus, "allocated")), `of ${number(sum(gpus, "capacity"))}`),
     tasks && tile("Running tasks", number(tasks.length), "now"),
     usage && tile("Calls", compact(sum(usage, "requests")), "this month"),
@@ -66,8 +67,10 @@ function health({ health, functions, clusters }) {
     h("li", h("div.row.apart", name, badge(status)), h("small", reason && headline(reason)));
   const link = (name, path) => h("a", { href: href(path) }, h("strong", name));
   const down = health.services ?? (health.status === "UP" ? {} : { gateway: health.detail });
-  const versions = functions?.flatMap((it) => it.versions) ?? [];
-  const unhealthy = versions.filter((it) => errorOf(it) || /^(ERROR|DEGRAD)/.test(it.status));
+  const troubled = functions?.filter((it) => needsAttention(it.summary)) ?? [];
+  // A function can serve well while a version that gets no calls has failed.
+  const others = functions?.filter((it) => !needsAttention(it.summary)) ?? [];
+  const versions = others.flatMap((it) => it.versions).filter((it) => needsAttention(it.summary));
   const unready = clusters?.filter((it) => it.trouble || (it.status && it.status !== "READY")) ?? [];
   const issues = [
     ...Object.entries(down).map(([name, reason]) => issue(h("strong", `The ${name} service`), "DOWN", reason)),
@@ -78,7 +81,10 @@ function health({ health, functions, clusters }) {
         it.trouble ?? `This cluster is ${humanize(it.status).toLowerCase()}.`,
       ),
     ),
-    ...unhealthy.map((it) => issue(link(it.name, pathOf(it)), it.status, errorOf(it))),
+    ...troubled.map((it) => issue(link(it.name, `/functions/${it.id}`), it.summary.state, it.summary.message)),
+    ...versions.map((it) =>
+      issue(link(`${it.name} ${shortId(it.versionId)}`, pathOf(it)), it.summary.state, it.summary.message),
+    ),
   ];
   if (!issues.length)
     return card(

@@ -25,7 +25,7 @@ export default async function playground(signal) {
     );
   }
   if (!may("invoke_function")) return pageWith(missingScope("invoke_function", "Calling"));
-  const functions = mayList() ? (await loadFunctions()).filter(isDeployed) : null;
+  const functions = mayList() ? (await loadFunctions()).filter((it) => it.versions.some(isDeployed)) : null;
   if (functions?.length === 0)
     return pageWith(emptyState("play", "Nothing to call yet", "Deploy a function, and try it here.", deployButton()));
 

@@ -1,15 +1,15 @@
 // The page of one function version: its definition, deployment, logs, events and activity.
 
 import { activity } from "../activity.js";
-import { api, get, ifAllowed, nvcf } from "../api.js";
+import { get, ifAllowed, nvcf } from "../api.js";
 import { h } from "../dom.js";
 import { clock, duration, shortId } from "../format.js";
-import { confirm } from "../forms.js";
-import { boundsOf, errorOf, hardwareOf, isDeployed, pathOf } from "../functions.js";
+import { boundsOf, errorOf, hardwareOf, isDeployed, loadSummary, pathOf, versionSummary } from "../functions.js";
 import { live } from "../live.js";
 import { logs } from "../logs.js";
 import { programEntries } from "../program.js";
-import { href, navigate } from "../router.js";
+import { deleteVersion, undeployVersion } from "../removal.js";
+import { href } from "../router.js";
 import { may } from "../session.js";
 import {
   badge,
@@ -25,18 +25,20 @@ import {
   notice,
   padded,
   relativeTime,
+  summaryNotice,
   table,
 } from "../widgets.js";
-import { changeButton, tryButton } from "./function.js";
+import { changeButtons, tryButton } from "./function.js";
 
 const EVENTS = 200;
 
 export default async function page(signal, id, versionId) {
   const path = pathOf({ id, versionId });
   async function load() {
-    const { function: version } = await get(nvcf(path));
+    const [{ function: version }, summary] = await Promise.all([get(nvcf(path)), loadSummary(id)]);
     const canSee = may("deploy_function") && isDeployed(version) && !version.ownedByDifferentAccount;
-    return { ...version, ...(canSee && (await ifAllowed(get(nvcf(`/deployments${path}`))))) };
+    const deployed = canSee && (await ifAllowed(get(nvcf(`/deployments${path}`))));
+    return { ...version, ...deployed, summary: versionSummary(summary, version) };
   }
   const top = () =>
     live(signal, 2, load, (version) => [
@@ -45,10 +47,12 @@ export default async function page(signal, id, versionId) {
           ["Functions", href("/functions")],
           [version.name, href(`/functions/${id}`)],
         ],
-        status: version.status,
+        status: version.summary.state,
         actions: actions(version),
       }),
-      errorOf(version) ? notice(version.status === "ERROR" ? "bad" : "warn", failureDetails(errorOf(version))) : null,
+      errorOf(version)
+        ? notice(version.status === "ERROR" ? "bad" : "warn", failureDetails(errorOf(version)))
+        : summaryNotice(version.summary),
       h("div.columns", card("Definition", padded(definition(version))), card("Deployment", deployment(version))),
     ]);
   if ((await load()).ownedByDifferentAccount) return top();
@@ -73,31 +77,12 @@ export default async function page(signal, id, versionId) {
 }
 
 function actions(version) {
-  const undeploy = () =>
-    confirm(
-      "Undeploy this version?",
-      "Its calls finish, and then its instances stop. It can be deployed again.",
-      "Undeploy",
-      async () => {
-        await api("DELETE", nvcf(`/deployments${pathOf(version)}?graceful=true`));
-        return "The version is undeployed.";
-      },
-    );
-  const remove = () =>
-    confirm(
-      "Delete this version?",
-      "Its deployment and secrets are deleted too. This cannot be undone.",
-      "Delete",
-      async () => {
-        await api("DELETE", nvcf(pathOf(version)));
-        navigate(href("/functions"));
-        return "The version is deleted.";
-      },
-    );
+  const undeploy = () => undeployVersion(version);
+  const remove = () => deleteVersion(version);
   const isOwn = !version.ownedByDifferentAccount;
   return [
     isDeployed(version) && tryButton(version, version.versionId),
-    isOwn && may("deploy_function") && [changeButton(version), isDeployed(version) && button("Undeploy", undeploy)],
+    isOwn && may("deploy_function") && [changeButtons(version), isDeployed(version) && button("Undeploy", undeploy)],
     isOwn && may("delete_function") && button("Delete", remove, { look: "danger" }),
   ];
 }
@@ -133,7 +118,8 @@ function deployment(version) {
         "Scales to zero": spec?.minInstances === 0 && `after ${duration(spec.scaleToZeroAfter)} idle`,
         "Kept warm":
           version.deployment?.warmUntil && `until ${new Date(version.deployment.warmUntil).toLocaleString()}`,
-        Running: instances?.length === 0 && (version.status === "ACTIVE" ? "None. The next call starts one." : "None"),
+        Running:
+          instances?.length === 0 && (version.summary.state === "IDLE" ? "None. The next call starts one." : "None"),
       }),
     ),
     instances?.length > 0 &&
