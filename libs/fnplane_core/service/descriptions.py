@@ -31,6 +31,7 @@ _PATH_IDS = {
     "request_id": "The call's id, from the `NVCF-REQID` header of its response.",
     "reservation_id": "The reservation's id.",
     "result_id": "The id of one of the task's results.",
+    "rollout_id": "The rollout's id.",
     "task_id": "The task's id.",
     "telemetry_id": "The telemetry's id.",
     "version_id": "The function version's id.",

@@ -115,7 +115,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
                 cluster_routes.ClusterVersions(settings.cluster_versions),
                 ReservationService(clusters, controller, utc_now),
                 ListingService(clusters, fleet, utc_now),
-                ReadinessReader(fleet, clusters, gpu_quotas, utc_now),
+                ReadinessReader(fleet, clusters, controller.heartbeats, gpu_quotas, utc_now),
                 WorkloadService(fleet, clusters, controller, utc_now),
                 LogService(LogStore(keyspace), clusters, fleet, service.bus, settings.keep_logs_for, utc_now),
                 agents,

@@ -12,14 +12,23 @@ from fnplane_icms.fleet.capacity import Capacity
 from fnplane_icms.fleet.gpu_quotas import GpuQuotas
 from fnplane_icms.fleet.placement import Unplaced
 from fnplane_icms.fleet.placer import ranked_candidates, read_capacity
-from fnplane_icms.fleet.store import Displacement, FleetStore, InstanceRecord, Workload
+from fnplane_icms.fleet.store import FleetStore, InstanceRecord, Workload
+from fnplane_icms.inventory.heartbeats import HeartbeatTracker
 from fnplane_icms.inventory.store import ClusterStore
 
 
 class ReadinessReader:
     """Reads the condition of versions' workloads (groups of identical instances)."""
 
-    def __init__(self, store: FleetStore, clusters: ClusterStore, gpu_quotas: GpuQuotas, clock: Clock) -> None:
+    def __init__(
+        self,
+        store: FleetStore,
+        clusters: ClusterStore,
+        heartbeats: HeartbeatTracker,
+        gpu_quotas: GpuQuotas,
+        clock: Clock,
+    ) -> None:
+        self._heartbeats = heartbeats
         self._store = store
         self._clusters = clusters
         self._gpu_quotas = gpu_quotas
@@ -28,12 +37,13 @@ class ReadinessReader:
     async def read(self, version_ids: list[UUID]) -> dict[UUID, list[WorkloadReadiness]]:
         result: dict[UUID, list[WorkloadReadiness]] = {id: [] for id in version_ids}
         forecast = _PlacementForecast(self._clusters, self._gpu_quotas, self._clock())
+        silent_ids = {cluster.id for cluster in await self._clusters.all() if self._heartbeats.is_silent(cluster)}
         for version_id, workloads in result.items():
             for workload in await self._store.workloads_of(version_id):
                 if workload.spec and not workload.removed:
                     instances = await self._store.instances.list(workload.id)
                     unschedulable = await forecast.unschedulable(workload, workload.spec, instances)
-                    workloads.append(_readiness(workload, workload.spec, instances, unschedulable))
+                    workloads.append(_readiness(workload, workload.spec, instances, silent_ids, unschedulable))
         return result
 
 
@@ -80,11 +90,15 @@ class _PlacementForecast:
 
 
 def _readiness(
-    workload: Workload, spec: WorkloadSpec, instances: list[InstanceRecord], unschedulable: Unschedulable | None
+    workload: Workload,
+    spec: WorkloadSpec,
+    instances: list[InstanceRecord],
+    silent_ids: set[UUID],
+    unschedulable: Unschedulable | None,
 ) -> WorkloadReadiness:
     up = [instance for instance in instances if instance.is_up]
-    silent = [instance for instance in up if instance.displaced is Displacement.LOST]
-    heard = [instance for instance in up if instance.displaced is not Displacement.LOST]
+    silent = [instance for instance in up if instance.cluster_id in silent_ids]
+    heard = [instance for instance in up if instance.cluster_id not in silent_ids]
     starting = [it for it in heard if it.state in (InstanceState.PENDING, InstanceState.STARTING)]
     unhealthy = [it for it in heard if it.state is InstanceState.UNHEALTHY]
     ready = len(heard) - len(starting) - len(unhealthy)

@@ -16,6 +16,7 @@ from fnplane_icms.inventory.store import Cluster
 
 _MIN_STEP_SECONDS = 2
 _STALE_READ_SECONDS = 45  # A newly seen heartbeat can be this much older than the replica's previous read.
+_SILENT_AFTER_SECONDS = 2 * HEARTBEAT_SECONDS + 5  # A heartbeat is not stored if the stored one is recent.
 _HEARTBEATS_KEPT = 8  # A request may still hold a cluster record that has since been replaced.
 
 
@@ -61,7 +62,7 @@ class HeartbeatTracker:
 
     def is_silent(self, cluster: Cluster) -> bool:
         """Return whether the cluster's agent has missed two heartbeats, which is long before it counts as lost."""
-        return cluster.lost or self.seconds_since_heartbeat(cluster) > 2 * HEARTBEAT_SECONDS
+        return cluster.lost or self.seconds_since_heartbeat(cluster) > _SILENT_AFTER_SECONDS
 
     def clock_steps(self, cluster: Cluster) -> float:
         """Return the net seconds by which the control plane's clock has jumped since a cluster's first heartbeat.
