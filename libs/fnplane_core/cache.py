@@ -97,6 +97,10 @@ class Cache(Generic[K, V]):
         """
         return await asyncio.shield(self._fetches.get(key) or self._start_fetch(key, fetch))
 
+    def __contains__(self, key: K) -> bool:
+        """Return whether the key has a cached value, however old, or is being fetched."""
+        return key in self._entries or key in self._fetches
+
     def is_fetching(self, key: K) -> bool:
         return key in self._fetches
 

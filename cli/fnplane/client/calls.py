@@ -49,7 +49,7 @@ class CallOptions(TypedDict, total=False):
     on_progress: Callable[[Answer], None]
     """A callback for slow calls. It receives each 202 (still running) response while the client polls."""
     follow_redirects: bool
-    """Whether to follow the function's redirects to its other paths, which is the default.
+    """Whether to follow the function's redirects to its other paths. The default is True, unless `path` is given.
 
     Any other redirect then raises `CallFailed`. If this is False, every redirect is returned as the response.
     """
@@ -115,6 +115,7 @@ class CallMethods(FunctionMethods):
         """
         deadline = time.monotonic() + options.get("timeout", _DEFAULT_TIMEOUT_SECONDS)
         method, path = options.get("method", "POST").upper(), options.get("path")
+        follows_redirects = options.get("follow_redirects", not path)
         if method != "POST" and not path:
             raise Invalid(f"A {method} needs a path.")
         ids, headers, sent = await self._resolve_target(function), httpx.Headers(extra_headers), []
@@ -129,7 +130,7 @@ class CallMethods(FunctionMethods):
                 request_headers.update(headers)
                 request = _CallRequest(method, url, body, request_headers, extra_headers, is_direct=bool(path))
                 async with self._send_and_poll(request, deadline, options) as (response, request_id):
-                    if not (redirects.is_redirect(response) and options.get("follow_redirects", True)):
+                    if not (redirects.is_redirect(response) and follows_redirects):
                         yield response, request_id
                         return
                     await response.aread()
@@ -203,21 +204,9 @@ class CallMethods(FunctionMethods):
             return str(resolved["functionId"])
         except (NotFound, Forbidden) as error:
             try:
-                function = await self.function(name)
+                return (await self.function(name)).id
             except Forbidden:
                 raise error from None
-        require_named_owner(function, name)
-        return function.id
-
-
-def require_named_owner(function: Function, name: str) -> None:
-    """Raise `NotFound` if a bare name has found another account's function.
-
-    Otherwise any account could receive the calls for a mistyped or deleted name, by making a function public.
-    """
-    if function.latest.shared and function.name == name:
-        owner = function.latest.raw.get("ncaId")
-        raise NotFound(f"Your account has no function named {name}. To call the shared one, write {name}@{owner}.")
 
 
 def _address(function_id: str, version_id: str | None, path: str | None) -> tuple[str, dict[str, str]]:

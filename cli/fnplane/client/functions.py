@@ -4,9 +4,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from fnplane.client.errors import NotFound
 from fnplane.client.lookup import find_one, is_uuid
 from fnplane.client.models import Deployment, Function, Json, Specification, Stats, Summary, Traffic, Version
 from fnplane.client.session import ApiSession, path_segment
+
+_MIN_SHARED_PREFIX_LENGTH = 8
 
 
 def version_path(version: Version) -> str:
@@ -28,8 +31,8 @@ class FunctionMethods:
     async def function(self, name: str) -> Function:
         """Find a function by name, `NAME@ACCOUNT`, id or id prefix.
 
-        If the account has a function with that name, and another account shares one with the same name, the account's
-        own function is returned.
+        A bare name never finds another account's function, and nor does an id prefix of under 8 characters, which could
+        be a name such as `face`. Otherwise, any account could get the calls for a name by making a function public.
         """
         if is_uuid(name):
             return find_one(
@@ -40,8 +43,18 @@ class FunctionMethods:
             name, _, owner = name.partition("@")
             owned = [item for item in functions if item.latest.raw.get("ncaId") == owner]
             return find_one(owned, name, f"function of the account {owner}")
-        own = [item for item in functions if item.name == name and not item.latest.shared]
-        return find_one(own or functions, name, "function")
+        shared = [item for item in functions if item.latest.shared]
+        try:
+            return find_one([item for item in functions if not item.latest.shared], name, "function")
+        except NotFound:
+            if owners := sorted({item.latest.raw["ncaId"] for item in shared if item.name == name}):
+                choices = " or ".join(f"{name}@{owner}" for owner in owners[:10])
+                raise NotFound(
+                    f"Your account has no function named {name}. For a shared one, write {choices}."
+                ) from None
+            if len(name) < _MIN_SHARED_PREFIX_LENGTH or not any(it.id.startswith(name.lower()) for it in shared):
+                raise
+        return find_one(shared, name, "function")
 
     async def summary(self, function: Function | str) -> Summary:
         """Return whether a function would serve a call, each version's share of the calls, and any cause."""

@@ -14,7 +14,7 @@ from fnplane.commands.options import argument, duration_option, flag, option, pa
 from fnplane.deploy.formatting import sanitise
 
 if TYPE_CHECKING:
-    from fnplane.client import Answer, Client, Version
+    from fnplane.client import Answer
     from fnplane.client.calls import CallOptions
 
 app = typer.Typer()
@@ -51,24 +51,17 @@ def invoke(
         key.strip().lower(): value.strip() for key, value in parse_pairs(header or [], "NAME:VALUE", ":").items()
     }
     options: CallOptions = {"path": path, "method": method, "headers": headers, "on_progress": _show_progress}
+    options["follow_redirects"] = True
     if timeout is not None:
         options["timeout"] = timeout.total_seconds()
     client = connect(context)
-    target = _find_version(client, name, version) if version else name
+    target = client.function(name).version(version) if version else name
     if stream:
         _print_body(client.stream(target, content, **options))
     elif wants_json(context):
         output.print_json(_response_document(client.invoke(target, content, **options)))
     else:
         _print_body([client.invoke(target, content, **options).content], is_whole=True)
-
-
-def _find_version(client: "Client", name: str, version: str) -> "Version":
-    from fnplane.client.calls import require_named_owner
-
-    function = client.function(name)
-    require_named_owner(function, name)
-    return function.version(version)
 
 
 def _content_type(content: bytes) -> str:

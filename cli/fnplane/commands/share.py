@@ -1,5 +1,6 @@
 """The `fnplane share` command."""
 
+import re
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -29,9 +30,10 @@ def share(
 
     if public and accounts:
         raise typer.BadParameter("--public stands for every account, so it cannot be given with some.")
-    if not all(map(split_commas, accounts or [])):
-        raise typer.BadParameter("An account's id is empty.")
-    parties = [EVERYONE] if public else split_commas(",".join(accounts or []))
+    parties = [EVERYONE] if public else [party for it in accounts or [] for party in split_commas(it) or [it]]
+    for party in parties:
+        if party != EVERYONE and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", party):
+            raise typer.BadParameter(f"{party!r} is not an account's id, such as mail-team.")
     client = connect(context)
     function = client.function(name)
     if function.latest.shared:

@@ -66,7 +66,7 @@ def call_example(
     elif llm_request:
         url, body = llm_request
     context_name, context = resolve_context(**connection)
-    words = [url, *_transport_options(url, context.ca_file), "-H", "Content-Type: application/json"]
+    words = ["-L", url, *_transport_options(url, context.ca_file), "-H", "Content-Type: application/json"]
     token = _key_variable(owner) if owner else _token_substitution(server, context_name, context.ca_file, connection)
     options = f'{_join(words)} -H "Authorization: Bearer {token}"'
     if _is_powershell() and not body.startswith("@"):

@@ -14,6 +14,8 @@ import msgspec
 log = logging.getLogger(__name__)
 
 Headers = list[tuple[bytes, bytes]]
+REDIRECT_PATH_HEADER = b"nvcf-redirect-path"
+"""The header in which a worker gives the path, within the function, to which a response redirects."""
 
 MAX_INLINE_BYTES = 5 * 1024 * 1024
 """The largest buffered result that is returned in the response itself.

@@ -7,9 +7,8 @@ relative one is relative to a path that the caller of `pexec` never saw.
 from contextlib import suppress
 from urllib.parse import urljoin, urlsplit, urlunsplit
 
-from fnplane_relay.protocol.frames import Headers
+from fnplane_relay.protocol.frames import REDIRECT_PATH_HEADER, Headers
 
-_PATH_HEADER = b"nvcf-redirect-path"
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
@@ -24,5 +23,6 @@ def with_redirect_path(status: int, headers: Headers, target: bytes, host: str, 
         url = urlsplit(urljoin(f"http://localhost:{port}{target.decode('latin-1')}", location.decode("latin-1")))
         is_own_host = url.hostname in (host.lower(), "localhost", "127.0.0.1")
         if url.scheme in _DEFAULT_PORTS and is_own_host and (url.port or _DEFAULT_PORTS[url.scheme]) == port:
-            return [*headers, (_PATH_HEADER, urlunsplit(("", "", url.path or "/", url.query, "")).encode("latin-1"))]
+            path = urlunsplit(("", "", url.path or "/", url.query, ""))
+            return [*headers, (REDIRECT_PATH_HEADER, path.encode("latin-1"))]
     return headers

@@ -188,12 +188,12 @@ def test_a_call_by_name_obeys_the_traffic_split_and_the_rate_limit(plane, name):
     assert plane.http.get(f"/f/{name}/", headers=pinned).status_code == 429
 
 
-def test_calls_by_name_and_unknown_names_cost_no_requests_to_api(plane, name):
+def test_calls_by_name_and_unknown_names_cost_few_requests_to_api(plane, name):
     def lookups():
         metrics = plane.http.get("/metrics", headers={"host": "api.example"}).text.splitlines()
         return sum(float(it.split()[-1]) for it in metrics if "_count{" in it and "list_function_names" in it)
 
-    plane.probe(name=name).deploy()
+    function = plane.probe(name=name).deploy()
     ok(plane.http.get(f"/f/{name}/"))
     before = lookups()
     for _ in range(100):
@@ -202,6 +202,17 @@ def test_calls_by_name_and_unknown_names_cost_no_requests_to_api(plane, name):
     for number in range(100):
         assert plane.http.get(f"/f/absent-{number}/").status_code == 404
     assert lookups() < before + 20
+
+    team = Team(plane)
+    share(function, team.id)
+    until_status(200, lambda: team.get(f"/f/{name}@{OWNER}/"))
+
+    def call_unknown_accounts():
+        return {it.status_code for it in plane.threads.map(lambda _: team.get(f"/f/a@{uuid4()}/"), range(50))}
+
+    until(lambda: 429 in call_unknown_accounts())
+    ok(team.get(f"/f/{name}@{OWNER}/"))
+    refused(plane.http.get(f"/f/a@{uuid4()}/"), 404, "shares no function")
 
 
 @pytest.mark.real

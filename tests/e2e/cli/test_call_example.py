@@ -71,13 +71,13 @@ def test_an_llm_gets_a_chat_request_on_a_route_that_it_accepts(plane, monkeypatc
     [
         (
             "linux",
-            "curl https://plane.example/f/echo/echo --cacert '/my ca.pem' -H 'Content-Type: application/json' -H "
+            "curl -L https://plane.example/f/echo/echo --cacert '/my ca.pem' -H 'Content-Type: application/json' -H "
             """"Authorization: Bearer $(fnplane token --server https://plane.example --ca-file '/my ca.pem')" """
             "-d '{}'",
         ),
         (
             "win32",
-            "'{}' | curl.exe 'https://plane.example/f/echo/echo' --cacert '/my ca.pem' -H "
+            "'{}' | curl.exe -L 'https://plane.example/f/echo/echo' --cacert '/my ca.pem' -H "
             """'Content-Type: application/json' -H "Authorization: Bearer $(fnplane token --server """
             """'https://plane.example' --ca-file '/my ca.pem')" -d '@-'""",
         ),

@@ -14,6 +14,7 @@ from tests.support.cli_runner import (
     run,
     run_failing,
 )
+from tests.support.plane import ok
 
 pytestmark = pytest.mark.usefixtures("admin")
 
@@ -37,7 +38,7 @@ def test_redirects_are_followed_within_the_function_and_refused_otherwise(plane,
 
         def redirect(status, location, path=None):
             headers = {"x-status": str(status)} | ({"x-location": location} if location else {})
-            return client.invoke("web-app", {"text": "hi"}, headers=headers, path=path)
+            return client.invoke("web-app", {"text": "hi"}, headers=headers, path=path, follow_redirects=True)
 
         resent = {"method": "POST", "query": "a=%26", "body": '{"text": "hi"}', "type": "application/json"}
         fetched = resent | {"method": "GET", "body": ""}
@@ -56,11 +57,22 @@ def test_redirects_are_followed_within_the_function_and_refused_otherwise(plane,
                 redirect(status, location)
             assert (failed.value.status, len(failed.value.request_id)) == (status, 36)
         with pytest.raises(CallFailed, match="more than 10 times"):
-            client.invoke("web-app", path="/endless/0")
+            client.invoke("web-app", path="/endless/0", follow_redirects=True)
+        assert client.invoke("web-app", {"text": "hi"}).json() == {"text": "hi"}
+        assert client.invoke("web-app", path="/endless/0").headers["location"] == "/endless/1"
 
     message = run_failing("invoke", "web-app", "-H", "x-status: 307", "-H", "x-location: https://elsewhere.invalid/")
     assert "307 and redirects to https://elsewhere.invalid/" in message
     assert "body.text: Field required (request id " in run_failing("invoke", "web-app", "{}")
+
+
+def test_any_http_client_can_follow_a_redirect_of_a_call_by_name(plane, app):
+    assert ok(plane.http.post("/f/web-app/api/predict", json={"text": "hi"}, follow_redirects=True)) == {"text": "hi"}
+    locations = dict.fromkeys(("seen?a=%26#b", "SELF/api/seen?a=%26#b"), "/f/web-app/api/seen?a=%26#b")
+    locations |= {"SELF/f/web-app/a": "/f/web-app/a", "https://elsewhere.invalid/a": "https://elsewhere.invalid/a"}
+    for given, expected in locations.items():
+        response = plane.http.post("/f/web-app/api/predict", headers={"x-status": "307", "x-location": given})
+        assert response.headers["location"] == expected
 
 
 def test_an_error_shows_the_functions_own_message_and_the_request_id(plane):

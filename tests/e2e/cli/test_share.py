@@ -4,7 +4,7 @@ from uuid import uuid4
 
 import pytest
 
-from fnplane.client import Client
+from fnplane.client import Client, NotFound
 from tests.support.cli_runner import (
     admin,  # noqa: F401 (A fixture.)
     home,  # noqa: F401 (A fixture.)
@@ -37,7 +37,12 @@ def test_a_shared_function_is_called_at_the_printed_url_until_sharing_stops(plan
         assert dict(run_json("invoke", *arguments, **as_friend)["body"]["headers"])["nvcf-ncaid"] == friend.id
     for arguments in ((name,), (name, "--version", "latest")):
         assert f"write {qualified}" in run_failing("invoke", *arguments, code=3, **as_friend)
-    assert "only its owner" in run_failing("share", name, "--public", code=2, **as_friend)
+    assert "only its owner" in run_failing("share", qualified, "--public", code=2, **as_friend)
+    with Client(plane.url, friend.key["value"]) as client:
+        for bare in (name, function.id[:4]):  # A name such as `face` can be the start of an id.
+            for find in (client.function, client.invoke):
+                with pytest.raises(NotFound):
+                    find(bare)
 
     for _ in range(2):
         assert run("share", name, friend.id, "--stop").stdout == f"{name} is not shared.\n"
@@ -64,7 +69,8 @@ def test_sharing_is_added_to_and_removed_from_a_function_and_its_versions(plane,
     assert "It is public" in run_failing("share", name, second, "--stop")
     assert lists("--public", "--stop") == ([], {old.version_id: [second]})
     assert "no account absent" in run_failing("share", name, "absent")
-    assert "is empty" in run_failing("share", name, "", "--stop", code=2)
+    for account in ("", "ann@example.com"):
+        assert "is not an account's id" in run_failing("share", name, account, "--stop", code=2)
     assert "--public" in run_failing("share", name, first, "--public", code=2)
 
     with Client() as client:

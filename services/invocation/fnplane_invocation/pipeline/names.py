@@ -2,22 +2,25 @@
 
 import re
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import partial
 from uuid import UUID
 
-from fnplane_contracts.errors import Conflict, Forbidden, NotFound
+from fnplane_contracts.errors import Conflict, Forbidden, NotFound, Overloaded
 from fnplane_contracts.routing import EVERYONE, NamedFunction
+from fnplane_contracts.services import NAMED_CALL_PREFIX
 from fnplane_core.cache import Cache
 from fnplane_core.clients.api import ApiClient
 from fnplane_core.identity import Principal
 from fnplane_core.identity.keys import digest_of
 from fnplane_invocation.pipeline.route_table import CallTarget
+from fnplane_relay.protocol.frames import REDIRECT_PATH_HEADER, Headers
 
 _NAME = re.compile(r"(?P<name>\w[\w.-]{0,127})(@(?P<owner>[^\W_][\w.-]{0,127}))?", re.ASCII)
 _MAX_CACHED_ACCOUNTS = 10_000
 _MAX_LISTED_IDS = 20
+_MAX_LOOKUPS_PER_SECOND = 20
 _RECHECK_SECONDS = 1.0
 
 
@@ -48,6 +51,8 @@ class NameTable:
         # A caller can ask for the shared names of any number of accounts. That must not evict accounts' own names.
         self._own: Cache[str, _AccountNames] = Cache(size=_MAX_CACHED_ACCOUNTS)
         self._shared: Cache[str, _AccountNames] = Cache(size=_MAX_CACHED_ACCOUNTS)
+        self._second = 0
+        self._lookups: Counter[str] = Counter()
 
     async def resolve(self, caller: Principal, target: NamedTarget) -> CallTarget:
         """Return the one function of this name that the caller may call, or raise an error.
@@ -60,10 +65,14 @@ class NameTable:
         name, owner = match["name"], match["owner"] or caller.account
         shared = owner != caller.account
         cache, key, fetch = self._shared if shared else self._own, digest_of(owner), partial(self._fetch, owner, shared)
+        if shared and key not in cache:
+            self._count_lookup(caller)
         names = await cache.get(key, fetch)
         ids = _callable_ids(caller, names.functions.get(name, []), shared)
         if len(ids) != 1 and time.monotonic() - names.checked_at > _RECHECK_SECONDS:
             # The notification of a change may be late or lost.
+            if shared:
+                self._count_lookup(caller)
             names.checked_at = time.monotonic()
             ids = _callable_ids(caller, (await cache.get_latest(key, fetch)).functions.get(name, []), shared)
         if len(ids) > 1:
@@ -82,11 +91,36 @@ class NameTable:
         await self._own.close()
         await self._shared.close()
 
+    def _count_lookup(self, caller: Principal) -> None:
+        """Raise `Overloaded` if the caller's account has made `api` list too many other accounts in this second.
+
+        The cache cannot absorb those requests, because a caller can make up any number of accounts.
+        """
+        if (second := int(time.monotonic())) != self._second:
+            self._second, self._lookups = second, Counter()
+        self._lookups[caller.account] += 1
+        if self._lookups[caller.account] > _MAX_LOOKUPS_PER_SECOND:
+            raise Overloaded("Your calls have named too many different accounts in one second.")
+
     async def _fetch(self, account: str, shared: bool) -> _AccountNames:
         functions = defaultdict(list)
         for function in await self._api.function_names(account, shared=shared):
             functions[function.name].append(function)
         return _AccountNames(functions, time.monotonic())
+
+
+def with_named_location(headers: Headers, name: str) -> Headers:
+    """Return a redirect's headers, with a `Location` under `/f/NAME` if it leads to a path of the same function.
+
+    The function's own `Location` has its private address, or a path that would reach the control plane's routes.
+    """
+    fields, prefix = dict(headers), f"{NAMED_CALL_PREFIX}{name}".encode()
+    if not (path := fields.get(REDIRECT_PATH_HEADER)):
+        return headers
+    _, hash_sign, fragment = fields.get(b"location", b"").partition(b"#")
+    # A server that has been told its prefix, for example with `--root-path`, has already added it.
+    location = (path if path.startswith(prefix + b"/") else prefix + path) + hash_sign + fragment
+    return [(field, location if field == b"location" else value) for field, value in headers]
 
 
 def _callable_ids(caller: Principal, functions: list[NamedFunction], shared: bool) -> list[UUID]:

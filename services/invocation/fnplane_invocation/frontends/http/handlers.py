@@ -7,6 +7,7 @@ polls for the result.
 
 from uuid import UUID
 
+import msgspec
 from starlette.requests import Request
 from starlette.responses import RedirectResponse
 
@@ -16,7 +17,7 @@ from fnplane_invocation.pipeline import requests
 from fnplane_invocation.pipeline.assets import AssetResolver
 from fnplane_invocation.pipeline.calls import CallPipeline
 from fnplane_invocation.pipeline.context import RequestContext
-from fnplane_invocation.pipeline.names import NamedTarget
+from fnplane_invocation.pipeline.names import NamedTarget, with_named_location
 from fnplane_invocation.pipeline.route_table import CallTarget
 from fnplane_invocation.polling.archives import ArchiveStore
 from fnplane_invocation.polling.pending import PendingCallManager
@@ -60,7 +61,10 @@ class HttpHandlers:
             caller, scope["method"], request_target(scope), scope["headers"], CallMode.STREAM, timeout_seconds
         )
         call = await pipeline.submit(context, caller, route, request, body)
-        await context.stream_response(await self._pending.first_response(context, call))
+        response = await self._pending.first_response(context, call)
+        if isinstance(target, NamedTarget) and 300 <= response.status < 400:
+            response = msgspec.structs.replace(response, headers=with_named_location(response.headers, target.name))
+        await context.stream_response(response)
 
     async def pexec(self, context: RequestContext, target: CallTarget, body: bytes | None = None) -> None:
         """Serve a call through NVCF's `pexec` API, by posting its body to the function's `inferenceUrl`.
