@@ -22,10 +22,13 @@ _SYNTAX_ADVICE = {
     rb"\xc2\xa0": "replace its no-break spaces, which web pages have, with ordinary ones",
     rb"^```": "remove the Markdown fence",
     rb"^ *\t": "indent with spaces, not tabs",
+    rb"-\t": "write a space after `-`, not a tab",
+    rb"[ \[,][&*][\w-]+[.:/]": "use only letters, digits, _ and - in an anchor's name",
+    rb"[\[,] *:": "quote text in a list that starts with a colon",
     rb"[:\[,-] *[*!@`%]": "quote text that starts with * ! @ ` or %",
     rb": .*: ": "quote text that has a colon and a space in it",
 }
-"""What to tell the user about a line that is not YAML, by what the line contains."""
+"""What to tell the user about a line that the parser refuses, by what the line contains."""
 
 
 def find_description(path: Path) -> Path:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from fnplane.deploy.field_types import (
+    ONE_OR_MANY,
     Command,
     Labels,
     Python,
@@ -17,7 +18,6 @@ from fnplane.deploy.field_types import (
     Variables,
     Volumes,
     not_a_switch,
-    one_or_many,
     shorthand_for,
 )
 from fnplane.deploy.notation import parse_gpu
@@ -60,11 +60,9 @@ class HealthDescription(ApiModel):
 class LlmDescription(ApiModel):
     """The settings that make a function an LLM function."""
 
-    models: Annotated[list[Name], Field(min_length=1), one_or_many(commas=False), not_a_switch("the model's name")]
+    models: Annotated[list[Annotated[Name, not_a_switch("the model's name")]], Field(min_length=1), ONE_OR_MANY]
     """The names of the models that the function serves."""
-    routes: Annotated[list[Uri], Field(min_length=1), one_or_many(commas=False)] = Field(
-        ["/v1/chat/completions", "/v1/completions"]
-    )
+    routes: Annotated[list[Uri], Field(min_length=1), ONE_OR_MANY] = Field(["/v1/chat/completions", "/v1/completions"])
     """The OpenAI routes that the function serves."""
     routing: RoutingMethodOrBlank | None = None
     """The method that chooses an instance for each LLM request."""
@@ -84,7 +82,7 @@ class FunctionDescription(ApiModel):
     """The function's name. A later `fnplane deploy` with the same name updates the same function."""
     description: definitions.Description | None = None
     """A description of the function, for people."""
-    tags: Annotated[definitions.Tags, one_or_many(commas=True)] | None = None
+    tags: Annotated[definitions.Tags, ONE_OR_MANY] | None = None
     """The version's tags."""
 
     command: Command | None = None
@@ -95,7 +93,7 @@ class FunctionDescription(ApiModel):
     """
     directory: Text | None = None
     """The folder to upload, relative to this YAML file. The default is the folder that holds this file."""
-    ignore: Annotated[list[Text], one_or_many(commas=False)] | None = None
+    ignore: Annotated[list[Text], ONE_OR_MANY] | None = None
     """Patterns, in the syntax of `.gitignore`, for what to leave out of the upload."""
     requirements: Text | None = None
     """The file in the folder that lists the Python packages to install, or `none`.

@@ -64,7 +64,7 @@ class DesiredState:
     unset_secrets: Mapping[str, str] = field(default_factory=dict)
     """For each listed secret that has no value here, the error message to show if the function lacks it too."""
     authorized_parties: list[str] | None = None
-    """The ids of the accounts to share the function with. None leaves the sharing as it is."""
+    """The ids of the accounts to share the function with, besides those that it is already shared with."""
     function_id: UUID | None = None
     """The function that a deployment file names."""
     version_id: UUID | None = None

@@ -28,15 +28,15 @@ def shorthand_for(field: str, model: Any) -> BeforeValidator:
     return BeforeValidator(lambda value: {field: value} if isinstance(value, str) else value, str | model)
 
 
-def one_or_many(*, commas: bool) -> BeforeValidator:
-    """Return a validator that takes a string for a list of one, or with `commas`, of its comma-separated parts."""
+def _to_list(value: Any) -> Any:
+    """Convert text to the list of its lines or, if it has only one, of its comma-separated parts."""
+    if not isinstance(value, str):
+        return value
+    lines = [line.strip() for line in value.splitlines() if line.strip()]
+    return lines if len(lines) > 1 else [part.strip() for part in value.split(",")]
 
-    def to_list(value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        return [part.strip() for part in value.split(",")] if commas else [value]
 
-    return BeforeValidator(to_list, str | list[str])
+ONE_OR_MANY = BeforeValidator(_to_list, str | list[str])
 
 
 def not_a_switch(expected: str) -> BeforeValidator:
@@ -70,7 +70,7 @@ def _to_mapping(value: Any, separator: str, form: str) -> Any:
         match item:
             case str() if separator in item:
                 name, _, text = item.partition(separator)
-                pairs.append((name.strip(), text))
+                pairs.append((name.strip(), text.lstrip() if name.endswith(" ") else text))
             case {"name": str(name), "value": text} | {"key": str(name), "value": text} if len(item) == 2:
                 pairs.append((name, text))
             case {"name": str(name), "mountPath": text} if len(item) == 2:
@@ -86,8 +86,11 @@ def _to_mapping(value: Any, separator: str, form: str) -> Any:
 
 
 def _to_variables(value: Any) -> Any:
-    form = "NAME=value; list a variable under `secrets` to take its value from your shell"
-    return _to_mapping([value] if isinstance(value, str) else value, "=", form)
+    if isinstance(value, str):
+        value = [line.strip() for line in value.splitlines() if line.strip()[:1] not in "#"]
+        if any(re.search(r"=.*[ ,;][A-Za-z_]\w*=", line) for line in value):
+            raise ValueError("seems to have several variables on one line; write each on its own, as `NAME: value`")
+    return _to_mapping(value, "=", "NAME=value; list a variable under `secrets` to take its value from your shell")
 
 
 def _require_value(value: Any) -> Any:
@@ -127,9 +130,9 @@ _VariableValue = Annotated[Text, BeforeValidator(_require_value), AfterValidator
 Command = Annotated[Args, BeforeValidator(lambda text: text, str | list[str])]
 """A command. The description has already joined a list of words, so this validator only declares that form."""
 ShortDuration = Annotated[timedelta, BeforeValidator(_to_duration, str)]
-Labels = Annotated[list[Item], one_or_many(commas=True)]
+Labels = Annotated[list[Item], ONE_OR_MANY]
 Python = Annotated[str, BeforeValidator(_require_python_version)]
-SecretNames = Annotated[list[str], BeforeValidator(_require_secret_names), one_or_many(commas=True)]
+SecretNames = Annotated[list[str], BeforeValidator(_require_secret_names), ONE_OR_MANY]
 Variables = Annotated[
     dict[_VariableName, _VariableValue], BeforeValidator(_to_variables, dict[str, str] | _ListItems | str)
 ]

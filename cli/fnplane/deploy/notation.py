@@ -9,15 +9,15 @@ from datetime import timedelta
 
 _MAX_DURATION = timedelta(days=99_999)
 _GPU_WITH_COUNT = (
-    re.compile(r"(?P<model>.+?)(?: *[:=] *| +[xX] *|(?<=\d)x)(?P<count>\d{1,4})"),
-    re.compile(r"(?P<count>\d{1,4}) *[xX] *(?P<model>.+)"),
+    re.compile(r"(?P<model>.+?)(?: *[:=*\u00d7] *| +[xX] *|(?<=\d)x|(?<=\d[A-Z])x|(?<=GB)x)(?P<count>\d{1,4})"),
+    re.compile(r"(?P<count>\d{1,4}) *[xX*\u00d7] *(?P<model>.+)"),
 )
 
 
 def parse_duration(text: str) -> timedelta:
     """Parse a duration such as `90s`, `5 min`, `1.5h`, `1h30m` or `PT5M`. Raise `ValueError` if it is none."""
     text = text.strip()
-    if months := re.match(r"P(\d+)M", text, re.IGNORECASE):
+    if months := re.match(r"P(?:\d+Y)?([\d.]*[1-9][\d.]*)M", text, re.IGNORECASE):
         raise ValueError(f"means {months[1]} months; write {months[1]}m for minutes, or give a number of days")
     with suppress(ValueError, OverflowError):
         if (duration := _parse(text)) is not None and timedelta(0) <= duration <= _MAX_DURATION:

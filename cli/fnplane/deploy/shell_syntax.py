@@ -21,7 +21,12 @@ _TOKEN = re.compile(
 )
 _QUOTED = re.compile(r"""'[^']*'|"((?:\\.|[^"\\])*)"|\\.""", re.DOTALL)
 _EXPANSION = re.compile(r"\$[A-Za-z_]\w*|\$\{\w+\}|\$[{(]|`")
-_VARIABLE_IN_PLAIN_WORD = re.compile(r"[\w./:=@,-]*(\$[A-Z_][A-Z0-9_]*\b|\$\{[A-Z_][A-Z0-9_]*\})[\w./:=@,${}-]*")
+_VARIABLE_IN_PLAIN_WORD = re.compile(
+    r"[\w./:=@,-]*\$([A-Z_][A-Z0-9_]*\b|\{[A-Z_][A-Z0-9_]*(:?-[^}]*)?\}|\(\w[\w ./-]*\))[\w./:=@,${}-]*"
+)
+_FILE_PATTERN = re.compile(r"(?!-)(?=.*(?<!\.)\*)(\*|[\w./*-]*(/[\w.*-]*|\.\w+))")
+"""A word such as `*`, `data/*` or `*.csv`, but not a regular expression such as `ab*` or `layers.*.attn`."""
+_PASTED_CHARACTER = re.compile(r"[\u00a0\u2018\u201c\u201d]|(?<!\S)[\u2013\u2014]\w")
 _OPERATOR = re.compile(r"&&|\|\||\|&?|;|[\d&]?>>?(&\d)?|<|&")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _SHELLS = {"sh", "bash", "dash", "ash", "zsh"}
@@ -57,10 +62,13 @@ class CommandRules:
             )
         script = " ".join(raw_words)
         for previous, word in pairwise(["", *raw_words]):
-            if operator := _find_operator(_QUOTED.sub("_", word), previous):
-                raise self._refusal(f"`{operator}`", script, "Quote it if the program should get it as it is.")
-        if re.search("[\u00a0\u201c\u201d]", _QUOTED.sub("", script)):
-            raise ValueError("has a no-break space or a curly quote, as pasted text may. Retype it, or quote it")
+            unquoted = _QUOTED.sub("_", word)
+            if syntax := _find_operator(unquoted, previous) or _find_path_syntax(unquoted, previous):
+                raise self._refusal(f"`{syntax}`", script, "Quote it if the program should get it as it is.")
+        if _PASTED_CHARACTER.search(_QUOTED.sub("_", script)):
+            raise ValueError(
+                "has a no-break space, a curly quote or a long dash, as pasted text may. Retype or quote it"
+            )
         script_index = _index_of_script(words)
         for word in (word for index, word in enumerate(raw_words) if index != script_index):
             expanded = _QUOTED.sub(lambda quoted: re.sub(r"\\.", " ", f" {quoted[1] or ''} "), word)
@@ -79,7 +87,7 @@ class CommandRules:
             # After an option, and before another or the end, it is the option's value, as in `--delimiter | -v`.
             is_value = index and words[index - 1].startswith("-") and "".join(words[index + 1 : index + 2])[:1] in "-"
             if _OPERATOR.fullmatch(word) and not is_value and "-exec" not in words:
-                raise self._refusal(f"`{word}`", script)
+                raise self._refusal(f"`{word}`", script, "Quote it in that script if the program should get it.")
             if index != script_index and _VARIABLE_IN_PLAIN_WORD.fullmatch(word):
                 self._check_expansions(word, script)
         self._check_start(words, script)
@@ -139,6 +147,14 @@ def _find_operator(unquoted: str, previous: str) -> str | None:
     is_surely_syntax = _OPERATOR.fullmatch(unquoted) or re.search(r"&&|\|\||[;&]$|^[\d&]?>|^\|", unquoted)
     found = _OPERATOR.search(unquoted)
     return found[0] if found and (is_surely_syntax or not is_value) else None
+
+
+def _find_path_syntax(unquoted: str, previous: str) -> str | None:
+    """Return the `~` or `*` from which a shell would make paths, in a word whose quoted parts have been masked."""
+    if unquoted.partition("/")[0] == "~":
+        return "~"
+    means_any = unquoted == "*" and previous.startswith("-")  # As in `--allowed-origins *`.
+    return "*" if _FILE_PATTERN.fullmatch(unquoted) and not means_any else None
 
 
 def _index_of_script(words: Sequence[str]) -> int | None:

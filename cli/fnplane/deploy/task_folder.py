@@ -60,7 +60,8 @@ def with_folder(
         placement = Placement.model_validate(wanted, extra="ignore")
     except ValidationError as error:  # The control plane would refuse it too, but only after the upload.
         first = error.errors(include_input=False)[0]
-        raise client.Invalid(f"{'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
+        message = first["msg"].removeprefix("Value error, ")
+        raise client.Invalid(f"{'.'.join(map(str, first['loc']))}: {message}.") from None
     previous = _previous_run(api, program.name) if source.requirements else None
     folder = package_folder(api, source, placement, previous, progress, upgrade=upgrade)
     try:

@@ -44,12 +44,17 @@ def test_any_yaml_is_read(project, text):
     ("written", "plain"),
     [
         *((f"gpu: {gpu}", "gpu: H100\ngpuCount: 2") for gpu in ("H100:2", "h100=2", "H100 x 2", "H100x2", "2xH100")),
+        ("gpu: H100*2", "gpu: 2 \u00d7 H100"),
         ("gpu: H100:2\ngpuCount: '2'", "gpu: H100\ngpuCount: 2"),
         ("gpu: RTX4090", "gpu: RTX4090\ninstanceType: NCP.GPU.RTX4090_1x"),
         ("env:\n- A=1=2\n- B=", "env: {A: 1=2, B: ''}"),
         ("env: [{name: A, value: 1.10}, {key: B, value: x}, {C: y}]", "env: {A: '1.10', B: x, C: y}"),
         ("command: [--port, 8000, --fast, true]", "command: --port 8000 --fast true"),
         ("env: A=1", "env: {A: 1}"),
+        ("env: |\n  A=1\n\n  # The second.\n  B = x y", "env: {A: 1, B: x y}"),
+        ("llm: a, b", "llm: {models: [a, b]}"),
+        ("secrets: |\n  TOKEN\n  OTHER", "secrets: [TOKEN, OTHER]"),
+        ("drainTimeout: P0Y0M0DT0H5M", "drainTimeout: 5m"),
         ("volumes: ['weights:/models']", "volumes: {weights: /models}"),
         ("tags: x, y\nclusters: east,west", "tags: [x, y]\nclusters: [east, west]"),
         ("secrets: TOKEN", "secrets: [TOKEN]"),
@@ -91,6 +96,14 @@ def test_paths_may_start_at_the_home_directory(project, tmp_path, monkeypatch):
     assert project.read(BASE + "build: ~/data").build_context == data
 
 
+@pytest.mark.parametrize("patterns", ["data, *.ckpt", "|\n  data\n  # Large, and private.\n  *.ckpt"])
+def test_ignore_may_be_text_with_several_patterns(project, patterns):
+    for name in ("data/a", "b.ckpt", "c.py"):
+        project.write(name, "")
+    folder = project.read(f"name: a\ncommand: x\nignore: {patterns}").source.folder
+    assert [file.path for file in folder.manifest().files] == ["c.py"]
+
+
 def test_a_folders_description_ends_in_yaml_or_yml(project):
     short = project.write("fnplane.yml", BASE)
     assert find_description(project.directory) == find_description(short) == short
@@ -116,6 +129,12 @@ def bomb(item):
         ("env:\n- A=${A}", "line 3: env.A: variables are not expanded"),
         ("env: [TOKEN]", "line 3: env: each item must be NAME=value; list a variable under `secrets`"),
         ("env:\n  TOKEN:", "line 4: env.TOKEN: has no value"),
+        *((f"env: {text}", "env: seems to have several variables") for text in ("A=1 B=2", "A=1,B=2")),
+        ("tags:\n-\ta", "write a space after `-`"),
+        ("x-a: &a.b 1", "in an anchor's name"),
+        ("command: [gunicorn, -b, :8000]", "quote text in a list that starts with a colon"),
+        ("drainTimeout: P0Y5M", "means 5 months"),
+        ("llm: {models: [true]}", "llm.models[0]: is not a switch"),
         ("env: [A=1, A=2]", "env: has a name twice"),
         ("env: {TOKEN: x}\nsecrets: [TOKEN]", "line 4: secrets[0]: TOKEN is also in `env`"),
         ("secrets: [NVCF_A]", "secrets[0]: NVCF_A is set by the platform"),

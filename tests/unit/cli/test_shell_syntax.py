@@ -62,6 +62,8 @@ def test_a_command_may_span_lines(project, head, text):
         (FOLDER, 'bash -lc "a && b $MODEL"'),
         (FOLDER, "env A=1 serve '$MODEL' \\$B '&&' \\; \"a|b\" $5 #fff"),
         (FOLDER, "gunicorn main:create() --url http://a/?b=1&c=2 --stop <|end|> --origins *"),
+        (FOLDER, "a '~/m' --cache=~/m \\*.csv '*.csv' --glob=*.csv --layers model.*.attn --re ^(a|b)*$ --flag=a&b"),
+        (FOLDER, """a --json '{"a": ["$b", "c|d"]}' --origin https://*.example.com -e ab*c --text don\u2019t"""),
         (BASE, "lr=0.1 train"),
         (BASE, '-c "a $MODEL"'),
     ],
@@ -76,6 +78,7 @@ def test_a_command_that_needs_no_shell_is_kept_as_written(project, head, command
     [
         *("a && b", "a&&b", "a || b", "a | b", "a|b", "a --n 1; b", "a & b", "a --v >log", "a 2>&1", "a < in"),
         *("FOO=1 python x.py", "a $MODEL", 'a --m="${MODEL}"', "a ${PORT:-80}", "a $(nproc)", "a `b`", "a $PORTAL"),
+        *("a --out ~/results", "~/bin/a", "a data/*.csv", "a --files shard-*.tar", "a *"),
     ],
 )
 def test_shell_syntax_is_refused_with_a_form_that_is_accepted(project, head, command):
@@ -94,12 +97,15 @@ def test_shell_syntax_is_refused_with_a_form_that_is_accepted(project, head, com
         (FOLDER + "command: [python a.py]", "Give each word separately"),
         (BASE + "command: -c a.yaml --model $MODEL", "has `$MODEL`"),
         (FOLDER + "command: a\u00a0-v", "has a no-break space"),
+        (FOLDER + "command: a \u2014port 1", "a long dash"),
+        (FOLDER + "command: [a, --port, '${PORT:-80}']", "write `sh -c 'a --port ${PORT:-80}'`"),
+        (FOLDER + "command: [a, --workers, $(nproc)]", "write `sh -c 'a --workers $(nproc)'`"),
         (FOLDER + "command: cd app", "has `cd`"),
         (FOLDER + "command: HF_TOKEN=hunter2 a", "write `sh -c 'HF_TOKEN=... a'`"),
         (FOLDER + "command: >-\n  a # One.\n  -b", "has a `#` comment"),
         (BASE + "command: --port $PORT", "if the image has no ENTRYPOINT of its own. Or write the port's number."),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_other_commands_that_would_not_run_as_meant_are_refused(project, text, message):
     assert message in project.refusal(text)
