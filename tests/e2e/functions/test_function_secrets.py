@@ -103,6 +103,18 @@ def test_giving_traffic_to_an_old_version_does_not_bring_a_replaced_value_back(p
     until(lambda: token_of(old) == "rotated")
 
 
+def test_a_version_with_a_replaced_value_gets_the_current_one_when_its_share_grows(plane):
+    small = plane.probe(**as_variables(TOKEN="first"))
+    ok(set_secrets(small, TOKEN="leaked"), 204)
+    large = plane.probe(version_of=small, **as_variables(TOKEN="leaked")).deploy(minInstances=0)
+    small.deploy(minInstances=0)
+    traffic = f"/v2/nvcf/traffic/functions/{small.id}"
+    ok(plane.http.put(traffic, json={"weights": {small.version_id: 10, large.version_id: 90}}))
+    ok(plane.http.put(f"/v2/nvcf/secrets/{large.ids}", json={"secrets": secret_list(TOKEN="rotated")}), 204)
+    ok(plane.http.put(traffic, json={"weights": {small.version_id: 100}}))
+    until(lambda: token_of(small) == "rotated")
+
+
 def test_a_version_that_needs_a_removed_secret_is_not_deployed(plane):
     old = plane.probe(**as_variables(TOKEN="revoked"))
     ok(unset(old, "TOKEN"), 204)
@@ -137,6 +149,16 @@ def test_a_key_for_one_version_cannot_touch_the_functions_secrets(plane):
         f"/v2/nvcf/secrets/functions/{function.id}", json={"secrets": secret_list(A="x")}, headers=bearer(key["value"])
     )
     refused(response, 403, function.id)
+
+
+def test_a_key_for_an_idle_version_cannot_bring_a_replaced_value_back_to_another(plane):
+    idle = plane.probe(**as_variables(TOKEN="unused"))
+    earlier = plane.probe(version_of=idle, **as_variables(TOKEN="leaked"))
+    ok(set_secrets(plane.probe(version_of=idle, **as_variables(TOKEN="leaked")), TOKEN="rotated"), 204)
+    key = plane.key("update_secrets", resources=[("function", f"{idle.id}/{idle.version_id}")])
+    body = {"secrets": secret_list(TOKEN="leaked")}
+    ok(plane.anonymous.put(f"/v2/nvcf/secrets/{idle.ids}", json=body, headers=bearer(key["value"])), 204)
+    assert token_of(earlier.deploy()) == "rotated"
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from fnplane_api.versions.rollout_state import RolloutStage, RolloutState
 from fnplane_api.versions.store import FunctionVersion, VersionStore, secrets_path
 from fnplane_contracts.api.deployments import GpuSpecFields
 from fnplane_contracts.api.function_requests import NewFunction
-from fnplane_contracts.errors import Unavailable
+from fnplane_contracts.errors import Invalid, Unavailable
 from fnplane_contracts.routing import FunctionStatus
 from fnplane_contracts.secrets import MAX_FUNCTION_RECORD_BYTES, encoded_size
 from fnplane_core.store import Keyspace
@@ -96,8 +96,8 @@ class Function:
     async def roll_to(self, version):
         await self.secrets.bring_up_to_date(version)
         await self.switch_to(version)
-        await self.secrets.commit(version)
-        return version
+        await self.secrets.commit(await self.start(version, RolloutStage.ARRIVING))
+        return await self.start(version)
 
     async def deploy(self, *listed, **offered):
         return await self.roll_to(await self.stage(*listed, **offered))
@@ -169,8 +169,36 @@ async def test_a_removed_value_is_not_accepted_from_a_deploy(function):
     await function.deploy(A="revoked")
     await function.deploy()
     await function.secrets.unset(await function.versions(), "A")
-    plan = await function.plan(A="revoked")
-    assert (plan.values, plan.ignored, plan.missing) == ({}, ["A"], ["A"])
+    with pytest.raises(Invalid, match="A was removed"):
+        await function.plan(A="revoked")
+    assert (await function.plan(A="issued")).values == {"A": "issued"}
+
+
+async def test_rolling_back_a_version_that_has_the_calls_but_never_started_drops_its_value(function):
+    first = await function.deploy(A="good")
+    await function.stop(first)
+    await function.start(await function.stage(A="typo"), RolloutStage.LEAVING)
+    assert await function.held(await function.roll_to(first)) == {"A": "good"}
+
+
+async def test_a_new_value_also_replaces_that_of_an_abandoned_canary(function):
+    await function.deploy(A="old")
+    await function.stop(abandoned := await function.stage(A="tried"))
+    await function.deploy("A")
+    assert (await function.plan(A="tried")).values == {"A": "tried"}
+    await function.deploy(A="new")
+    assert (await function.plan(A="tried")).values == await function.secrets.values_of(abandoned) == {"A": "new"}
+
+
+async def test_a_deploy_of_a_canarys_code_needs_no_value_to_keep_the_canarys(function):
+    await function.deploy(A="stale")
+    stable, canary = await function.deploy(A="old"), await function.stage(A="new", B="b")
+    versions = await function.versions()
+    for offered in ({}, {"A": "stale"}):
+        assert (await function.secrets.plan(versions, offered, ["A", "B"], versions)).identical == [canary.id]
+    assert stable.id in (await function.secrets.plan(versions, {"A": "old"}, ["A"], versions)).identical
+    assert (await function.plan("A")).values == {"A": "old"}
+    assert [it.name for it in await function.secrets.describe(versions)] == ["A", "B"]
 
 
 async def test_a_version_that_took_over_through_nvcfs_routes_gives_the_function_its_values(function):
@@ -217,6 +245,14 @@ async def test_a_value_that_only_the_fingerprint_of_release_0_1_remembers_does_n
     await function.deploy("A")
     assert (await function.plan(A="leaked")).ignored == ["A"]
     assert (await function.plan(A="fresh")).values == {"A": "fresh"}
+
+
+async def test_a_rotation_that_a_stale_deploy_of_release_0_1_undid_can_be_deployed_again(function):
+    await function.set_as_release_0_1(await function.deploy_as_release_0_1(A="leaked"), A="rotated")
+    await function.deploy_as_release_0_1(A="rotated")
+    await function.deploy_as_release_0_1(A="leaked")
+    assert await function.held(await function.deploy(A="rotated")) == {"A": "rotated"}
+    assert (await function.plan(A="leaked")).ignored == ["A"]
 
 
 async def test_the_first_rollout_after_release_0_1_can_change_a_value(function):

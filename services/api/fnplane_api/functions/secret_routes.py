@@ -9,7 +9,7 @@ from fnplane_api.functions.dependencies import (
     VERSION_PATH,
     FunctionId,
     FunctionServiceDep,
-    version_in_path,
+    VersionId,
 )
 from fnplane_api.secrets.service import FunctionSecrets
 from fnplane_api.versions.store import FunctionVersion
@@ -71,7 +71,10 @@ async def unset_function_secret(
 @routes.put(VERSION_PATH, status_code=204)
 async def update_secrets(
     body: SecretsUpdate,
-    version: Annotated[FunctionVersion, version_in_path(requires(Scope.UPDATE_SECRETS))],
+    caller: Annotated[Principal, requires(Scope.UPDATE_SECRETS)],
+    function_id: FunctionId,
+    version_id: VersionId,
+    functions: FunctionServiceDep,
     secrets: SecretsDep,
 ) -> None:
     """Add or replace one version's secrets by name, and keep its other secrets.
@@ -80,4 +83,5 @@ async def update_secrets(
     their secrets file changes without a restart. If the version serves most of the function's calls, later rollouts use
     the new values too.
     """
-    await secrets.merge(version, as_secret_data(body.secrets))
+    version = await functions.get(caller, function_id, version_id)
+    await secrets.merge(version, as_secret_data(body.secrets), covers_function=caller.covers(function_id))

@@ -5,6 +5,7 @@ import json
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
+from uuid import UUID
 
 from pydantic import ConfigDict, Field
 
@@ -39,6 +40,8 @@ class SecretsPlan:
     """The names whose offered value is not used, because it was replaced earlier."""
     missing: list[str]
     """The listed names that have no value."""
+    identical: list[UUID] = field(default_factory=list)
+    """The ids of the versions that have the deploy's code, and would run with these secrets."""
 
 
 class SecretsRecord(ExtensibleModel):
@@ -61,10 +64,16 @@ class SecretsRecord(ExtensibleModel):
     def is_current(self, name: str, value: Any) -> bool:
         return name in self.values and digest_of(name, value) == digest_of(name, self.values[name])
 
+    def unreplaced(self, secrets: SecretData) -> SecretData:
+        return {name: value for name, value in secrets.items() if not self.is_replaced(name, value)}
+
+    def new_names(self, secrets: SecretData) -> list[str]:
+        """Return the names whose value in `secrets` is neither the current one nor one that has been replaced."""
+        return [name for name, value in self.unreplaced(secrets).items() if not self.is_current(name, value)]
+
     def up_to_date(self, held: SecretData) -> SecretData:
         """Return a version's secrets with current values in place of replaced ones, and with every added name."""
-        valid = {name: value for name, value in held.items() if not self.is_replaced(name, value)}
-        values = self.values | valid
+        values = self.values | self.unreplaced(held)
         return {name: values[name] for name in (*held, *self.added) if name in values}
 
     def plan(self, offered: SecretData, listed: Collection[str]) -> SecretsPlan:
@@ -106,4 +115,4 @@ class SecretsRecord(ExtensibleModel):
 
     def committing(self, held: SecretData) -> Self:
         """Return the record after a version with these secrets has taken over all calls."""
-        return self.setting({name: value for name, value in held.items() if not self.is_replaced(name, value)})
+        return self.setting(self.unreplaced(held))

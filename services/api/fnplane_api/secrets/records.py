@@ -34,8 +34,11 @@ class Roles:
 
     @property
     def is_settled(self) -> bool:
-        """Whether the main version takes all calls, and no rollout is still trying it."""
-        return self.serving == {self.main.id} and not _is_incoming(self.main)
+        """Whether the main version takes all calls, and has no part in an unfinished rollout.
+
+        A version that is leaving may be one that never started, and is being rolled back.
+        """
+        return self.serving == {self.main.id} and self.main.rollout_state.stage is None
 
 
 @dataclass(frozen=True)

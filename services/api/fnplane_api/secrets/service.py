@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 from uuid import uuid4
 
@@ -10,6 +11,7 @@ from fnplane_api.secrets.history import has_fingerprint
 from fnplane_api.secrets.model import SecretsPlan, SecretsRecord, differing_names
 from fnplane_api.secrets.records import SecretsRecords
 from fnplane_api.secrets.store import RecordMarker, SecretsIntent
+from fnplane_api.versions.rollout_state import RolloutStage
 from fnplane_api.versions.store import FunctionVersion, VersionStore, secrets_path
 from fnplane_api.write_intents import STALE_AFTER, WriteIntentLog
 from fnplane_contracts.api.secrets import SecretView
@@ -42,17 +44,35 @@ class FunctionSecrets:
         self._ess = ess
         self._clock = clock
 
-    async def plan(self, versions: list[FunctionVersion], offered: SecretData, listed: Collection[str]) -> SecretsPlan:
+    async def plan(
+        self,
+        versions: list[FunctionVersion],
+        offered: SecretData,
+        listed: Collection[str],
+        same_code: Collection[FunctionVersion] = (),
+    ) -> SecretsPlan:
         """Return the secrets that a deploy results in, without changing anything.
 
         `versions` are all of the function's versions, `offered` the values that the deploy carries, and `listed` the
-        names that its definition needs.
+        names that its definition needs. `same_code` are the versions that have that definition. If one of them is a
+        canary, the deploy continues its rollout, so its values count in place of the function's.
         """
         record = await self._records.read(versions)
-        is_news = any(not record.is_current(*it) and not record.is_replaced(*it) for it in offered.items())
-        if is_news and await has_fingerprint(offered, record.fingerprints):
+        copies = {version.id: await self._copies.read(version) for version in same_code}
+        results = {id: record.up_to_date(held) for id, held in copies.items()}
+        if record.new_names(offered) and await has_fingerprint(offered, record.fingerprints):
             record = record.replacing(offered.items())
-        return record.plan(offered, listed)
+        for version in same_code:
+            if version.deployment and version.rollout_state.stage is RolloutStage.ARRIVING:
+                record = record.changed(values=record.values | results[version.id])
+        plan = record.plan(offered, listed)
+        if removed := [name for name in plan.ignored if name in plan.missing]:
+            raise Invalid(
+                f"secrets: the given value of {removed[0]} was removed or replaced earlier, and the function has no "
+                "other. Give a new value, or bring this one back with `fnplane secret set`."
+            )
+        identical = [id for id, values in results.items() if not differing_names(values, plan.values)]
+        return replace(plan, identical=identical)
 
     async def values_of(self, version: FunctionVersion) -> SecretData:
         """Return the secrets that a version would have after `bring_up_to_date`, without changing anything."""
@@ -84,22 +104,28 @@ class FunctionSecrets:
             await self.bring_up_to_date(version)
 
     async def commit(self, version: FunctionVersion) -> None:
-        """Make the values of a version that has taken over all calls the function's, except for replaced ones."""
+        """Make the values of a version that has taken over all calls the function's, except for replaced ones.
+
+        A new value also replaces those of earlier versions that never took over, such as an abandoned canary.
+        """
         if held := await self._copies.read(version):
             async with self._syncing(version):
                 if versions := await self._versions_beside(version):
-                    await self._records.change(versions, lambda record: record.committing(held), binds=True)
+                    earlier = [it for it in versions if it.created_at < version.created_at]
+                    old = await self._held_values(earlier, (await self._records.read(versions)).new_names(held))
+                    await self._records.change(versions, lambda it: it.committing(held).replacing(old), binds=True)
 
     async def describe(self, versions: list[FunctionVersion]) -> list[SecretView]:
         """List the secrets of the function that has these versions, without their values."""
         in_use = await self._versions_in_use(versions)
+        names = [*(await self._records.read(versions)).values, *(name for it in in_use for name in it.secret_names)]
         return [
             SecretView(
                 name=name,
                 version_ids=[it.id for it in in_use if name in it.secret_names],
                 is_variable=any(name in (it.definition.secret_environment or ()) for it in in_use),
             )
-            for name in sorted((await self._records.read(versions)).values)
+            for name in sorted(dict.fromkeys(names))
         ]
 
     async def set(self, versions: list[FunctionVersion], data: SecretData) -> None:
@@ -130,13 +156,18 @@ class FunctionSecrets:
             raise NotFound(f"Function {versions[0].function_id} has no secret {name}.")
         await self._change_function(versions, lambda record: record.removing(name).replacing(old))
 
-    async def merge(self, version: FunctionVersion, data: SecretData) -> None:
-        """Add or replace one version's secrets by name. If it is the main version, they become the function's too."""
+    async def merge(self, version: FunctionVersion, data: SecretData, *, covers_function: bool = True) -> None:
+        """Add or replace one version's secrets by name. If it is the main version, they become the function's too.
+
+        For any other version, only a caller who `covers_function` changes which values count as replaced.
+        """
         versions, held = await self._versions_beside(version), await self._copies.read(version)
         require_usable(version, held | data)
         is_main = (await self._records.roles(versions or [version])).main.id == version.id
 
         def change(record: SecretsRecord) -> SecretsRecord:
+            if not (is_main or covers_function):
+                return record
             record = record.setting(data, (it for it in data if it not in held)) if is_main else record.allowing(data)
             return record.replacing((it, held[it]) for it in differing_names(held, held | data) if it in held)
 

@@ -63,8 +63,8 @@ class TrafficService:
         before = await self._store.split_of(function_id, versions)
         after = new_weights(before)
         for version in versions:
-            is_idle = before.weights and not before.weights.get(version.id)
-            if version.deployment and is_idle and (not after or after.get(version.id)):
+            may_gain_calls = after.get(version.id, 0) > before.weights.get(version.id, 0) if after else before.weights
+            if version.deployment and may_gain_calls:
                 await self._secrets.prepare_to_serve(version)
         split = await self._store.splits.update((function_id,), change)
         for version in [version for version in versions if version.deployment] or versions[:1]:
