@@ -127,6 +127,11 @@ class WorkloadView(ApiModel):
 
     Instances that are waiting for free GPUs count too.
     """
+    restarting: bool = False
+    """Whether outdated instances are being replaced, and that is not stuck on a failure or a lack of GPUs.
+
+    Meanwhile the workload may have one instance more, or one fewer, than it will have afterwards.
+    """
     steady_seconds: float | None = None
     """The seconds since `wanted` (the desired instance count) last changed. Absent if it never has.
 

@@ -82,6 +82,24 @@ async def test_a_failing_extra_instance_is_not_a_shortage_and_a_new_value_is_tri
     assert await states(icms, ids) == "new:PENDING old:RUNNING"
 
 
+async def test_a_workload_is_restarting_until_its_replacement_is_placed_or_has_failed(icms):
+    cluster = await icms.cluster("a", 2)
+    ids = await icms.deploy(2, on=[cluster])
+    assert not (await icms.view(ids)).restarting
+    await rotate(icms, ids)
+    for before, after in (("TERMINATING", ENDED), ("PENDING", RUNNING), ("TERMINATING", ENDED)):
+        assert (await icms.view(ids)).restarting
+        await advance(icms, cluster, before, after)
+    assert not (await icms.view(ids)).restarting
+
+    await rotate(icms, ids)
+    await icms.settle(ids)
+    await advance(icms, cluster, "TERMINATING", ENDED)
+    await icms.settle(ids)
+    await advance(icms, cluster, "PENDING", ENDED, Failure(cause="Bad token."))
+    assert not (await icms.view(ids)).restarting
+
+
 async def test_an_instance_is_kept_if_its_cluster_could_not_replace_it(icms):
     cluster = await icms.cluster("a", 1)
     ids = await icms.deploy(1, on=[cluster])

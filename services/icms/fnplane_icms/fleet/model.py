@@ -233,6 +233,7 @@ def view(workload: Workload, instances: list[InstanceRecord], now: datetime) -> 
         all_failed=bool(wanted) and (all(map(_has_failed, wanted)) or (workload.hopeless and not some_are_up)),
         stalled=bool(upcoming) and not some_are_up and not can_start,
         blocked=max(0, _count_failing(counted) + lacking - surge),
+        restarting=not (failures or unplaced) and restarts.is_in_progress(workload, instances, now),
     )
     return _with_task_outcome(result, instances) if workload.is_task else result
 

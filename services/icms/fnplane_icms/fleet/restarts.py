@@ -59,5 +59,10 @@ def awaits_gpus(workload: Workload, instances: list[InstanceRecord], now: dateti
     )
 
 
+def is_in_progress(workload: Workload, instances: list[InstanceRecord], now: datetime) -> bool:
+    """Return whether an outdated instance has yet to be replaced, or to free its GPUs."""
+    return any(is_outdated(workload, it) for it in _ready(instances)) or awaits_gpus(workload, instances, now)
+
+
 def _ready(instances: list[InstanceRecord]) -> list[InstanceRecord]:
     return [instance for instance in instances if instance.counts_as_wanted and instance.state is InstanceState.RUNNING]

@@ -1,0 +1,44 @@
+"""Tests of a function's secrets in canaries, in rollouts that lack GPUs, and in rollbacks."""
+
+import pytest
+
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.slow
+
+WAITS_WHILE_GATED = """import os, time
+while os.path.exists(os.environ["WORD"] + ".gate"):
+    time.sleep(0.05)
+import json"""
+
+
+@pytest.fixture
+def project(project):
+    """A deployable project that answers with its secret `WORD`."""
+    project.edit("os.getenv('GREETING', 'Hello')", "os.environ['WORD']")
+    project.edit("import json", WAITS_WHILE_GATED)
+    project.describe(secrets=["WORD"], minInstances=1)
+    return project
+
+
+def deploy(project, word, *options):
+    """Deploy from a shell in which `WORD` has this value, or is not set."""
+    project.settings["WORD"] = word
+    return project.deploy(*options)
+
+
+def gated_word(project):
+    """Return a value of `WORD` and a file. An instance with that value does not start until the file is deleted."""
+    (gate := project.plane.directory / f"{project.name}.gate").touch()
+    return str(gate.with_suffix("")), gate
+
+
+def test_a_rollback_drops_a_value_that_took_the_only_gpus_and_never_started(project):
+    project.describe(gpu="H100:4", maxInstances=1)
+    first = deploy(project, "good")["versionId"]
+    deploy(project, gated_word(project)[0], "--replace", "--detach")
+    second = project.rollout().version_id
+    until(lambda: first not in project.bounds() and project.instances(second))
+    project.roll_back("--replace", "--detach")
+    until(lambda: project.rollout().ended_at)
+    assert project.greeting() == "good"
