@@ -68,6 +68,8 @@ def abandon(context: typer.Context, name: FunctionName, detach: Detach = False) 
     except RolloutFailed as error:
         if (rollout := error.rollout).status != "ABANDONED":
             raise
+    if rollout.status == "SUCCEEDED":
+        output.fail(f"It was too late to abandon the rollout. {rollout.message} A rollback undoes a deploy.", 1)
     report_rollout(context, rollout)
 
 
@@ -84,7 +86,7 @@ def report_rollout(
     """Print a rollout's result, with further `fields` for `--json` and further `lines` for people."""
     message, name = rollout.message, rollout.name
     if rollout.status == "CANARY":
-        message += f" `fnplane rollout promote {name}` promotes it, and `fnplane rollback {name}` abandons it."
+        message += f" `fnplane rollout promote {name}` promotes it, and `fnplane rollout abandon {name}` undoes it."
     elif rollout.ended_at is None:
         message = f"Rollout {rollout.id} is in progress. `fnplane rollout follow {name}` shows it."
     report(context, result_document(rollout) | (fields or {}), "\n".join([message, *lines]))

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from enum import Enum, auto
 from itertools import islice
 
 import msgspec
@@ -18,30 +19,47 @@ Processes exchange counts by bucket index, so all releases must use the same bou
 """
 
 
-class CallStats(msgspec.Struct, gc=False):
-    """The error count and the latency histogram of one function version's finished calls.
+class Outcome(Enum):
+    """How a call ended."""
 
-    A call counts as an error if its status was 429 or 5xx, or if it failed after its response had started.
-    """
+    OK = auto()
+    ERROR = auto()
+    """Its status was 5xx, or 429 from the function, or it failed after its response had started."""
+    RATE_LIMITED = auto()
+    """It got 429 without reaching an instance."""
+    CLIENT_ERROR = auto()
+    """The function answered with a 4xx status other than 429."""
+
+
+class CallStats(msgspec.Struct, gc=False):
+    """The error counts and the latency histogram of one function version's finished calls."""
 
     errors: int = 0
+    """The number of calls whose outcome is `ERROR` or `RATE_LIMITED`."""
     latencies: dict[int, int] = {}
     """The number of calls in each latency bucket, by bucket index.
 
     Counts are kept instead of percentiles, because the counts of several processes can be added together.
     """
+    rate_limited: int = 0
+    client_errors: int = 0
 
     @property
     def calls(self) -> int:
         return sum(self.latencies.values())
 
-    def record(self, seconds: float, failed: bool) -> None:
+    def record(self, seconds: float, outcome: Outcome) -> None:
         bucket = bisect_left(_BUCKET_BOUNDS, seconds)
         self.latencies[bucket] = self.latencies.get(bucket, 0) + 1
-        self.errors += failed
+        if outcome is not Outcome.OK:
+            self.errors += outcome is not Outcome.CLIENT_ERROR
+            self.rate_limited += outcome is Outcome.RATE_LIMITED
+            self.client_errors += outcome is Outcome.CLIENT_ERROR
 
     def merge(self, other: "CallStats") -> None:
         self.errors += other.errors
+        self.rate_limited += other.rate_limited
+        self.client_errors += other.client_errors
         for bucket, calls in other.latencies.items():
             self.latencies[bucket] = self.latencies.get(bucket, 0) + calls
 

@@ -145,11 +145,13 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
             utc_now,
         )
         rollout_store, fenced_store = RolloutStore(keyspace), FencedVersionStore(keyspace)
-        observer = FunctionObserver(store, icms)
+        observer = FunctionObserver(store, icms, utc_now)
         fenced_deployments = DeploymentService(
             fenced_store, icms, charts, images, secrets, reconciler.version_changed, utc_now
         )
-        actions = StepActions(fenced_store, functions, fenced_deployments, secrets, reconciler.version_changed)
+        actions = StepActions(
+            fenced_store, observer, functions, fenced_deployments, secrets, reconciler.version_changed
+        )
         rollout_reconciler = RolloutReconciler(rollout_store, observer, actions, recent_stats, utc_now)
         rollouts = RolloutService(
             rollout_store,

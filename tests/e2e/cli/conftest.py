@@ -1,5 +1,7 @@
 """Fixtures for the tests of the `fnplane` command."""
 
+from uuid import uuid4
+
 import pytest
 
 from tests.support.projects import Project
@@ -7,9 +9,8 @@ from tests.support.projects import Project
 
 @pytest.fixture
 def project(embedded, request):
-    project = Project(
-        embedded.plane, request.node.name[5:30].replace("_", "-").strip("-"), FNPLANE_DATA_DIR=str(embedded.data_dir)
-    )
+    name = f"{request.node.name[5:25].replace('_', '-')}{uuid4().hex[:4]}"
+    project = Project(embedded.plane, name, FNPLANE_DATA_DIR=str(embedded.data_dir))
     yield project
     with project.api as api:
         for function in (it for it in api.functions() if it.name == project.name):

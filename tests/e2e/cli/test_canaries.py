@@ -32,6 +32,16 @@ def test_slow_one_is_abandoned_and_its_command_fails(project):
     assert project.bounds() == {first: (0, 2)}
 
 
+def test_one_that_answers_404_is_abandoned_although_the_old_version_is_rate_limited(project):
+    project.describe(rateLimit="15-S")
+    first = project.deploy()["versionId"]
+    project.edit("self.send(200, respond(request))", "self.send(404, {})")
+    with project.steady_calls(may_fail=True) as responses:
+        stderr = project.fails_to_deploy("--canary", 20, "--auto", "10m")
+    assert re.search(r"rate of 4xx responses is clearly worse.* The old version: 0 of", stderr)
+    assert (responses.keys(), project.bounds()) == ({"Hello", 404, 429}, {first: (0, 2)})
+
+
 def test_without_calls_there_is_no_verdict_until_they_come(project):
     first = project.deploy()["versionId"]
     project.edit("'Hello'", "'Howdy'")

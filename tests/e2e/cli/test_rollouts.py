@@ -134,6 +134,47 @@ def test_deploy_without_spare_gpus_fails_unless_it_replaces_one_instance_at_a_ti
         until(lambda: [it.status for it in project.instances(second)] == ["RUNNING"] * 2)
 
 
+def hold_a_call(project):
+    """Deploy the project and start a call. Return its future, and the file for which the function waits to answer."""
+    started, release = (
+        project.plane.directory / f"{project.name}-started",
+        project.plane.directory / f"{project.name}-go",
+    )
+    hold = f"""    while request.get("hold") and not os.path.exists("{release}"):
+        open("{started}", "w").close()
+        __import__("time").sleep(0.05)
+"""
+    project.edit("    name = request", f"{hold}    name = request")
+    project.describe(minInstances=1, concurrency=4, drainTimeout="1s")
+    project.deploy()
+    call = project.plane.threads.submit(project.plane.http.post, f"/f/{project.name}/", json={"hold": True})
+    until(started.exists)
+    return call, release
+
+
+def test_a_long_call_delays_neither_the_next_deploy_nor_a_rollback_and_is_not_cut(project):
+    call, release = hold_a_call(project)
+    (first,) = project.bounds()
+    (instance,) = project.instances(first)
+    with project.steady_calls():
+        project.edit("'Hello'", "'Howdy'")
+        assert "still has calls" in project.run("deploy", project.directory).stderr
+        assert project.greeting() == "Howdy"
+        assert (project.roll_back()["versionId"], project.greeting()) == (first, "Hello")
+    assert ([it.id for it in project.instances(first)], project.bounds()) == ([instance.id], {first: (1, 2)})
+    release.touch()
+    ok(call.result(DEADLINE))
+
+
+def test_replace_takes_the_only_gpu_from_a_long_call_after_the_drain_timeout(project):
+    until(lambda: any("L40S" in it.name and it.available for it in project.api.instance_types()))
+    project.describe(gpu="l40s")
+    call, _ = hold_a_call(project)
+    project.edit("'Hello'", "'Howdy'")
+    project.deploy("--replace")
+    assert (project.greeting(), call.result(DEADLINE).is_server_error) == ("Howdy", True)
+
+
 def test_a_replaced_secret_comes_back_neither_from_a_stale_shell_nor_by_a_rollback(project):
     project.edit("os.getenv('GREETING', 'Hello')", "os.getenv('WORD')")
     project.describe(secrets=["WORD"], minInstances=1)

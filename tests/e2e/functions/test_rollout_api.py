@@ -44,6 +44,14 @@ class Rollouts:
 
         return until(step)
 
+    def roll_back(self, rollout, **fields):
+        return self.start({"action": "ROLLBACK", "functionId": rollout["functionId"]} | fields)
+
+    def scale(self, version, **bounds):
+        deployment = version.deployment()
+        path = f"/v2/nvcf/deployments/{deployment['deploymentId']}/gpu-specifications/"
+        ok(self.plane.http.patch(path + deployment["deploymentSpecifications"][0]["gpuSpecificationId"], json=bounds))
+
     def versions(self):
         functions = ok(self.plane.http.get("/v2/nvcf/functions"))["functions"]
         return [Function(self.plane, it, None) for it in functions if it["name"] == self.name]
@@ -120,6 +128,65 @@ def test_a_version_that_is_removed_while_it_starts_fails_its_rollout(rollouts, c
     assert rollouts.plane.http.delete(getattr(new, change)).is_success
     assert cause in rollouts.run(attempt, "FAILED")["message"]
     assert old.deployment()["functionStatus"] == "ACTIVE"
+
+
+def test_the_new_version_takes_over_from_an_old_one_that_is_deleted_meanwhile(rollouts):
+    rollouts.run(rollouts.start(rollouts.request(1)))
+    rollout = rollouts.start(rollouts.request(2))
+    until(lambda: rollouts.get(rollout).get("waitingFor"))
+    old, new = rollouts.versions()
+    assert rollouts.plane.http.delete(old.path).is_success
+    assert "takes all calls" in rollouts.run(rollout)["message"]
+    assert new.deployment()["functionStatus"] == "ACTIVE"
+
+
+def test_a_version_that_is_scaled_down_while_it_starts_fails_its_rollout(rollouts):
+    rollouts.run(rollouts.start(rollouts.request(1)))
+    attempt = rollouts.start(rollouts.request(2, 2))
+    until(lambda: rollouts.get(attempt).get("waitingFor"))
+    old, new = rollouts.versions()
+    rollouts.scale(new, minInstances=0, maxInstances=1)
+    assert "Somebody else has scaled it" in rollouts.run(attempt, "FAILED")["message"]
+    assert old.deployment()["functionStatus"] == "ACTIVE"
+
+
+def test_a_warm_version_does_not_expire_while_a_rollback_waits_for_it(rollouts):
+    first = rollouts.run(rollouts.start(rollouts.request(1)))
+    rollouts.run(rollouts.start(rollouts.request(2) | {"keepWarm": "PT1H"}))
+    old, _ = rollouts.versions()
+    rollouts.scale(old, minInstances=2)
+    rollback = rollouts.roll_back(first)
+    until(lambda: rollouts.get(rollback).get("waitingFor"))
+    assert "warmUntil" not in old.deployment()
+    assert rollouts.run(rollback)["versionId"] == first["versionId"]
+
+
+def test_a_plan_that_must_wait_is_not_refused_for_a_state_that_is_about_to_change(rollouts):
+    first, canary = rollouts.start(rollouts.request(1)), rollouts.request(2) | {"canary": 5}
+    plan = ok(rollouts.post(canary, "/plan"))["plan"]
+    assert (plan["blockedBy"], "none serves" in plan["message"]) == (first["id"], True)
+    rollouts.run(first)
+    rollouts.run(rollouts.start(canary), "CANARY")
+
+
+def test_a_canary_that_outlives_its_rollout_is_named_and_can_be_put_on_trial_again(rollouts):
+    rollouts.run(rollouts.start(rollouts.request(1)))
+    request = rollouts.request(2) | {"canary": 5}
+    version_id = rollouts.run(rollouts.start(request | {"auto": "PT1H"}), "CANARY")["versionId"]
+    failed = rollouts.run(rollouts.start(rollouts.request(3, 9)), "FAILED")
+    assert f"Version {version_id[:8]} is still a canary, but nothing judges it" in failed["message"]
+    again = rollouts.run(rollouts.start(request), "CANARY")
+    ok(rollouts.post(None, f"/{again['id']}/promote"))
+    assert rollouts.run(again)["versionId"] == version_id
+
+
+def test_a_second_undeploy_also_waits_for_the_instances_to_stop(rollouts):
+    request = {"action": "UNDEPLOY", "functionId": rollouts.run(rollouts.start(rollouts.request(1)))["functionId"]}
+    first = rollouts.start(request)
+    until(lambda: rollouts.get(first).get("waitingFor"))
+    second = rollouts.start(request)
+    assert [step.split()[0] for step in second["steps"]] == ["Drain"]
+    rollouts.run(second)
 
 
 def test_a_key_needs_the_scopes_and_the_resources_that_the_rollout_uses(rollouts):

@@ -13,14 +13,21 @@ from fnplane_api.rollouts.verdict import Verdict, fisher_p_value, judge
 from fnplane_api.stats.model import RecentStats
 from fnplane_api.versions.rollout_state import RolloutState
 from fnplane_contracts.routing import FunctionStatus
-from fnplane_relay.protocol.call_stats import CallStats
+from fnplane_relay.protocol.call_stats import CallStats, Outcome
 from tests.support.builders import NOW
 
 
 def stats(calls, errors=0, ms=100, slow=0):
     result = CallStats()
     for number in range(calls):
-        result.record(10 if number < slow else ms / 1000, number < errors)
+        result.record(10 if number < slow else ms / 1000, Outcome.ERROR if number < errors else Outcome.OK)
+    return result
+
+
+def with_refusals(result, calls, outcome):
+    """Add calls that ended at once with this outcome."""
+    for _ in range(calls):
+        result.record(0.001, outcome)
     return result
 
 
@@ -40,6 +47,19 @@ def stats(calls, errors=0, ms=100, slow=0):
         (stats(300, ms=10), stats(2700, ms=2), Verdict.PASS, "p50 "),
         (stats(300, slow=30), stats(2700), Verdict.FAIL, "95th percentile"),
         (stats(30, slow=1), stats(270), Verdict.PASS, "0 of 30"),
+        # An old version that fails fast does not make its fix look slow.
+        (stats(100), with_refusals(stats(300), 600, Outcome.ERROR), Verdict.PASS, "(66.7%)"),
+        (stats(100), with_refusals(stats(0), 900, Outcome.ERROR), Verdict.PASS, "(100.0%)"),
+        # Each version has its own rate limit, so the one with more calls reaches it first.
+        (stats(100), with_refusals(stats(200), 700, Outcome.RATE_LIMITED), Verdict.PASS, "0 of 200"),
+        (stats(100, 20), with_refusals(stats(200), 700, Outcome.RATE_LIMITED), Verdict.FAIL, "error rate"),
+        (with_refusals(stats(0), 30, Outcome.CLIENT_ERROR), stats(270), Verdict.FAIL, "30 got another 4xx"),
+        (
+            with_refusals(stats(70), 30, Outcome.CLIENT_ERROR),
+            with_refusals(stats(630), 270, Outcome.CLIENT_ERROR),
+            Verdict.PASS,
+            "0 of 100",
+        ),
     ],
 )
 def test_verdict(canary, old, verdict, reason):
@@ -63,7 +83,8 @@ def test_repeated_looks_abandon_every_bad_canary_and_no_good_one(error_rate, aba
         for _ in range(60):
             for version, calls, rate in ((canary, 5, error_rate), (old, 45, 0.02)):
                 for _ in range(calls):
-                    version.record(generator.lognormvariate(-2, 1), generator.random() < rate)
+                    seconds = generator.lognormvariate(-2, 1)
+                    version.record(seconds, Outcome.ERROR if generator.random() < rate else Outcome.OK)
             if judge(canary, old).verdict is Verdict.FAIL:
                 return True
         return False
@@ -88,5 +109,7 @@ def test_each_call_is_counted_once_over_a_long_trial_and_across_restarts():
             recent.record_calls({str(old): stats(9), str(canary): stats(1)})
             now += timedelta(seconds=4)
             rollout = Rollout.model_validate_json(watch_canary(rollout, function, recent, now).model_dump_json())
-        rollout = watch_canary(rollout, function, recent, now := now + timedelta(seconds=5))
+        # The second look is that of a replica whose clock lags.
+        for seconds in (5, -5, 5):
+            rollout = watch_canary(rollout, function, recent, now := now + timedelta(seconds=seconds))
     assert (rollout.trial.canary.to_stats().calls, rollout.trial.old.to_stats().calls) == (600, 5400)

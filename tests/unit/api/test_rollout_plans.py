@@ -218,6 +218,11 @@ ROLLBACKS = {
         "Wait for 1 A; Send 100% to A; Undeploy B; Drain B",
     ),
     "of an undeploy": ([deploy("a"), deploy("b", 2), plan_undeploy], rollback(), "Deploy B 2 to 4; Wait for 2 B"),
+    "of a deploy that followed an undeploy": (
+        [deploy("a", 1), plan_undeploy, deploy("b")],
+        rollback(),
+        "Send 100% to B; Deploy A 1 to 4; Wait for 1 A; Send 100% to A; Undeploy B; Drain B",
+    ),
     "a second time": (
         [deploy("a", 1), deploy("b"), deploy("c"), rollback()],
         rollback(),
@@ -320,3 +325,21 @@ def test_a_failed_change_in_place_restores_the_settings_too():
     undone = apply_steps(changed, plan_undo(before, changed, before.versions[A]))
     assert (changed.versions[A].settings.tags, undone.versions[A].settings.tags) == (["new"], ["old"])
     assert outcome(undone) == outcome(before)
+
+
+@pytest.mark.parametrize("attempt", [rollback(), deploy("b", 2)])
+def test_a_failed_or_interrupted_restart_leaves_an_undeployed_function_as_it_was(attempt):
+    before = state_after(deploy("a"), deploy("b", 2), plan_undeploy)
+    starting = apply_steps(before, list(takewhile(lambda it: not isinstance(it, steps.WaitHealthy), attempt(before))))
+    for planned in (plan_undo(before, starting, before.versions[B]), plan_undeploy(starting)):
+        assert summarize(rollback()(apply_steps(starting, planned))) == "Deploy B 2 to 4; Wait for 2 B"
+
+
+@pytest.mark.parametrize("only_lacks_room", [True, False])
+def test_a_failed_deploy_leaves_a_former_canary_serving_if_the_old_version_is_deleted(only_lacks_room):
+    promoted = state_after(deploy("a", 1), deploy("b", 1, canary=10), traffic({B: 100}))
+    before = replace(promoted, versions={B: promoted.versions[B]})
+    planned = deploy("b", 4)(before)
+    starting = apply_steps(before, list(takewhile(lambda it: not isinstance(it, steps.WaitHealthy), planned)))
+    undo = plan_undo(before, starting, before.versions[B], only_lacks_room=only_lacks_room)
+    assert outcome(apply_steps(starting, undo)) == ({B: 100}, {B: (1, 4, False)}, set())

@@ -189,6 +189,21 @@ class DeploymentService:
 
         return await self._change(version, keep_warm)
 
+    async def cancel_undeploy(
+        self, version: FunctionVersion, changes: Mapping[UUID, Mapping[str, Any]]
+    ) -> FunctionVersion:
+        """Keep a version deployed that is draining or being kept warm, and apply `changes` as `adjust` does."""
+
+        def cancel_undeploy(current: FunctionVersion) -> FunctionVersion:
+            deployment = deployment_of(current)
+            specs = with_spec_changes(deployment.specs, changes)
+            kept = deployment.with_warm_until(None).changed(draining=False, specs=specs, updated_at=self._clock())
+            return current.changed(
+                deployment=kept, status=FunctionStatus.ACTIVE if deployment.draining else current.status
+            )
+
+        return await self._change(version, cancel_undeploy)
+
     async def _change(
         self, version: FunctionVersion, change: Callable[[FunctionVersion], FunctionVersion]
     ) -> FunctionVersion:

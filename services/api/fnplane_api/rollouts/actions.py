@@ -7,20 +7,27 @@ the rollout is still at this step, and then writes only if the row is unchanged.
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import Any
 from uuid import UUID
 
 from fnplane_api.deployments.service import DeploymentService, deployment_of
 from fnplane_api.functions.service import FunctionService
 from fnplane_api.rollouts import steps
 from fnplane_api.rollouts.model import Rollout
-from fnplane_api.rollouts.state import NEW_VERSION_ID, canonical_specs, differing_spec_fields
+from fnplane_api.rollouts.observer import FunctionObserver
+from fnplane_api.rollouts.state import (
+    NEW_VERSION_ID,
+    Specs,
+    canonical_specs,
+    differ_only_in_adjustable_fields,
+    differing_spec_fields,
+)
 from fnplane_api.secrets.service import FunctionSecrets
 from fnplane_api.traffic.service import with_weights
 from fnplane_api.versions.store import FunctionVersion, VersionStore
-from fnplane_contracts.api.deployments import AdjustableSpecFields, NewGpuSpec
+from fnplane_contracts.api.deployments import AdjustableSpecFields, GpuSpec, NewGpuSpec
 from fnplane_contracts.api.rollouts import RolloutAction
 from fnplane_contracts.errors import Invalid, NotFound
-from fnplane_contracts.routing import FunctionStatus
 
 Fence = Callable[[], Awaitable[None]]
 """Raises `StaleRead` unless the rollout is still at the step that is being taken."""
@@ -47,6 +54,7 @@ class StepActions:
     """Applies a rollout's steps to the function's versions and traffic split. `deployments` must use `store`."""
 
     store: FencedVersionStore
+    observer: FunctionObserver
     functions: FunctionService
     deployments: DeploymentService
     secrets: FunctionSecrets
@@ -81,6 +89,8 @@ class StepActions:
                 await self.deployments.undeploy(version, graceful=step.graceful)
             case steps.KeepWarm():
                 await self.deployments.keep_warm(version, step.duration)
+            case steps.CancelKeepWarm() if version.deployment and version.deployment.warm_until:
+                await self.deployments.cancel_undeploy(version, {})
 
     async def version(self, account: str, rollout: Rollout, id: UUID) -> FunctionVersion:
         if version := await self.store.versions.get(account, rollout.function_id, rollout.resolve(id)):
@@ -107,8 +117,12 @@ class StepActions:
                 self.on_change(version)
 
     async def _deploy(self, version: FunctionVersion, step: steps.Deploy, *, keep_image: bool) -> None:
-        if version.deployment and version.status is FunctionStatus.INACTIVE:
-            # The rollout has waited for this drain, and gave up because the cluster is silent.
+        if version.deployment and version.deployment.draining:
+            live = version.deployment.specs
+            fits = differ_only_in_adjustable_fields(canonical_specs(live), step.specs)
+            if fits and not await self.observer.is_on_silent_cluster(version.id):
+                await self.deployments.cancel_undeploy(version, _changes(live, step.specs))
+                return
             version = await self.deployments.undeploy(version, graceful=False)
         if version.deployment is None:
             await self.deployments.deploy(
@@ -120,8 +134,10 @@ class StepActions:
         if len(live) != len(step.specs):
             raise Invalid("Somebody else has deployed it with other specifications.")
         if differing_spec_fields(canonical_specs(live), step.specs):
-            changes = {
-                spec.gpu_specification_id: wanted.fields_of(AdjustableSpecFields)
-                for spec, wanted in zip(live, step.specs, strict=True)
-            }
-            await self.deployments.adjust(version, changes)
+            await self.deployments.adjust(version, _changes(live, step.specs))
+
+
+def _changes(live: list[GpuSpec], wanted: Specs) -> dict[UUID, dict[str, Any]]:
+    return {
+        spec.gpu_specification_id: new.fields_of(AdjustableSpecFields) for spec, new in zip(live, wanted, strict=True)
+    }

@@ -11,6 +11,9 @@ from fnplane_contracts.api.rollouts import RolloutStatus
 from fnplane_core.clock import age
 from fnplane_relay.protocol.call_stats import CallStats
 
+_MAX_CLOCK_SKEW_SECONDS = 30
+"""How far a replica's clock may lag behind that of the replica which counted last, without counting calls again."""
+
 
 def watch_canary(rollout: Rollout, function: FunctionState, stats: RecentStats, now: datetime) -> Rollout:
     """Return the rollout, promoted, abandoned or ended if it is time for that, and otherwise with its latest counts."""
@@ -18,7 +21,7 @@ def watch_canary(rollout: Rollout, function: FunctionState, stats: RecentStats, 
     canary = function.get(rollout.version_id)
     old = function.get(canary.state.fallback) if canary else None
     if rollout.abandoned_by and old:
-        return rollout.undoing(function, Failure(cause=f"{rollout.abandoned_by} asked for it.", is_abandoned=True), now)
+        return rollout.abandoning(function, now)
     if rollout.wants_promotion and canary:
         return rollout.promoted(function, "It was asked for.", now)
     if not (canary and old and canary.is_deployed and {canary.id, old.id} <= function.shares.keys()):
@@ -63,6 +66,7 @@ def _count_calls(trial: Trial, stats: RecentStats, canary_id: UUID, old_id: UUID
         total.merge(current.sample.call_stats)
         totals.append(total)
         counted_until = current.began_at
-    if counts != [trial.canary, trial.old] or counted_until < trial.counted_until:  # Or the clock has stepped back.
+    has_clock_stepped_back = counted_until < trial.counted_until - _MAX_CLOCK_SKEW_SECONDS
+    if counts != [trial.canary, trial.old] or has_clock_stepped_back:
         trial = trial.changed(canary=counts[0], old=counts[1], counted_until=counted_until)
     return trial, totals[0], totals[1]

@@ -12,16 +12,15 @@ from fnplane_api.rollouts.state import (
     VersionState,
     Weights,
     canonical_specs,
+    differ_only_in_adjustable_fields,
     differing_fields,
-    differing_spec_fields,
     version_label,
 )
 from fnplane_api.versions.rollout_state import RolloutStage
-from fnplane_contracts.api.deployments import GpuSpecFields, GpuSpecPatch
+from fnplane_contracts.api.deployments import GpuSpecFields
 from fnplane_contracts.api.functions import FunctionDefinition
 from fnplane_contracts.errors import Invalid
 
-_PATCHABLE_FIELDS = {field.alias for field in GpuSpecPatch.model_fields.values()}
 _DEFAULT_SPEC = GpuSpecFields(gpu="CPU", instance_type="NCP.CPU_1x", min_instances=0, max_instances=1)
 
 
@@ -54,14 +53,13 @@ def immutable_part(definition: FunctionDefinition) -> FunctionDefinition:
 
 def default_specs(function: FunctionState, version: VersionState | None = None) -> Specs:
     """Return the specifications for a deploy that gives none: the version's own, the serving version's, or a CPU's."""
-    undeployed = [other for other in function.versions.values() if other.state.was_undeployed]
-    known = (other.intended_specs for other in (version, function.stable, *undeployed) if other)
+    known = (other.intended_specs for other in (version, function.stable, function.undeployed) if other)
     return next(filter(None, known), canonical_specs([_DEFAULT_SPEC]))
 
 
 def can_run_with(version: VersionState, specs: Specs) -> bool:
     """Return whether a version's specifications, if it has any, differ only in what can be changed in place."""
-    return _PATCHABLE_FIELDS.issuperset(differing_spec_fields(version.specs or version.intended_specs or specs, specs))
+    return differ_only_in_adjustable_fields(version.specs or version.intended_specs or specs, specs)
 
 
 def goal_for_deploy(
@@ -102,8 +100,8 @@ def goal_for_rollback(function: FunctionState, to: UUID | None = None) -> Rollou
         return _goal_to_restore(function, returning[0].id)
     if fallback := next((version.state.fallback for version in incoming if version.state.fallback), None):
         return _goal_to_restore(function, fallback)
-    if not function.stable and (undeployed := [it for it in function.versions.values() if it.state.was_undeployed]):
-        return _goal_to_restore(function, undeployed[-1].id)
+    if undeployed := function.undeployed:
+        return _goal_to_restore(function, undeployed.id)
     earlier = [function.get(id) for id, percent in function.previous.items() if percent]
     if earlier and all(version and version.is_deployed and not version.is_kept_warm for version in earlier):
         return function.previous

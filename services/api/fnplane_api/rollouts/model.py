@@ -5,12 +5,13 @@ from datetime import datetime
 from typing import Self
 from uuid import UUID
 
+import msgspec
 from pydantic import Field
 
 from fnplane_api.rollouts.goal import RolloutGoal
 from fnplane_api.rollouts.plan import plan_rollout
 from fnplane_api.rollouts.state import NEW_VERSION_ID, FunctionState, VersionState, format_shares, version_label
-from fnplane_api.rollouts.steps import Commit, RegisterVersion, Step, describe
+from fnplane_api.rollouts.steps import Commit, RegisterVersion, Step, Undeploy, WaitForCapacity, WaitHealthy, describe
 from fnplane_api.rollouts.undo import plan_undo
 from fnplane_contracts.api.rollouts import RolloutAction, RolloutEvent, RolloutOptions, RolloutStatus
 from fnplane_contracts.base import ExtensibleModel
@@ -24,13 +25,15 @@ class CallCounts(ExtensibleModel):
 
     errors: int = 0
     latencies: dict[int, int] = Field(default_factory=dict)
+    rate_limited: int = 0
+    client_errors: int = 0
 
     @classmethod
     def of(cls, stats: CallStats) -> Self:
-        return cls(errors=stats.errors, latencies=dict(stats.latencies))
+        return cls(**msgspec.structs.asdict(stats))
 
     def to_stats(self) -> CallStats:
-        return CallStats(self.errors, dict(self.latencies))
+        return CallStats(self.errors, dict(self.latencies), self.rate_limited, self.client_errors)
 
 
 class Trial(ExtensibleModel):
@@ -150,6 +153,14 @@ class Rollout(ExtensibleModel):
             steps_taken=self.steps_taken + describe([step]), is_committed=self.is_committed or isinstance(step, Commit)
         )
 
+    def after_overdue_drain(self, version_id: UUID, now: datetime) -> Self:
+        """Stop waiting for a version's last calls. Stop the version too if a later step needs its GPUs."""
+        note = f"Version {version_label(version_id)} still has calls after its drain timeout."
+        if any(isinstance(step, WaitHealthy | WaitForCapacity) for step in self.steps):
+            stopping = self.noting("Warning", f"{note} Its GPUs are needed, so it is being stopped.", now)
+            return stopping.with_steps([Undeploy(version_id, graceful=False), *self.steps])
+        return self.noting("Warning", f"{note} Its instances stop when those end.", now).after_step()
+
     def replanned(self, function: FunctionState, options: RolloutOptions) -> Self:
         """Plan the rest of the way to the goal anew, from the function's current state."""
         assert self.goal
@@ -169,6 +180,14 @@ class Rollout(ExtensibleModel):
         note = f"Abandoning it. {failure.cause}" if failure.is_abandoned else "That failed, so it is being undone."
         undoing = rollout.changed(status=RolloutStatus.UNDOING, goal=None, failure=failure, message=note)
         return undoing.noting("Undoing", note, now).with_steps(steps)
+
+    def abandoning(self, function: FunctionState, now: datetime) -> Self:
+        return self.undoing(function, Failure(cause=f"{self.abandoned_by} asked for it.", is_abandoned=True), now)
+
+    def superseded_by(self, other: "Rollout", now: datetime) -> Self:
+        message = f"Rollout {other.id} of {other.name} has taken over from this one."
+        cause = f" This one was being undone. {self.failure.cause}" if self.failure else ""
+        return self.ended(RolloutStatus.SUPERSEDED, message + cause, now)
 
     def after_last_step(self, function: FunctionState, now: datetime) -> Self:
         """End the rollout or, for a canary, start its trial."""
@@ -205,12 +224,14 @@ class Rollout(ExtensibleModel):
         return self._now(function)
 
     def _failure_message(self, failure: Failure, function: FunctionState) -> str:
-        now = self._now(function)
+        now, shares = self._now(function), function.shares
+        if len(shares) > 1 and (canary := next((id for id in shares if function.versions[id].is_incoming), None)):
+            now += f" Version {version_label(canary)} is still a canary, but nothing judges it. Deploy or roll back."
         if failure.is_abandoned:
             return f"{self.subject} was abandoned. {failure.cause} {now}"
         if not failure.lacks_room:
             return f"{self.subject} failed. {now}\n{failure.cause}"
-        can_replace = function.shares.keys() - {self.version_id} and not (self.options.replace or self.options.canary)
+        can_replace = shares.keys() - {self.version_id} and not (self.options.replace or self.options.canary)
         hint = "\n--replace takes the old version's GPUs, an instance at a time." if can_replace else ""
         return f"There are no spare GPUs. {failure.cause} {now}{hint}"
 

@@ -12,6 +12,7 @@ from fnplane_contracts.fleet import InstanceView
 from fnplane_contracts.routing import FunctionStatus
 from fnplane_contracts.workloads import InstanceState, WorkloadEvent
 from fnplane_core.clients.icms import IcmsClient
+from fnplane_core.clock import Clock, age
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class FunctionObserver:
 
     store: VersionStore
     icms: IcmsClient
+    clock: Clock
 
     async def versions(self, account: str, function_id: UUID) -> list[FunctionVersion]:
         """Return a function's versions, oldest first."""
@@ -55,9 +57,13 @@ class FunctionObserver:
         # A deployment lists capacity errors and failures together, but only a capacity error has an Unplaced event.
         capacity_errors = {event.message for event in events if event.reason == "Unplaced"}
         errors = [it.error for it in deployment.health] if deployment else []
+        specs = deployment.specs if deployment else []
         observation = Observation(
             status=version.status,
+            min_instances=sum(spec.min_instances for spec in specs),
+            max_instances=sum(spec.max_instances for spec in specs),
             is_draining=bool(deployment and deployment.draining),
+            is_drain_overdue=self._is_drain_overdue(version),
             instances=[instance for workload in fleet for instance in workload.instances],
             capacity_error=next((error for error in errors if error in capacity_errors), None),
             failure=next((error for error in errors if error not in capacity_errors), None),
@@ -69,11 +75,21 @@ class FunctionObserver:
         """Return whether one of these versions has an instance that is stopping, and will soon free its GPUs."""
         for id in version_ids:
             version = await self.store.versions.get(account, function_id, id)
-            is_undeployed = version is None or version.status is FunctionStatus.INACTIVE
+            is_stopping = version is None or (
+                version.status is FunctionStatus.INACTIVE and not self._is_drain_overdue(version)
+            )
             for instance in await self._instances(id):
-                if not instance.is_silent and (is_undeployed or instance.state is InstanceState.TERMINATING):
+                if not instance.is_silent and (is_stopping or instance.state is InstanceState.TERMINATING):
                     return True
         return False
+
+    async def is_on_silent_cluster(self, version_id: UUID) -> bool:
+        return any(instance.is_silent for instance in await self._instances(version_id))
+
+    def _is_drain_overdue(self, version: FunctionVersion) -> bool:
+        if not (deployment := version.deployment) or not deployment.draining:
+            return False
+        return age(deployment.updated_at, self.clock()) > max(spec.drain_timeout for spec in deployment.specs)
 
     async def _version(self, version: FunctionVersion) -> VersionState:
         deployment = version.deployment if version.status is not FunctionStatus.INACTIVE else None

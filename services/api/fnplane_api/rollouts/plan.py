@@ -45,7 +45,7 @@ def plan_rollout(function: FunctionState, goal: RolloutGoal, options: RolloutOpt
         raise Invalid("--canary needs another version to take the rest of the calls, and none serves.")
     if old and not function.weights:
         builder.set_weights(shares)
-    _prepare_target(builder, goal, old)
+    _prepare_target(builder, function, goal, old)
     if options.canary and old:
         _start_canary(
             builder, function, goal, old, options.canary, [version for version in others if version.id != old.id]
@@ -57,7 +57,7 @@ def plan_rollout(function: FunctionState, goal: RolloutGoal, options: RolloutOpt
         _start_alongside(builder, function, goal, old)
     _switch_traffic(builder, function, target, others, options.keep_warm)
     builder.ensure_deployed(target, goal.specs)
-    builder.finish_rollout(target)
+    builder.finish_rollout(target, was_undeployed=False)
     return builder.steps
 
 
@@ -91,16 +91,17 @@ def _update_in_place(builder: PlanBuilder, goal: RolloutGoal) -> None:
         builder.save_state(target, target.state.changed(specs=goal.specs))
 
 
-def _prepare_target(builder: PlanBuilder, goal: RolloutGoal, old: VersionState | None) -> None:
+def _prepare_target(builder: PlanBuilder, function: FunctionState, goal: RolloutGoal, old: VersionState | None) -> None:
     """Plan the first steps for the version that is being rolled out.
 
     They register the version if it is new, and update its settings if they differ. They also record the version's role,
     so that another rollout can take over from this one.
     """
     target = goal.version
-    state = target.state.changed(specs=goal.specs, stage=goal.stage, fallback=old and old.id, was_undeployed=False)
-    if old and goal.stage is RolloutStage.ARRIVING:
-        state = state.changed(replaces=old.id)
+    state = target.state.changed(specs=goal.specs, stage=goal.stage, fallback=old and old.id)
+    replaced = old or function.undeployed
+    if replaced and replaced.id != target.id and goal.stage is RolloutStage.ARRIVING:
+        state = state.changed(replaces=replaced.id)
     if target.id == NEW_VERSION_ID:
         builder.add(RegisterVersion(state))
     builder.save_state(target, state)
@@ -179,7 +180,7 @@ def _switch_traffic(
         builder.retire(other, keep_warm)
     for other in function.versions.values():
         if other.state.was_undeployed and other.id != target.id:
-            builder.save_state(other, other.state.finished().changed(was_undeployed=False))
+            builder.finish_rollout(other, was_undeployed=False)
 
 
 def _replace_others(

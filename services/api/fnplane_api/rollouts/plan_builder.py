@@ -16,6 +16,7 @@ from fnplane_api.rollouts.state import (
     differing_spec_fields,
 )
 from fnplane_api.rollouts.steps import (
+    CancelKeepWarm,
     Deploy,
     KeepWarm,
     Resize,
@@ -52,6 +53,7 @@ class PlanBuilder:
         self._weights = {id: percent for id, percent in function.weights.items() if percent}
         self._states = {id: version.state for id, version in function.versions.items()}
         self._specs = {id: version.specs for id, version in function.versions.items() if version.is_deployed}
+        self._kept_warm = {id for id, version in function.versions.items() if version.is_kept_warm}
 
     def add(self, *steps: Step) -> None:
         self.steps += steps
@@ -70,21 +72,22 @@ class PlanBuilder:
         if differing_fields(version.settings, settings):
             self.add(UpdateSettings(version.id, settings))
 
-    def finish_rollout(self, version: VersionState) -> None:
-        """Plan a step that marks a version as no longer part of an unfinished rollout."""
-        self.save_state(version, self._states[version.id].finished())
+    def finish_rollout(self, version: VersionState, **changes: object) -> None:
+        """Plan to mark a version as no longer part of an unfinished rollout, with further `changes` to its state."""
+        self.save_state(version, self._states[version.id].finished().changed(**changes))
 
     def ensure_deployed(self, version: VersionState, specs: Specs) -> None:
         """Add the steps, if any, that make the version run with the deployment specifications `specs`."""
         if version.id not in self._specs:
             if version.status is FunctionStatus.ERROR:
                 self.add(Undeploy(version.id, graceful=False))
-            elif version.is_draining:
-                self.add(WaitDrained(version.id))
             self.add(Deploy(version.id, specs))
         elif differing_spec_fields(self._specs[version.id], specs):
             self.add(Resize(version.id, specs))
         self._specs[version.id] = specs
+        if version.id in self._kept_warm:
+            self._kept_warm.remove(version.id)
+            self.add(CancelKeepWarm(version.id))
 
     def mark_leaving(self, version: VersionState) -> None:
         """Plan to record on the version that it is being taken out of service, with its deployment specifications.
@@ -109,6 +112,6 @@ class PlanBuilder:
             self.add(KeepWarm(version.id, keep_warm))
         else:
             self._specs.pop(version.id, None)
-            # Do not wait for the queued calls of a version without instances, as they may never be served.
+            # The queued calls of a version that cannot take calls may never be served, so they are not waited for.
             self.add(Undeploy(version.id, graceful=version.status.takes_calls), WaitDrained(version.id))
         self.finish_rollout(version)

@@ -18,7 +18,7 @@ from fnplane_api.rollouts.state import (
     differing_fields,
     differing_spec_fields,
 )
-from fnplane_api.rollouts.steps import SetTraffic, Step, UpdateSettings, WaitHealthy
+from fnplane_api.rollouts.steps import SetTraffic, Step, UpdateSettings, WaitDrained, WaitHealthy
 from fnplane_api.rollouts.undo import plan_undeploy, plan_undo
 from fnplane_api.secrets.service import FunctionSecrets
 from fnplane_api.versions.rollout_state import RolloutStage
@@ -73,8 +73,7 @@ class RolloutPlanner:
         if request.version_id and request.version_id not in {version.id for version in versions}:
             raise NotFound(f"Function {request.function_id} has no version {request.version_id}.")
         if request.action is RolloutAction.UNDEPLOY:
-            function = await self.observer.function(versions)
-            return Plan(function, plan_undeploy(function))
+            return await self._undeploy(versions, running)
         if request.action is RolloutAction.ROLLBACK:
             return await self._rollback(request, versions, running)
         plan = await (self._deploy_definition if request.function else self._deploy_version)(caller, request, versions)
@@ -166,6 +165,15 @@ class RolloutPlanner:
         (serving,) = (version.definition for version in versions if version.id == stable.id)
         changes = goals.changed_fields(serving, definition) + differing_spec_fields(stable.intended_specs, goal.specs)
         return Plan(function, steps, goal, changes if steps else [])
+
+    async def _undeploy(self, versions: list[FunctionVersion], running: Rollout | None) -> Plan:
+        function = await self.observer.function(versions)
+        steps = plan_undeploy(function)
+        # The rollout that this one takes over from may be waiting for instances whose deployment is already gone.
+        if running and running.steps and isinstance(wait := running.steps[0], WaitDrained):
+            drain = WaitDrained(running.resolve(wait.version))
+            steps = [*(step for step in steps if step != drain), drain]
+        return Plan(function, steps)
 
     async def _rollback(self, request: NewRollout, versions: list[FunctionVersion], running: Rollout | None) -> Plan:
         involved = [running.version_id, *running.before.versions] if running else []

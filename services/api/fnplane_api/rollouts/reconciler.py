@@ -32,6 +32,8 @@ _LOCK_RETENTION = timedelta(minutes=10)
 _LACKS_ROOM_FOR = timedelta(seconds=2.5)
 """How long the clusters must lack room. `icms` reports its last failure to place an instance until it tries again."""
 _ROUTINE_EVENTS = {"ScaledUp", "ScaledDown", "Terminating", "Stopped"}
+_NeedlessOnceDeleted = steps.SaveState | steps.Undeploy | steps.KeepWarm | steps.WaitDrained
+"""The steps that are skipped if their version has been deleted."""
 
 
 class RolloutReconciler:
@@ -92,8 +94,7 @@ class RolloutReconciler:
         return _IMMEDIATELY
 
     async def _archive_superseded(self, lock: RolloutLock, superseded: Rollout) -> RolloutLock:
-        message = f"Rollout {lock.current.id} of {lock.current.name} has taken over from this one."
-        await self._store.archive(lock.account, superseded.ended(RolloutStatus.SUPERSEDED, message, self._clock()))
+        await self._store.archive(lock.account, superseded.superseded_by(lock.current, self._clock()))
         return await self._store.locks.replace(lock.changed(superseded=None)) or lock
 
     async def _advance(self, lock: RolloutLock) -> Rollout:
@@ -102,14 +103,16 @@ class RolloutReconciler:
         if rollout.status is RolloutStatus.CANARY:
             return watch_canary(rollout, await self._function(lock), self._stats, now)
         if rollout.is_idle and rollout.abandoned_by and rollout.can_be_undone:
-            return await self._abandoning(lock, rollout)
+            return rollout.abandoning(await self._function(lock), now)
         if not rollout.steps:
             return rollout.after_last_step(await self._function(lock), now)
         if not rollout.step_started_at:
             return rollout
         step = rollout.steps[0]
         try:
-            if isinstance(step, steps.Wait):
+            if isinstance(step, _NeedlessOnceDeleted) and not await self._version(lock, step.version):
+                after = rollout.after_step()
+            elif isinstance(step, steps.Wait):
                 after = await self._wait(lock, step)
             else:
                 # An action is completed even if the rollout has been abandoned, as another replica may be taking it.
@@ -119,14 +122,14 @@ class RolloutReconciler:
             raise
         except Exception as error:
             return await self._after_error(lock, step, error)
-        return await self._abandoning(lock, after) if after.abandoned_by and after.can_be_undone else after
+        if after.abandoned_by and after.can_be_undone:
+            return after.abandoning(await self._function(lock), self._clock())
+        return after
 
     async def _wait(self, lock: RolloutLock, step: steps.Wait) -> Rollout:
         rollout, is_drain = lock.current, isinstance(step, steps.WaitDrained)
         if isinstance(step, steps.WaitHealthy) and rollout.waiting_for is None:
             await self._actions.update_secrets(lock.account, rollout, step.version)
-        if is_drain and not await self._version(lock, step.version):
-            return rollout.after_step()
         version = await self._actions.version(lock.account, rollout, step.version)
         seen, events = await self._observer.instances(version, rollout.created_at, of_all_deployments=is_drain)
         rollout = _with_instance_events(rollout, version.id, events)
@@ -139,6 +142,8 @@ class RolloutReconciler:
                 return await self._failing(lock, rollout, Failure(cause=cause))
             case waits.LacksRoom() as lack:
                 return await self._lacking_room(lock, rollout, version, lack)
+            case waits.DrainOverdue():
+                return rollout.after_overdue_drain(version.id, self._clock())
 
     async def _lacking_room(
         self, lock: RolloutLock, rollout: Rollout, version: FunctionVersion, lack: waits.LacksRoom
@@ -181,10 +186,6 @@ class RolloutReconciler:
         # The later steps could stop the only version that serves.
         cause = f"{rollout.failure.cause}\nUndoing it failed too. {failure.cause}" if rollout.failure else failure.cause
         return rollout.with_steps([]).changed(failure=Failure(cause=cause))
-
-    async def _abandoning(self, lock: RolloutLock, rollout: Rollout) -> Rollout:
-        failure = Failure(cause=f"{rollout.abandoned_by} asked for it.", is_abandoned=True)
-        return rollout.undoing(await self._function(lock), failure, self._clock())
 
     async def _require_unchanged(self, lock: RolloutLock) -> None:
         stored = await self._store.locks.get(*lock.key)

@@ -10,7 +10,7 @@ from fnplane_api.functions.service import FunctionService
 from fnplane_api.rollouts.model import Rollout
 from fnplane_api.rollouts.observer import FunctionObserver
 from fnplane_api.rollouts.planner import Plan, RolloutPlanner
-from fnplane_api.rollouts.state import format_shares, version_label
+from fnplane_api.rollouts.state import FunctionState, format_shares, version_label
 from fnplane_api.rollouts.steps import describe
 from fnplane_api.rollouts.store import LockKey, RolloutLock, RolloutStore, bucket_of_account
 from fnplane_api.telemetries.service import TelemetryService
@@ -58,11 +58,16 @@ class RolloutService:
 
     async def plan(self, caller: Principal, request: NewRollout) -> RolloutPlan:
         target = await self._target(caller, request, await self.store.locks_of(caller.account))
-        plan = await self.planner.plan(caller, request, target.versions, target.running)
-        plan, blocker = (
-            await self.planner.with_capacity_estimate(caller.account, plan, request.options),
-            target.blocker(request),
-        )
+        blocker = target.blocker(request)
+        try:
+            plan = await self.planner.plan(caller, request, target.versions, target.running)
+            plan = await self.planner.with_capacity_estimate(caller.account, plan, request.options)
+            message = _opening(request, target.name, plan)
+        except Invalid as error:
+            if blocker is None:
+                raise
+            # The reason may be gone by the time that the other rollout has ended.
+            plan, message = Plan(FunctionState(blocker.function_id), []), f"This cannot be planned yet. {error}"
         return RolloutPlan(
             action=request.action,
             name=target.name,
@@ -72,7 +77,7 @@ class RolloutService:
             changes=plan.changes,
             steps=describe(plan.steps),
             warnings=plan.warnings + ([_in_progress(blocker)] if blocker else []),
-            message=_opening(request, target.name, plan),
+            message=message,
             blocked_by=blocker.id if blocker else None,
         )
 
@@ -85,6 +90,8 @@ class RolloutService:
             if earlier := await self.store.find(account, id, locks):
                 return await self._repeat(caller, request, earlier, locks)
             target = await self._target(caller, request, locks)
+            if await self._was_just_created(account, target, locks):
+                continue
             if blocker := target.blocker(request):
                 raise Conflict(_in_progress(blocker))
             if target.lock and target.running and (target.lock.superseded or not target.running.is_idle):
@@ -111,13 +118,12 @@ class RolloutService:
 
     async def latest(self, caller: Principal, function_id: UUID | None) -> list[Rollout]:
         """Return the latest rollouts, newest first, without those that had nothing to do."""
-        return [
-            rollout
-            for rollout in await self.store.all(caller.account)
-            if function_id in (None, rollout.function_id)
-            and caller.covers(rollout.function_id)
-            and (rollout.steps_taken or rollout.status is not RolloutStatus.SUCCEEDED)
-        ][:_MAX_LISTED]
+
+        def is_listed(rollout: Rollout) -> bool:
+            had_work = bool(rollout.steps_taken) or rollout.status is not RolloutStatus.SUCCEEDED
+            return had_work and function_id in (None, rollout.function_id) and caller.covers(rollout.function_id)
+
+        return await self.store.latest(caller.account, is_listed, _MAX_LISTED)
 
     async def promote(self, caller: Principal, id: UUID) -> Rollout:
         def promote(rollout: Rollout) -> Rollout:
@@ -163,6 +169,19 @@ class RolloutService:
         held = [it for it in locks if it.current.function_id == function_id and not it.current.status.has_ended]
         lock = next(iter(held), None) or next((it for it in locks if it.subject == subject), None)
         return _Target(name or versions[-1].definition.name, versions, lock.subject if lock else subject, lock)
+
+    async def _was_just_created(self, account: str, target: _Target, locks: list[RolloutLock]) -> bool:
+        """Return whether a rollout has created the function since `locks` were read.
+
+        That rollout holds the lock of the name, so it would not keep this one from taking the lock of the id.
+        """
+        if target.lock or not target.versions:
+            return False
+
+        def subjects(locks: list[RolloutLock]) -> set[str]:
+            return {lock.subject for lock in locks if lock.current.function_id == target.versions[0].function_id}
+
+        return bool(subjects(await self.store.locks_of(account)) - subjects(locks))
 
     def _new_rollout(self, id: UUID, caller: Principal, request: NewRollout, target: _Target, plan: Plan) -> Rollout:
         return Rollout(
@@ -258,9 +277,9 @@ class RolloutService:
 
 
 def _has_work(request: NewRollout, plan: Plan, running: Rollout | None) -> bool:
-    """Return whether a request needs a rollout. Without steps, it still does if it changes how a canary is judged."""
+    """Return whether a request needs a rollout. Without steps, it still does if it starts a canary's trial anew."""
     if request.canary and plan.goal and plan.goal.version.stage:
-        return bool(plan.steps or request.auto or (running and running.options.auto))
+        return bool(plan.steps or request.auto or not running or running.options.auto)
     return bool(plan.steps or (running and request.action is RolloutAction.UNDEPLOY))
 
 

@@ -8,7 +8,7 @@ from uuid import UUID
 from pydantic import BaseModel, Field
 
 from fnplane_api.versions.rollout_state import RolloutStage, RolloutState
-from fnplane_contracts.api.deployments import GpuSpecFields, with_shared_autoscaling
+from fnplane_contracts.api.deployments import GpuSpecFields, GpuSpecPatch, with_shared_autoscaling
 from fnplane_contracts.api.functions import FunctionDefinition, LlmConfig, LlmInvocationConfig
 from fnplane_contracts.api.llm import SharedLlmSettings, llm_configs_of
 from fnplane_contracts.base import ExtensibleModel
@@ -17,6 +17,8 @@ from fnplane_contracts.routing import FunctionStatus
 
 NEW_VERSION_ID = UUID(int=0)
 """The placeholder id by which a deploy's steps refer to a new version that is not registered yet."""
+
+_ADJUSTABLE_FIELDS = {field.alias for field in GpuSpecPatch.model_fields.values()}
 
 Specs = list[GpuSpecFields]
 Weights = dict[UUID, int]
@@ -49,6 +51,11 @@ def differing_spec_fields(left: Specs, right: Specs) -> list[str]:
         return ["deploymentSpecifications"]
     pairs = zip(map(_upper_cased, left), map(_upper_cased, right), strict=True)
     return list(dict.fromkeys(name for pair in pairs for name in differing_fields(*pair)))
+
+
+def differ_only_in_adjustable_fields(left: Specs, right: Specs) -> bool:
+    """Return whether a deployment can go from one list of specifications to the other without being redeployed."""
+    return _ADJUSTABLE_FIELDS.issuperset(differing_spec_fields(left, right))
 
 
 def _upper_cased(spec: GpuSpecFields) -> GpuSpecFields:
@@ -178,6 +185,13 @@ class FunctionState:
             if version.status is not FunctionStatus.DEPLOYING
         ]
         return max(reversed(serving), key=lambda version: (not version.is_incoming, shares[version.id]), default=None)
+
+    @property
+    def undeployed(self) -> VersionState | None:
+        """The version that was serving when the whole function was undeployed, if none has served since."""
+        if self.stable:
+            return None
+        return next((it for it in reversed(self.versions.values()) if it.state.was_undeployed), None)
 
     @property
     def needed_ids(self) -> set[UUID]:

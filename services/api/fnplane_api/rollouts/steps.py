@@ -64,7 +64,7 @@ class UpdateSettings:
 
 @dataclass(frozen=True)
 class Deploy:
-    """A rollout step that deploys a version, without waiting for its instances."""
+    """Deploy a version, without waiting for its instances. One that is still draining keeps those that it has."""
 
     version: UUID
     specs: Specs
@@ -157,8 +157,19 @@ class KeepWarm:
 
 
 @dataclass(frozen=True)
+class CancelKeepWarm:
+    """Keep a warm version deployed for good, as it is about to serve again. This step is not shown to the user."""
+
+    version: UUID
+    kind: Literal["CancelKeepWarm"] = "CancelKeepWarm"
+
+
+@dataclass(frozen=True)
 class WaitDrained:
-    """Wait until at most `remaining` of the version's instances still hold GPUs."""
+    """Wait until at most `remaining` of the version's instances still hold GPUs.
+
+    An undeployed version is waited for only until its drain timeout, as one open connection can keep it running.
+    """
 
     version: UUID
     remaining: int = 0
@@ -171,10 +182,11 @@ class WaitDrained:
 
 
 Wait = WaitHealthy | WaitForCapacity | WaitDrained
-Action = RegisterVersion | SaveState | Commit | UpdateSettings | Deploy | Resize | SetTraffic | Undeploy | KeepWarm
+_Hidden = SaveState | Commit | CancelKeepWarm
+Action = _Hidden | RegisterVersion | UpdateSettings | Deploy | Resize | SetTraffic | Undeploy | KeepWarm
 Step = Annotated[Action | Wait, Discriminator("kind")]
 
 
 def describe(steps: list[Step]) -> list[str]:
     """Return the lines for the steps that users see."""
-    return [str(step) for step in steps if not isinstance(step, SaveState | Commit)]
+    return [str(step) for step in steps if not isinstance(step, _Hidden)]

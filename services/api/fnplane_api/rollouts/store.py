@@ -1,5 +1,6 @@
 """Stored records of rollouts: one row for each that may be in progress, and a history of those that have ended."""
 
+from bisect import insort
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from functools import partial
@@ -76,11 +77,22 @@ class RolloutStore:
         ended = await self._history.get(account, id)
         return ended.rollout if ended else None
 
-    async def all(self, account: str) -> list[Rollout]:
-        """Return an account's rollouts, newest first."""
-        held = _held(await self.locks_of(account))
-        rollouts = {it.id: it for it in held} | {it.id: it.rollout for it in await self._history.list(account)}
-        return sorted(rollouts.values(), key=lambda rollout: rollout.created_at, reverse=True)
+    async def latest(self, account: str, is_wanted: Callable[[Rollout], bool], count: int) -> list[Rollout]:
+        """Return up to `count` of an account's rollouts, newest first. No more than that are held in memory."""
+        held = {rollout.id: rollout for rollout in _held(await self.locks_of(account))}
+        newest: list[Rollout] = []
+
+        def consider(rollout: Rollout) -> None:
+            if is_wanted(rollout):
+                insort(newest, rollout, key=lambda it: it.created_at)
+                del newest[:-count]
+
+        async for ended in self._history.iterate(account):
+            held.pop(ended.id, None)
+            consider(ended.rollout)
+        for rollout in held.values():
+            consider(rollout)
+        return newest[::-1]
 
     async def archive(self, account: str, rollout: Rollout) -> None:
         assert rollout.ended_at

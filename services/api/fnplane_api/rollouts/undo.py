@@ -29,7 +29,8 @@ def plan_undo(
         builder.ensure_deployed(target, target.specs)
         builder.save_state(target, target.state)
         return builder.steps
-    if target.id in shares and (old or target.stage is RolloutStage.ARRIVING):
+    has_never_served = target.stage is RolloutStage.ARRIVING and target.status is FunctionStatus.DEPLOYING
+    if target.id in shares and (old or has_never_served):
         shares = {old.id: 100} if old else {}
     shares = to_percentages({id: percent for id, percent in shares.items() if id in now.versions})
     restored = [(now.versions[id], before.versions[id].intended_specs) for id in shares]
@@ -58,13 +59,14 @@ def plan_undo(
 
 def plan_undeploy(function: FunctionState) -> list[Step]:
     """Return the steps that undeploy all of a function's versions, once they have served their calls."""
-    builder, stable = PlanBuilder(function), function.stable
-    deployed = [version for version in function.versions.values() if version.status is not FunctionStatus.INACTIVE]
-    for version in function.versions.values():
-        if version in deployed:
-            state = version.state.changed(specs=version.intended_specs, was_undeployed=version is stable)
-            builder.save_state(version, state.finished())
+    builder, to_restore, versions = PlanBuilder(function), function.stable or function.undeployed, function.versions
+    for version in versions.values():
+        if version.status is FunctionStatus.INACTIVE:
+            builder.finish_rollout(version, was_undeployed=version is to_restore)
+        else:
+            builder.finish_rollout(version, specs=version.intended_specs, was_undeployed=version is to_restore)
             builder.add(Undeploy(version.id, graceful=version.status.takes_calls))
-        builder.finish_rollout(version)
-    builder.add(*(WaitDrained(version.id) for version in deployed))
+    for version in versions.values():
+        if version.status is not FunctionStatus.INACTIVE or version.is_draining:
+            builder.add(WaitDrained(version.id))
     return builder.steps

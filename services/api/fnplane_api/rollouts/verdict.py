@@ -37,6 +37,7 @@ class Judgement:
 
 
 def judge(canary: CallStats, old: CallStats) -> Judgement:
+    canary, old = _without_rate_limited(canary), _without_rate_limited(old)
     numbers = f"The canary: {_summary(canary)}. The old version: {_summary(old)}."
     if min(canary.calls, old.calls) < MIN_CALLS:
         return Judgement(Verdict.NONE, f"Each version needs {MIN_CALLS} calls. {numbers}")
@@ -50,15 +51,42 @@ def judge(canary: CallStats, old: CallStats) -> Judgement:
 
 def _large_differences(canary: CallStats, old: CallStats) -> Iterator[tuple[float, str]]:
     """Yield a p-value and a name for each measure in which the canary is much worse."""
-    old_rate = old.errors / old.calls
-    if canary.errors / canary.calls >= max(_RATIO * old_rate, old_rate + _MIN_ERROR_RATE_GAP):
-        yield fisher_p_value(canary.errors, canary.calls, old.errors, old.calls), "error rate"
+    for measure, bad, old_bad in (
+        ("error rate", canary.errors, old.errors),
+        ("rate of 4xx responses", canary.client_errors, old.client_errors),
+    ):
+        old_rate = old_bad / old.calls
+        if bad / canary.calls >= max(_RATIO * old_rate, old_rate + _MIN_ERROR_RATE_GAP):
+            yield fisher_p_value(bad, canary.calls, old_bad, old.calls), measure
+    canary, old = _successes(canary), _successes(old)
+    if min(canary.calls, old.calls) < MIN_CALLS:
+        return
     for measure, percentile in _PERCENTILES.items():
         old_ms = old.percentile_ms(percentile) or 0
         limit_ms = max(_RATIO * old_ms, old_ms + _MIN_LATENCY_GAP_MS)
         if (canary.percentile_ms(percentile) or 0) > limit_ms:
             slow, old_slow = canary.calls_slower_than(limit_ms), old.calls_slower_than(limit_ms)
             yield fisher_p_value(slow, canary.calls, old_slow, old.calls), measure
+
+
+def _without_rate_limited(stats: CallStats) -> CallStats:
+    """Leave out the calls that a rate limit refused. They tell a version's share of the calls, and not its quality."""
+    latencies = _without_fastest(stats.latencies, stats.rate_limited)
+    return CallStats(stats.errors - stats.rate_limited, latencies, client_errors=stats.client_errors)
+
+
+def _successes(stats: CallStats) -> CallStats:
+    """Estimate the latencies of the calls that succeeded, so that failing fast does not count as being fast."""
+    return CallStats(latencies=_without_fastest(stats.latencies, stats.errors + stats.client_errors))
+
+
+def _without_fastest(latencies: dict[int, int], count: int) -> dict[int, int]:
+    remaining = {}
+    for bucket, calls in sorted(latencies.items()):
+        if calls > count:
+            remaining[bucket] = calls - count
+        count = max(0, count - calls)
+    return remaining
 
 
 def fisher_p_value(bad: int, calls: int, other_bad: int, other_calls: int) -> float:
@@ -80,5 +108,9 @@ def _log_binomial(n: int, k: int) -> float:
 def _summary(stats: CallStats) -> str:
     if not stats.calls:
         return "no calls"
-    errors = f"{stats.errors:,} of {stats.calls:,} calls failed ({stats.errors / stats.calls:.1%})"
-    return f"{errors}, p50 {stats.percentile_ms(50):g} ms, p95 {stats.percentile_ms(95):g} ms"
+    parts = [f"{stats.errors:,} of {stats.calls:,} calls failed ({stats.errors / stats.calls:.1%})"]
+    if stats.client_errors:
+        parts.append(f"{stats.client_errors:,} got another 4xx status")
+    if (successes := _successes(stats)).calls:
+        parts += [f"p{percentile} {successes.percentile_ms(percentile):g} ms" for percentile in _PERCENTILES.values()]
+    return ", ".join(parts)

@@ -15,7 +15,11 @@ class Observation:
     """The state of the version that a step waits for."""
 
     status: FunctionStatus
+    min_instances: int = 0
+    max_instances: int = 0
     is_draining: bool = False
+    is_drain_overdue: bool = False
+    """Whether the version has been draining for longer than its drain timeout."""
     instances: list[InstanceView] = field(default_factory=list)
     """The instances of the version's current deployment or, for a drain, of all its deployments."""
     capacity_error: str | None = None
@@ -54,7 +58,12 @@ class Failed:
     cause: str
 
 
-Outcome = Done | Waiting | LacksRoom | Failed
+@dataclass(frozen=True)
+class DrainOverdue:
+    """An undeployed version still has calls after its drain timeout."""
+
+
+Outcome = Done | Waiting | LacksRoom | Failed | DrainOverdue
 
 
 def decide(step: Wait, seen: Observation) -> Outcome:
@@ -68,19 +77,21 @@ def decide(step: Wait, seen: Observation) -> Outcome:
 
 
 def _healthy(wanted: int, seen: Observation) -> Outcome:
-    running = [it for it in seen.instances if it.state is InstanceState.RUNNING and not it.outdated]
+    running = [it for it in seen.instances if it.state is InstanceState.RUNNING and not (it.outdated or it.is_silent)]
     if seen.status.takes_calls and len(running) >= wanted:
         return Done()
     if seen.status is FunctionStatus.INACTIVE:
         return Failed("Somebody else has undeployed it.")
+    if seen.min_instances < wanted:
+        return Failed("Somebody else has scaled it down.")
     keeps_failing = seen.failures >= _MAX_FAILURES_PER_INSTANCE * max(1, wanted)
     if seen.status is FunctionStatus.ERROR or (
         seen.failure and (keeps_failing or seen.status is FunctionStatus.DEGRADED)
     ):
         return Failed(seen.failure or seen.capacity_error or "No instance could be started.")
-    starting = [it for it in seen.instances if it.state not in (InstanceState.RUNNING, InstanceState.TERMINATING)]
-    silence = _silence(starting)
-    placed = sum(it.state is InstanceState.RUNNING for it in seen.instances) + sum(not it.is_silent for it in starting)
+    alive = [it for it in seen.instances if it.state is not InstanceState.TERMINATING]
+    starting = [it for it in alive if it.state is not InstanceState.RUNNING]
+    silence, placed = _silence(alive), sum(not it.is_silent for it in alive)
     if seen.capacity_error and placed < wanted:
         return LacksRoom(f"{silence}. {seen.capacity_error}" if silence else seen.capacity_error, placed)
     detail = silence or next((it.detail for it in starting if it.detail), None) or seen.capacity_error
@@ -90,6 +101,10 @@ def _healthy(wanted: int, seen: Observation) -> Outcome:
 def _drained(remaining: int, seen: Observation) -> Outcome:
     if not remaining and seen.status is not FunctionStatus.INACTIVE:
         return Done("Somebody else has deployed it again.")
+    if remaining and seen.max_instances > remaining and seen.status is not FunctionStatus.INACTIVE:
+        return Failed("Somebody else has scaled the old version up.")
+    if seen.is_drain_overdue:
+        return DrainOverdue()
     reachable = [it for it in seen.instances if not it.is_silent]
     if len(reachable) > remaining:
         clusters = ", ".join(sorted({it.location for it in reachable}))

@@ -21,11 +21,11 @@ from prometheus_client.registry import Collector
 
 from fnplane_contracts.routing import Route
 from fnplane_core.server.metrics import LatencyHistogram
-from fnplane_invocation.pipeline.context import RequestContext
+from fnplane_invocation.pipeline.context import CLIENT_CLOSED_REQUEST, RequestContext
 from fnplane_invocation.pipeline.meter import UsageMeter
 from fnplane_invocation.store import PendingCall
 from fnplane_relay.dispatcher import Dispatcher
-from fnplane_relay.protocol.call_stats import CallStats
+from fnplane_relay.protocol.call_stats import CallStats, Outcome
 
 _VERSION_LABELS = ["function_id", "function_version_id"]
 _IDLE_TTL_SECONDS = 3600
@@ -77,9 +77,8 @@ class CallMetrics(Collector):
         endpoint.by_status[context.status].observe(now - context.arrived)
         if route := context.route:
             if not context.is_pending:
-                self._count_end(
-                    route.version, self._for_route(route), context.status, now - context.arrived, failed=context.failed
-                )
+                outcome = Outcome.ERROR if context.failed else _outcome(context.status, context.instance_responded)
+                self._count_end(route.version, self._for_route(route), context.status, now - context.arrived, outcome)
             if context.instance_responded and context.is_billed:
                 self._meter.counter(context.account, route, context.generation).requests += 1
 
@@ -92,16 +91,16 @@ class CallMetrics(Collector):
         version = self._versions.setdefault(
             version_id, _VersionMetrics(str(pending_call.function_id), pending_call.owner or pending_call.account)
         )
-        self._count_end(version_id, version, status, seconds, failed=False)
+        self._count_end(version_id, version, status, seconds, _outcome(status, instance_responded=True))
 
     def _count_end(
-        self, version_id: str, version: _VersionMetrics, status: int, seconds: float, *, failed: bool
+        self, version_id: str, version: _VersionMetrics, status: int, seconds: float, outcome: Outcome
     ) -> None:
         version.used_at = time.monotonic()
         version.latencies.observe(seconds)
         if status >= 400:
             version.errors[status] += 1
-        self._stats[version_id].record(seconds, failed or status >= 500 or status == 429)
+        self._stats[version_id].record(seconds, outcome)
 
     def take_stats(self) -> dict[str, CallStats]:
         """Return each function version's call statistics since this method last ran, and reset them.
@@ -171,3 +170,13 @@ class CallMetrics(Collector):
                 total.add_metric([*key, str(status)], latencies.count)
                 duration.add_metric([*key, str(status)], latencies.buckets(), latencies.seconds)
         yield from (pending, total, duration)
+
+
+def _outcome(status: int, instance_responded: bool) -> Outcome:
+    if status < 400:
+        return Outcome.OK
+    if status == 429:
+        return Outcome.ERROR if instance_responded else Outcome.RATE_LIMITED
+    if status >= 500:
+        return Outcome.ERROR
+    return Outcome.CLIENT_ERROR if instance_responded and status != CLIENT_CLOSED_REQUEST else Outcome.OK
