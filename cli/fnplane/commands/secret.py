@@ -29,6 +29,19 @@ def _version_or_task(client: "Client", name: str, version: str | None, is_task: 
     return client.describe(client.function(name).version(version)) if version else None
 
 
+def _check_name(secret: str) -> None:
+    from pydantic import TypeAdapter
+
+    from fnplane_contracts import definitions
+
+    if "=" in secret:
+        raise typer.BadParameter("Give only the secret's name. Its value is asked for, piped, or in --file.")
+    if not TypeAdapter(definitions.SecretName).validator.isinstance_python(secret):
+        raise typer.BadParameter(
+            "A secret's name has up to 48 letters, digits, `_`, `.` and `-`, and starts with a letter or digit."
+        )
+
+
 def _read_value(secret: str, file: str | None) -> str:
     value = read_secret(f"@{file}") if file else prompt_secret(f"Value of {secret}")
     if not value.strip():
@@ -52,8 +65,7 @@ def set_secret(
     If the secret is an environment variable, the instances are replaced one at a time. Otherwise their secrets file
     changes while they run.
     """
-    if "=" in secret:
-        raise typer.BadParameter("Give only the secret's name. Its value is asked for, piped, or in --file.")
+    _check_name(secret)
     client = connect(context)
     if owner := _version_or_task(client, name, version, task):
         client.set_secrets(owner, {secret: _read_value(secret, file)})
@@ -82,6 +94,7 @@ def _effect(is_variable: bool, is_task: bool) -> str:
 @app.command("unset", cls=ApiCommand)
 def unset_secret(context: typer.Context, name: FunctionName, secret: SecretName) -> None:
     """Remove a function's secret. If `secrets:` lists it, first take it out there and deploy."""
+    _check_name(secret)
     client = connect(context)
     function = client.function(name)
     client.unset_secret(function, secret)
@@ -98,11 +111,11 @@ def list_secrets(context: typer.Context, name: FunctionName, version: OneVersion
     else:
         secrets = [(it.name, it.version_ids, it.is_variable) for it in client.secrets(name)]
     if wants_json(context):
-        output.print_json(
+        output.print_json(  # `of` is null for a secret that is only kept for a rollback.
             [
                 {"name": secret, "of": id, "isVariable": is_variable}
                 for secret, ids, is_variable in secrets
-                for id in ids
+                for id in ids or (None,)
             ]
         )
     else:

@@ -217,10 +217,15 @@ def test_the_commands_set_list_and_remove_secrets(plane):
     function = plane.register(CONTAINER | {"name": name} | as_variables(TOKEN="old"))
     short = function.version_id[:8]
     assert "one at a time" in run("secret", "set", name, "TOKEN", input="new").output
-    assert "`secrets:`" in run("secret", "set", name, "EXTRA", input="x").output
+    assert "`secrets:`" in run("secret", "set", name, "extra-1.pem", input="x").output
     assert run_json("secret", "set", name, "OWN", "-v", "latest", input="x")["of"] == [function.version_id]
     assert table_row("TOKEN", "secret", "list", name) == ["TOKEN", short, "variable", "and", "file"]
-    run("secret", "unset", name, "EXTRA")
-    assert "no secret EXTRA" in run_failing("secret", "unset", name, "EXTRA", code=3)
+    run("secret", "unset", name, "extra-1.pem")
+    assert "no secret extra-1.pem" in run_failing("secret", "unset", name, "extra-1.pem", code=3)
     assert [it["name"] for it in run_json("secret", "list", name)] == ["OWN", "TOKEN"]
     assert [it["name"] for it in run_json("secret", "list", name, "--version", short)] == ["TOKEN", "OWN"]
+    for command in ("set", "unset"):
+        assert "up to 48 letters" in run_failing("secret", command, name, "a/b", code=2)
+
+    plane.register(CONTAINER | {"name": name}, version_of=function)
+    assert {"name": "TOKEN", "of": None, "isVariable": False} in run_json("secret", "list", name)
