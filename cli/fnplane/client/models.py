@@ -203,6 +203,7 @@ class RolloutSummary(NestedModel, frozen=True, kw_only=True):
     action: str
     status: str
     message: str
+    version_id: str | None = None
     waiting_for: str | None = None
 
 

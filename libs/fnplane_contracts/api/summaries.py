@@ -25,7 +25,7 @@ class SummaryState(CaseInsensitiveEnum):
     """The condition of a function or a version.
 
     - `ACTIVE`: it serves calls.
-    - `DEGRADING`: it serves calls, but lacks instances, or a version that should get calls cannot take them.
+    - `DEGRADING`: it can serve calls, but lacks instances, or a version that should get calls cannot take them.
     - `IDLE`: it is scaled to zero, and a call starts an instance.
     - `STARTING`: its instances are starting.
     - `WAITING_FOR_GPUS`: no cluster has room for an instance, or the account is at its GPU limit.
@@ -36,7 +36,7 @@ class SummaryState(CaseInsensitiveEnum):
     - `NO_ROUTE`: the traffic split gives no weight to a deployed version.
     - `NOT_DEPLOYED`: it has no deployment.
     - `UNAVAILABLE`: it cannot serve calls, and the caller may not see why.
-    - `UNKNOWN`: the service that manages instances does not answer.
+    - `UNKNOWN`: the state of its instances cannot be read.
     """
 
     ACTIVE = "ACTIVE"
@@ -94,6 +94,8 @@ class RolloutSummary(ApiModel):
     """The rollout's id."""
     action: RolloutAction
     """Whether it deploys a version, rolls back, or undeploys."""
+    version_id: UUID | None = None
+    """The version that it rolls out, if there is a single one."""
     status: RolloutStatus
     """The rollout's state."""
     message: str

@@ -1,13 +1,15 @@
 """Tests of deploying, rolling back and undeploying from the console, in a real Chromium."""
 
 import shlex
+import socket
 import sys
 
 import pytest
 
 from tests.support.bundles import Bundle
 from tests.support.commands import Up
-from tests.support.plane import PROBE, ok, refused
+from tests.support.llms import llm
+from tests.support.plane import CPU, PROBE, ok, refused
 from tests.support.summaries import summary, until_summary
 from tests.support.waiting import until
 
@@ -15,8 +17,15 @@ pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]
 
 
 @pytest.fixture(scope="module")
-def up(tmp_path_factory):
-    with Up(tmp_path_factory.mktemp("console")) as up:
+def collector():
+    """The address of a socket that stands in for a telemetry collector."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        yield f"127.0.0.1:{server.getsockname()[1]}"
+
+
+@pytest.fixture(scope="module")
+def up(tmp_path_factory, collector):
+    with Up(tmp_path_factory.mktemp("console"), "--fake-gpus", "H100=4", allowed_hosts=collector) as up:
         yield up
         up.stop()
 
@@ -77,8 +86,7 @@ def test_versions_are_tried_promoted_and_rolled_back_with_their_secrets(up, tab)
     tab.expect_text("80%")
     tab.press("Change share")
     tab.fill({"Canary percent": 60, "Promote after minutes": 30})
-    tab.press("Deploy")
-    start(tab, function)
+    start(tab, function, "Save")
     tab.expect_text("40%")
     assert until_rollout(function, "CANARY")["options"] == {"canary": 60, "auto": "PT30M", "replace": False}
     tab.press("Abandon")
@@ -166,3 +174,105 @@ def test_new_version_of_a_folder_keeps_its_bundle(up, tab):
     new_version(tab, function, {"Environment": "COLOUR=green"})
     rollout = until_rollout(function, "SUCCEEDED")
     assert (rollout["changes"], environment(function)["COLOUR"]) == (["containerEnvironment"], "green")
+
+
+def test_new_version_differs_only_in_what_was_edited(up, tab, collector):
+    telemetry = {"endpoint": f"http://{collector}", "protocol": "HTTP", "provider": "OTEL_COLLECTOR"}
+    telemetry |= {"types": ["TRACES"], "secret": {"name": "collector", "value": "key"}}
+    telemetry_id = ok(up.plane.http.post("/v2/nvcf/telemetries", json=telemetry))["telemetry"]["telemetryId"]
+    model = llm(
+        up.plane,
+        config={"tokenRateLimit": "1000-M"},
+        llmInvocationConfig={"priority": {"defaultPriority": 3}},
+        rateLimit={"rateLimit": "50-S", "exemptedNcaIds": ["lab"]},
+        telemetries={"tracesTelemetryId": telemetry_id},
+        tags=["a"],
+        name="model",
+        environment={"FIRST": "", "LINES": "a\nb", "LAST": " = "},
+    )
+    program = f"import runpy\nrunpy.run_path({str(PROBE)!r}, run_name='__main__')\n"
+    script = up.plane.probe(name="script", containerArgs=shlex.join([sys.executable, "-S", "-c", program]))
+    for function in (model, script):
+        function.deploy(minInstances=0)
+        tab.visit("Functions")
+        tab.press(function.registered["name"])
+        tab.press("New version")
+        tab.fill({"Path": "/other"})
+        tab.press("Deploy")
+        assert tab.page.get_by_text("Changed: ").inner_text() == "Changed: inferenceUrl."
+        tab.press("Cancel")
+
+
+def specifications(function):
+    """Return the GPU specifications of the version that gets all the calls, without their ids."""
+    (serving,) = (it["versionId"] for it in summary(function)["versions"] if it["share"] == 100)
+    path = f"/v2/nvcf/deployments/functions/{function.id}/versions/{serving}"
+    specs = ok(function.plane.http.get(path))["deployment"]["deploymentSpecifications"]
+    return [it | {"gpuSpecificationId": None} for it in specs]
+
+
+def roll_out_on_two_specifications(function):
+    gpu = {"gpu": "H100", "instanceType": "NCP.GPU.H100_1x", "minInstances": 0, "maxInstances": 3, "preferredOrder": 2}
+    specs = [CPU | {"minInstances": 2, "maxInstances": 2, "maxRequestConcurrency": 7, "drainTimeout": "PT9S"}, gpu]
+    request = {"functionId": function.id, "versionId": function.version_id, "deploymentSpecifications": specs}
+    ok(function.plane.http.post("/v2/nvcf/rollouts", json=request), 202)
+    until_rollout(function, "SUCCEEDED")
+    return specifications(function)
+
+
+def test_canary_is_promoted_with_its_full_minimum_after_its_share_changes(up, tab):
+    function = up.plane.probe(name="cafe")
+    before = roll_out_on_two_specifications(function)
+    tab.press("cafe")
+    new_version(tab, function, {"Environment": "COLOUR=red", "Canary percent": 20, "Promote after minutes": 30})
+    tab.press("Change share")
+    tab.fill({"Canary percent": 50})
+    start(tab, function, "Save")
+    assert until_rollout(function, "CANARY")["options"] == {"canary": 50, "auto": "PT30M", "replace": False}
+
+    tab.press("New version")
+    assert [tab.field(label).input_value() for label in ("Environment", "Min instances")] == ["", "2"]
+    tab.press("Cancel")
+    tab.press("Promote")
+    tab.press("Promote")
+    until_rollout(function, "SUCCEEDED")
+    assert specifications(function) == before
+
+
+def test_undeployed_function_comes_back_on_its_own_specifications(up, tab):
+    function = up.plane.probe(name="kiosk")
+    before = roll_out_on_two_specifications(function)
+    tab.press("kiosk")
+
+    def undeploy_and_press(label):
+        tab.press("Undeploy")
+        start(tab, function, "Undeploy")
+        until_rollout(function, "SUCCEEDED")
+        tab.expect_text("It is not deployed.")
+        tab.press(label)
+        return tab.field("Use the hardware, bounds and volumes of its last rollout")
+
+    def deploy():
+        tab.press("Deploy")
+        start(tab, function)
+        until_rollout(function, "SUCCEEDED")
+        return specifications(function)
+
+    for label in ("Deploy", "New version"):
+        assert undeploy_and_press(label).is_checked()
+        assert deploy() == before
+    undeploy_and_press("Deploy").uncheck()
+    tab.fill({"Calls at once": 3})
+    assert [it["maxRequestConcurrency"] for it in deploy()] == [3]
+
+
+def test_key_that_cannot_list_secrets_makes_no_version_without_them(up, tab):
+    up.plane.probe(name="safe", secrets=[{"name": "file-only", "value": "kept"}]).deploy(minInstances=0)
+    key = up.plane.key("list_functions", "register_function", "deploy_function")
+    tab.press("Sign out")
+    tab.fill({"Token or API key": key["value"]})
+    tab.press("Sign in")
+    tab.visit("Functions")
+    tab.press("safe")
+    tab.press("New version")
+    tab.expect_text("needs the scope list_functions_details")

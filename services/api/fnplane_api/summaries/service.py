@@ -71,7 +71,11 @@ class SummaryService:
 
 
 def _rollout_summary(rollout: Rollout) -> RolloutSummary:
-    message = without_log(rollout.message)
     return RolloutSummary(
-        id=rollout.id, action=rollout.action, status=rollout.status, message=message, waiting_for=rollout.waiting_for
+        id=rollout.id,
+        action=rollout.action,
+        version_id=rollout.version_id,
+        status=rollout.status,
+        message=without_log(rollout.message),
+        waiting_for=rollout.waiting_for,
     )

@@ -46,8 +46,18 @@ export const needsAttention = ({ state }) => !["ACTIVE", "IDLE", "STARTING", "NO
 /** Returns whether a version's summary shows that it can be trusted with calls: it is ready, or already gets them. */
 export const isDependable = ({ call, state, share }) => call === "SERVED" || (state === "IDLE" && share > 0);
 
-/** Returns the version that gets the most calls or, if none gets any, the newest. */
-export const servingVersion = (fn) => fn.versions.toSorted((a, b) => b.summary.share - a.summary.share)[0];
+/**
+ * Returns the version that is meant to get the most calls, even if it is down, or else the newest deployed one, or the
+ * newest. One that is still being rolled out, such as a canary, comes last.
+ */
+export function mainVersion(fn) {
+  const percent = ({ summary }) => summary.weight ?? summary.share;
+  const order = (a, b) =>
+    isRollingOut(fn, a) - isRollingOut(fn, b) || percent(b) - percent(a) || isDeployed(b) - isDeployed(a);
+  return fn.versions.toSorted(order)[0];
+}
+
+export const isRollingOut = (fn, version) => fn.summary.rollout?.versionId === version.versionId;
 
 export const loadFunction = async (id) => (await loadSummarized(id))[0];
 export const loadTraffic = (id) => ifAllowed(get(nvcf(`/traffic/functions/${id}`)));

@@ -44,13 +44,19 @@ export const programFields = (previous) => [
       : hasScope("run_process") &&
         "Or process:// and a directory on the cluster's machine, to run the arguments there as a command.",
   }),
-  input(previous?.bundle ? "Command" : "Arguments", "containerArgs", {
-    value: previous?.containerArgs,
-    hint: `${previous?.bundle ? "" : "Optional. "}Split as a shell would, but not run by one.`,
-  }),
+  argumentsField(previous),
 ];
 
 const spansLines = ({ value }) => /[\r\n]/.test(value);
+
+function argumentsField(previous) {
+  const properties = {
+    value: previous?.containerArgs,
+    hint: `${previous?.bundle ? "" : "Optional. "}Split as a shell would, but not run by one.`,
+  };
+  const field = spansLines(properties) ? textarea : input; // An <input> drops line breaks from its value.
+  return field(previous?.bundle ? "Command" : "Arguments", "containerArgs", properties);
+}
 
 export const variableFields = (previous) =>
   h(
@@ -84,14 +90,21 @@ function parsePairs(label, text) {
   });
 }
 
+/** Returns the variables in `text`, and those of `previous` that the form cannot show, each in its old position. */
+function environmentOf(text, previous = []) {
+  const variables = parsePairs("Environment", text).map(([key, value]) => ({ key, value }));
+  for (const [position, old] of previous.entries())
+    if (spansLines(old) && !variables.some((it) => it.key === old.key)) variables.splice(position, 0, old);
+  return variables;
+}
+
 export function programOf({ containerImage, containerArgs, environment, secrets, asVariables }, previous) {
   const given = parsePairs("Secrets", secrets).map(([name, value]) => ({ name, value }));
   const variables = asVariables ? given.map((it) => it.name) : [];
-  const kept = previous?.containerEnvironment?.filter(spansLines).map((it) => [it.key, it.value]) ?? [];
   return {
     containerImage: containerImage.trim(),
     containerArgs,
-    containerEnvironment: [...kept, ...parsePairs("Environment", environment)].map(([key, value]) => ({ key, value })),
+    containerEnvironment: environmentOf(environment, previous?.containerEnvironment),
     secrets: given,
     secretEnvironment: [...new Set([...(previous?.secretEnvironment ?? []), ...variables])],
   };

@@ -2,8 +2,8 @@
 
 import { api, get, ifAllowed, nvcf } from "./api.js";
 import { h } from "./dom.js";
-import { clock, humanize, shortId } from "./format.js";
-import { confirm, dialog, formDialog } from "./forms.js";
+import { clock, humanize, secondsOf, shortId } from "./format.js";
+import { confirm, dialog, fieldRow, formDialog, numberInput } from "./forms.js";
 import { href, navigate } from "./router.js";
 import { badge, button, card, failureDetails, notice, padded, relativeTime, table, toast } from "./widgets.js";
 
@@ -59,6 +59,32 @@ export const undeployDialog = (fn) =>
     "Undeploy",
     { action: "UNDEPLOY", functionId: fn.id },
     `${fn.name} stops serving: its running calls finish, and new calls are refused until it is deployed again.`,
+  );
+
+/** Returns the fields for a canary, which is optional unless `options` are those of one on trial. */
+export const canaryFields = ({ canary, auto } = {}) =>
+  fieldRow(
+    numberInput("Canary percent", "canary", canary, 1, {
+      max: 99,
+      required: Boolean(canary),
+      hint: `${canary ? "" : "Optional. "}It gets only this share until it is promoted.`,
+    }),
+    numberInput("Promote after minutes", "auto", auto && secondsOf(auto) / 60, 0, {
+      step: "any",
+      required: false,
+      hint: "Optional. A canary that is clearly worse is abandoned.",
+    }),
+  );
+
+export const canaryFrom = ({ canary, auto }) => ({
+  canary: canary ? Number(canary) : undefined,
+  auto: auto ? `PT${Math.round(60 * auto)}S` : undefined,
+});
+
+/** Changes a canary's share. The request has no specifications, as the canary now runs with a reduced minimum. */
+const shareDialog = ({ functionId, versionId, options }) =>
+  formDialog("Change the canary's share", canaryFields(options), "Save", (values) =>
+    startRollout({ functionId, versionId, ...canaryFrom(values) }),
   );
 
 /** Returns a card with the function's latest rollout. Once it has succeeded, its events are only in the history. */
@@ -117,10 +143,9 @@ function decisionButtons(rollout) {
       decide("abandon"),
     );
   const mayAbandon = ["RUNNING", "CANARY"].includes(rollout.status) && rollout.action !== "UNDEPLOY";
-  const redeploy = href("/deploy", { function: rollout.functionId, version: rollout.versionId });
   return [
     rollout.status === "CANARY" && [
-      button("Change share", redeploy, { look: "small" }),
+      button("Change share", () => shareDialog(rollout), { look: "small" }),
       button("Promote", promote, { look: "primary.small" }),
     ],
     mayAbandon && button("Abandon", abandon, { look: "small" }),

@@ -4,9 +4,9 @@ import { get, nvcf } from "../api.js";
 import { h } from "../dom.js";
 import { shortId } from "../format.js";
 import { checkbox, fieldRow, form, input, numberInput } from "../forms.js";
-import { loadFunction, pathOf, servingVersion } from "../functions.js";
+import { hardwareName, isRollingOut, loadFunction, mainVersion, pathOf } from "../functions.js";
 import { hardwareField, hardwareFrom, nameField, programFields, programOf, variableFields } from "../program.js";
-import { planDialog, planRollout, startRollout } from "../rollouts.js";
+import { canaryFields, canaryFrom, planDialog, planRollout, startRollout } from "../rollouts.js";
 import { href, query } from "../router.js";
 import { boundsFields, boundsFrom } from "../scaling.js";
 import { may } from "../session.js";
@@ -20,22 +20,27 @@ export default async function deploy() {
     existing ? `Deploy version ${shortId(existing.versionId)}` : fn ? "Deploy a new version" : "Deploy a function",
     { trail },
   );
-  const missing = ["deploy_function", !existing && "register_function"].find((scope) => scope && !may(scope));
+  const copies = fn && !existing;
+  // Without list_functions_details, the names of the secrets are hidden, and the copy would lose those secrets.
+  const scopes = ["deploy_function", !existing && "register_function", copies && "list_functions_details"];
+  const missing = scopes.find((scope) => scope && !may(scope));
   if (missing) return [top, card(null, missingScope(missing, "Deploying"))];
 
-  const serving = fn && servingVersion(fn);
-  const previous = fn && !existing ? (await get(nvcf(pathOf(serving)))).function : null;
-  const deployed = fn && [existing, serving, ...fn.versions].find((it) => it?.deployment);
-  const [spec, ...otherSpecs] = deployed?.deployment?.deploymentSpecifications ?? [];
+  const source = fn && (existing ?? mainVersion(fn));
+  const previous = copies ? (await get(nvcf(pathOf(source)))).function : null;
+  // Only the control plane knows how an undeployed version ran, or the bounds that a canary has once it is promoted.
+  const isRecorded = Boolean(fn) && (!source.deployment || isRollingOut(fn, source));
+  const deployed = fn && [source, mainVersion(fn), ...fn.versions].find((it) => it.deployment);
+  const specs = deployed?.deployment.deploymentSpecifications ?? [];
 
   async function submit(values) {
-    const own = { ...hardwareFrom(values), ...boundsFrom(values), maxRequestConcurrency: Number(values.concurrency) };
     const request = {
       functionId: fn?.id,
       ...(existing ? { versionId: existing.versionId } : { function: definitionOf(values, previous) }),
       keepSecrets: previous?.secrets,
-      deploymentSpecifications: [{ ...spec, ...own }, ...otherSpecs],
-      ...optionsOf(values),
+      deploymentSpecifications: values.asBefore ? undefined : specsFrom(values, specs),
+      ...canaryFrom(values),
+      replace: Boolean(values.replace),
     };
     const plan = await planRollout(request);
     // A rollout selects its function by name, so this form would otherwise replace that function.
@@ -47,46 +52,40 @@ export default async function deploy() {
 
   const content = [
     !existing && card("What to run", padded(definitionFields(fn, previous))),
-    card(
-      "Where, and how many",
-      padded(
-        fieldRow(
-          await hardwareField(spec),
-          numberInput("Calls at once", "concurrency", spec?.maxRequestConcurrency ?? 1, 1, {
-            hint: "For each instance. Further calls wait.",
-          }),
-        ),
-        boundsFields(spec),
-      ),
-    ),
+    card("Where, and how many", padded(await specFields(specs, isRecorded))),
     fn?.versions?.some((it) => it !== existing && it.summary.share > 0) &&
       card("How calls move", padded(optionFields())),
   ];
   return h("div.stack.narrow", top, form(content, "Deploy", submit, { others: button("Cancel", trail.at(-1)[1]) }));
 }
 
-const optionFields = () => [
-  h("p.muted", "The current version serves until the new one is healthy, and stays if the new one fails to start."),
-  fieldRow(
-    numberInput("Canary percent", "canary", null, 1, {
-      max: 99,
-      required: false,
-      hint: "Optional. It gets only this share until it is promoted.",
-    }),
-    numberInput("Promote after minutes", "auto", null, 0, {
-      step: "any",
-      required: false,
-      hint: "Optional. A canary that is clearly worse is abandoned.",
-    }),
-  ),
-  checkbox("If no GPUs are spare, stop the current version's instances one at a time, even its last", "replace"),
+/** Returns the fields of the first GPU specification. If `isRecorded`, they are hidden until the user asks for them. */
+async function specFields([spec, ...others], isRecorded) {
+  const concurrency = numberInput("Calls at once", "concurrency", spec?.maxRequestConcurrency ?? 1, 1, {
+    hint: "For each instance. Further calls wait.",
+  });
+  const fields = h(
+    "fieldset.stack",
+    { hidden: isRecorded, disabled: isRecorded },
+    fieldRow(await hardwareField(spec), concurrency),
+    boundsFields(spec),
+    others.length > 0 && h("p.muted", `It also runs on ${others.map(hardwareName).join(", ")}, as before.`),
+  );
+  const onchange = ({ target }) => (fields.hidden = fields.disabled = target.checked);
+  const label = "Use the hardware, bounds and volumes of its last rollout";
+  return [isRecorded && checkbox(label, "asBefore", { checked: true, onchange }), fields];
+}
+
+const specsFrom = (values, [spec, ...others]) => [
+  { ...spec, ...hardwareFrom(values), ...boundsFrom(values), maxRequestConcurrency: Number(values.concurrency) },
+  ...others,
 ];
 
-const optionsOf = ({ canary, auto, replace }) => ({
-  canary: canary ? Number(canary) : undefined,
-  auto: auto ? `PT${Math.round(60 * auto)}S` : undefined,
-  replace: Boolean(replace),
-});
+const optionFields = () => [
+  h("p.muted", "The current version serves until the new one is healthy, and stays if the new one fails to start."),
+  canaryFields(),
+  checkbox("If no GPUs are spare, stop the current version's instances one at a time, even its last", "replace"),
+];
 
 const definitionFields = (fn, previous) => [
   nameField(fn?.name),

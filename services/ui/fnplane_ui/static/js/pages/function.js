@@ -12,8 +12,8 @@ import {
   loadFunction,
   loadFunctions,
   loadTraffic,
+  mainVersion,
   pathOf,
-  servingVersion,
 } from "../functions.js";
 import { live } from "../live.js";
 import { loadRollouts, rollbackDialog, rolloutCard, undeployDialog } from "../rollouts.js";
@@ -66,7 +66,7 @@ export default async function page(signal, id) {
       rolloutCard(rollouts),
     ]),
     isOwn && activity(signal, id),
-    card("Call it", padded(callInstructions(servingVersion(first), first, hasTwin))),
+    card("Call it", padded(callInstructions(mainVersion(first), first, hasTwin))),
     isOwn &&
       live(
         signal,
