@@ -64,8 +64,10 @@ def status(
     summary = client.summary(function)
     deployments = {it.version_id: it for it in list_or_empty(client.deployments) if it.function_id == function.id}
     stats = {it.version_id: it for it in list_or_empty(lambda: client.stats(function, seconds=seconds))}
+    # The service whose outage makes the state unknown also has the versions' instances and events.
+    inspectable = [] if summary.state == "UNKNOWN" else active_versions(function)
     if wants_json(context):
-        details = {it.id: client.describe(it) for it in active_versions(function)}
+        details = {it.id: client.describe(it) for it in inspectable}
         versions = [details.get(it.id, it) for it in reversed(function.versions)]
         documents = [_version_document(it, deployments.get(it.id), stats.get(it.id)) for it in versions]
         weights = dict(list_or_empty(lambda: list(client.traffic(function).weights.items())))
@@ -83,8 +85,7 @@ def status(
     output.print_line(f"\nOver the last {seconds} s:")
     _print_versions(function.versions, summary, deployments, stats)
     _print_problems(summary, deployments)
-    if summary.state != "UNKNOWN":  # The service that does not answer also keeps the events.
-        _print_events(client, active_versions(function))
+    _print_events(client, inspectable)
 
 
 def _print_summary(summary: "Summary") -> None:
@@ -123,11 +124,12 @@ def _print_problems(summary: "Summary", deployments: "dict[str, Deployment]") ->
     """Print each troubled version's errors with their log lines, or else its summary if that adds anything."""
     for version in summary.versions:
         deployment = deployments.get(version.version_id)
-        for problem in deployment.troubles if deployment else ():
+        problems = deployment.troubles if deployment else []
+        for problem in problems:
             output.print_line(f"\nVersion {short_id(version.version_id)} lacks instances:")
             output.print_line(textwrap.indent(problem.error, "  "))
-        is_explained = (deployment and deployment.troubles) or len(summary.versions) == 1 or version.share
-        if not (is_explained or version.weight or version.state in _NEEDS_NO_EXPLANATION):
+        is_in_function_message = len(summary.versions) == 1 or version.share or version.weight
+        if not (problems or is_in_function_message or version.state in _NEEDS_NO_EXPLANATION):
             output.print_line(f"\nVersion {short_id(version.version_id)}: {version.message}")
 
 

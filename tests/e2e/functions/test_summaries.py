@@ -69,6 +69,15 @@ def test_failed_start_shows_at_zero_until_a_start_succeeds(plane):
     until_summary(function, "IDLE", "QUEUED")
 
 
+@pytest.mark.slow
+def test_start_that_timed_out_shows_its_last_health_check_at_zero(plane):
+    function = plane.probe(files=["sick"]).deploy(minInstances=0, scaleToZeroAfter="PT1S", startupTimeout="PT1S")
+    refused(function.call(), 503, "startupTimeout")
+    until(lambda: function.events("ScaledDown") and not function.instances())
+    until_summary(function, "START_FAILED", "QUEUED", "startupTimeout of PT1S: ")
+    assert "http://127.0.0.1:" in summary(function)["message"]
+
+
 def test_failed_deployment_is_explained_only_to_its_owner(plane):
     function = plane.probe(files=["broken"]).deploy("ERROR")
     until_summary(function, "START_FAILED", "REFUSED", "Its deployment failed. The function exited with code 1")

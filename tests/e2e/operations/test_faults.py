@@ -185,6 +185,22 @@ def test_a_replica_that_missed_a_change_does_not_refuse_a_call_for_an_outdated_r
     until_deploying(**tenant.headers)
 
 
+def test_status_is_unknown_while_icms_is_down_and_calls_are_served(distributed, plane):
+    function = plane.probe().deploy()
+    settings = {"server": plane.url, "token": plane.token, "plane": ""}
+    for replica in distributed.replicas["icms"]:
+        replica.kill()
+    try:
+        ok(function.call())
+        for arguments in (["list"], ["status", function.id], ["status", function.id, "--json"]):
+            result = fnplane(*arguments, **settings)
+            assert (result.returncode, "UNKNOWN" in result.stdout) == (0, True), result
+    finally:
+        for replica in distributed.replicas["icms"]:
+            replica.start()
+    distributed.until_ready()
+
+
 def test_controllers_killed_mid_create_and_mid_delete_leave_no_orphan_or_duplicate(distributed, plane):
     staying, leaving = plane.probe(), plane.probe().deploy(minInstances=3, maxInstances=3)
     ok(staying.try_deploy(minInstances=6, maxInstances=6))

@@ -65,6 +65,20 @@ def test_summary_admits_that_icms_does_not_answer(status, call):
     assert (found.state, found.call, found.versions[0].instances) == ("UNKNOWN", call, None)
 
 
+def test_other_accounts_are_not_told_that_a_function_is_down_when_that_is_unknown():
+    found = summarize([version("ACTIVE")], {}, None, with_causes=False)
+    assert (found.state, found.call, found.versions[0].state) == ("UNKNOWN", "UNKNOWN", "UNKNOWN")
+
+
+def test_failed_canary_shows_while_the_old_version_is_at_zero():
+    old, canary = version("ACTIVE"), version("ACTIVE")
+    at_zero = readiness(old, {}) | readiness(canary, {"last_start": FAILED})
+    found = summarize([old, canary], {old.id: 90, canary.id: 10}, at_zero, with_causes=True)
+    assert (found.state, found.call) == ("DEGRADING", "QUEUED")
+    assert "It exited" in found.message
+    assert summarize([old, canary], {old.id: 90, canary.id: 10}, at_zero, with_causes=False).state == "IDLE"
+
+
 def test_instances_of_an_earlier_deployment_do_not_count():
     deployed = version("ACTIVE")
     earlier = {deployed.id: [WorkloadReadiness(deployment_id=uuid4(), wanted=1, ready=1)]}

@@ -27,6 +27,7 @@ _PUBLIC_CAUSES = {
     SummaryState.IDLE: "It is scaled to zero.",
     SummaryState.STARTING: "It is starting.",
     SummaryState.NOT_DEPLOYED: "It is not deployed.",
+    SummaryState.UNKNOWN: "The state of its instances is not known.",
     SummaryState.UNAVAILABLE: "Its owner can see why, with the scope list_functions_details or deploy_function.",
 }
 _NO_ROUTE = Condition(
@@ -103,14 +104,22 @@ def _overall(conditions: dict[UUID, Condition], weights: Weights, shares: dict[U
     expected = {id: it for id, it in conditions.items() if weights.get(id) or id in shares or it is best}
     causes = {id: it.cause for id, it in expected.items() if it.cause}
     cause = " ".join(f"Version {id.hex[:8]}: {text}" if len(conditions) > 1 else text for id, text in causes.items())
-    if best.call is CallOutcome.SERVED and any(it.state not in _UNTROUBLED for it in expected.values()):
+    works = best.call is CallOutcome.SERVED or best.state is SummaryState.IDLE
+    if works and any(it.state not in _UNTROUBLED for it in expected.values()):
         return Condition(SummaryState.DEGRADING, best.call, cause)
     return Condition(best.state, best.call, cause)
 
 
 def _redacted(condition: Condition) -> Condition:
-    state = SummaryState.ACTIVE if condition.call is CallOutcome.SERVED else condition.state
-    state = state if state in _PUBLIC_CAUSES else SummaryState.UNAVAILABLE
+    """Return a condition as a caller sees it who may know what a call would get, but not why."""
+    if condition.call is CallOutcome.UNKNOWN:
+        state = SummaryState.UNKNOWN
+    elif condition.call is CallOutcome.SERVED:
+        state = SummaryState.ACTIVE
+    elif condition.state is SummaryState.DEGRADING:  # The version that works is at zero.
+        state = SummaryState.IDLE
+    else:
+        state = condition.state if condition.state in _PUBLIC_CAUSES else SummaryState.UNAVAILABLE
     return Condition(state, condition.call, _PUBLIC_CAUSES[state])
 
 

@@ -1,6 +1,7 @@
 """Reports whether the instances of many function versions are ready, and why not."""
 
 from datetime import datetime
+from itertools import islice
 from uuid import UUID
 
 from fnplane_contracts.fleet import WorkloadSpec
@@ -10,7 +11,7 @@ from fnplane_core.clock import Clock
 from fnplane_icms.fleet import model, placement
 from fnplane_icms.fleet.capacity import Capacity
 from fnplane_icms.fleet.gpu_quotas import GpuQuotas
-from fnplane_icms.fleet.placement import Unplaced
+from fnplane_icms.fleet.placement import Candidate, Unplaced
 from fnplane_icms.fleet.placer import ranked_candidates, read_capacity
 from fnplane_icms.fleet.store import FleetStore, InstanceRecord, Workload
 from fnplane_icms.inventory.heartbeats import HeartbeatTracker
@@ -36,21 +37,23 @@ class ReadinessReader:
 
     async def read(self, version_ids: list[UUID]) -> dict[UUID, list[WorkloadReadiness]]:
         result: dict[UUID, list[WorkloadReadiness]] = {id: [] for id in version_ids}
-        forecast = _PlacementForecast(self._clusters, self._gpu_quotas, self._clock())
+        now = self._clock()
         silent_ids = {cluster.id for cluster in await self._clusters.all() if self._heartbeats.is_silent(cluster)}
+        forecast = _PlacementForecast(self._clusters, self._gpu_quotas, silent_ids, now)
         for version_id, workloads in result.items():
             for workload in await self._store.workloads_of(version_id):
                 if workload.spec and not workload.removed:
                     instances = await self._store.instances.list(workload.id)
                     unschedulable = await forecast.unschedulable(workload, workload.spec, instances)
-                    workloads.append(_readiness(workload, workload.spec, instances, silent_ids, unschedulable))
+                    workloads.append(_readiness(workload, workload.spec, instances, silent_ids, unschedulable, now))
         return result
 
 
 class _PlacementForecast:
     """Tells why workloads' instances cannot be placed. It reads each GPU type's capacity, and each limit, only once."""
 
-    def __init__(self, clusters: ClusterStore, gpu_quotas: GpuQuotas, now: datetime) -> None:
+    def __init__(self, clusters: ClusterStore, gpu_quotas: GpuQuotas, silent_ids: set[UUID], now: datetime) -> None:
+        self._silent_ids = silent_ids
         self._clusters = clusters
         self._gpu_quotas = gpu_quotas
         self._now = now
@@ -70,7 +73,7 @@ class _PlacementForecast:
         if unplaced is None:
             return None
         candidates = placement.find_candidates(spec, (await self._capacity(spec)).clusters)
-        are_silent = not isinstance(candidates, Unplaced) and all(candidate.cluster.lost for candidate in candidates)
+        are_silent = not isinstance(candidates, Unplaced) and self._are_silent(candidates)
         return Unschedulable(reason=unplaced.reason, hopeless=unplaced.hopeless, clusters_silent=are_silent)
 
     async def _try_first_instance(self, workload: Workload, spec: WorkloadSpec) -> Unplaced | None:
@@ -78,10 +81,15 @@ class _PlacementForecast:
         ranked = ranked_candidates(workload, spec, [], next(model.next_instances(workload, [], self._now)), capacity)
         if isinstance(ranked, Unplaced):
             return placement.explain_closed_clusters(ranked, spec, capacity.clusters)
+        if self._are_silent(ranked):
+            return Unplaced(f"Cluster {ranked[0].cluster.name} has gone silent.")
         need = (spec.launch.account, ranked[0].gpu.name, ranked[0].instance_type.gpu_count)
         if need not in self._shortages:
             self._shortages[need] = await self._gpu_quotas.shortage(*need)
         return Unplaced(shortage) if (shortage := self._shortages[need]) else None
+
+    def _are_silent(self, candidates: list[Candidate]) -> bool:
+        return all(candidate.cluster.id in self._silent_ids for candidate in candidates)
 
     async def _capacity(self, spec: WorkloadSpec) -> Capacity:
         if (gpu := spec.placement.gpu) not in self._capacities:
@@ -95,6 +103,7 @@ def _readiness(
     instances: list[InstanceRecord],
     silent_ids: set[UUID],
     unschedulable: Unschedulable | None,
+    now: datetime,
 ) -> WorkloadReadiness:
     up = [instance for instance in instances if instance.is_up]
     silent = [instance for instance in up if instance.cluster_id in silent_ids]
@@ -102,7 +111,9 @@ def _readiness(
     starting = [it for it in heard if it.state in (InstanceState.PENDING, InstanceState.STARTING)]
     unhealthy = [it for it in heard if it.state is InstanceState.UNHEALTHY]
     ready = len(heard) - len(starting) - len(unhealthy)
-    failures = [instance.failure.cause for instance in instances if instance.failure]
+    # A position that is no longer desired keeps its last failure, however old.
+    desired = [*up, *islice(model.next_instances(workload, instances, now), len(instances))]
+    failures = [instance.failure.cause for instance in desired if instance.failure]
     starts = [instance.last_start for instance in instances if instance.last_start]
     return WorkloadReadiness(
         deployment_id=spec.deployment_id,
