@@ -28,7 +28,10 @@ def submit(
     rollout = api.start_rollout(request, idempotency_key, on_wait=announce)
     for warning in rollout.warnings:
         progress.print_line(warning, "yellow")
-    if rollout.status == "RUNNING" and rollout.steps:
+    if rollout.ended_at and rollout.events:
+        ended = f"{rollout.ended_at:%Y-%m-%d %H:%M:%S %Z}"
+        progress.print_line(f"Rollout {rollout.id} had this key, and ended at {ended}. This is its record:", "yellow")
+    elif rollout.status == "RUNNING" and rollout.steps:
         progress.print_line(rollout.message, "bold")
     return rollout
 

@@ -294,6 +294,7 @@ def test_a_repeat_with_the_same_idempotency_key_does_not_roll_back_twice(project
         versions.append(project.deploy()["versionId"])
     first, repeat = (project.roll_back("--idempotency-key", "job 7") for _ in range(2))
     assert first == repeat
+    assert "had this key, and ended" in project.run("rollback", project.name, "--idempotency-key", "job 7").stderr
     assert (first["versionId"], project.greeting()) == (versions[1], "Two")
 
 

@@ -180,6 +180,19 @@ def test_a_canary_that_outlives_its_rollout_is_named_and_can_be_put_on_trial_aga
     assert rollouts.run(again)["versionId"] == version_id
 
 
+def test_a_rollback_that_takes_over_and_is_undone_leaves_no_attempt_running(rollouts):
+    first, second, _ = (rollouts.run(rollouts.start(rollouts.request(tag))) for tag in range(3))
+    rollback = rollouts.roll_back(first, versionId=second["versionId"])
+    for fields in ({"versionId": first["versionId"]}, {}):
+        until(lambda: rollouts.get(rollback).get("waitingFor"))  # noqa: B023
+        rollback = rollouts.roll_back(first, **fields)
+        assert rollback["versionId"] == first["versionId"]
+    until(lambda: rollouts.get(rollback).get("waitingFor"))
+    ok(rollouts.post(None, f"/{rollback['id']}/abandon"))
+    rollouts.run(rollback, "ABANDONED")
+    assert [it.registered["status"] for it in rollouts.versions()] == ["INACTIVE", "INACTIVE", "ACTIVE"]
+
+
 def test_a_second_undeploy_also_waits_for_the_instances_to_stop(rollouts):
     request = {"action": "UNDEPLOY", "functionId": rollouts.run(rollouts.start(rollouts.request(1)))["functionId"]}
     first = rollouts.start(request)

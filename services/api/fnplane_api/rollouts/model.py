@@ -93,6 +93,8 @@ class Rollout(ExtensibleModel):
     """The version being rolled out. It is None if the rollout has none, or is being undone."""
     has_timed_out: bool = False
     """Whether the rollout gave up waiting for its request to store the new version."""
+    took_over: bool = False
+    """Whether the rollout interrupted another one."""
     is_committed: bool = False
     is_replacing: bool = False
     trial: Trial | None = None
@@ -176,7 +178,9 @@ class Rollout(ExtensibleModel):
         """Start to restore the versions that served before."""
         rollout = self._after_trial(function) if self.status is RolloutStatus.CANARY else self
         only_lacks_room = failure.lacks_room and not self.options.replace
-        steps = plan_undo(rollout.before, function, rollout.target, only_lacks_room=only_lacks_room)
+        steps = plan_undo(
+            rollout.before, function, rollout.target, only_lacks_room=only_lacks_room, took_over=self.took_over
+        )
         note = f"Abandoning it. {failure.cause}" if failure.is_abandoned else "That failed, so it is being undone."
         undoing = rollout.changed(status=RolloutStatus.UNDOING, goal=None, failure=failure, message=note)
         return undoing.noting("Undoing", note, now).with_steps(steps)

@@ -184,7 +184,9 @@ class RolloutPlanner:
             is_deploy = running.action is RolloutAction.DEPLOY
             if is_deploy and running.can_be_undone and not predecessor(running.before, running.target):
                 return Plan(function, plan_undo(running.before, function, running.target))
-        goal = goals.goal_for_rollback(function, request.version_id)
+        # A repeated rollback has the same goal as the one in progress.
+        returning_to = running.version_id if running and running.action is RolloutAction.ROLLBACK else None
+        goal = goals.goal_for_rollback(function, request.version_id or returning_to)
         if isinstance(goal, RolloutGoal):
             return Plan(function, plan_rollout(function, goal, request.options.changed(replace=False)), goal)
         if request.keep_warm:

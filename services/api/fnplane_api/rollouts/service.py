@@ -201,6 +201,7 @@ class RolloutService:
             steps=plan.steps,
             before=plan.function,
             goal=plan.goal,
+            took_over=target.running is not None,
         )
 
     async def _acquire(self, account: str, target: _Target, rollout: Rollout) -> RolloutLock | None:

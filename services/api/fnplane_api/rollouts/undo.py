@@ -9,7 +9,12 @@ from fnplane_contracts.routing import FunctionStatus
 
 
 def plan_undo(
-    before: FunctionState, now: FunctionState, target: VersionState, *, only_lacks_room: bool = False
+    before: FunctionState,
+    now: FunctionState,
+    target: VersionState,
+    *,
+    only_lacks_room: bool = False,
+    took_over: bool = False,
 ) -> list[Step]:
     """Return the steps that undo a failed deploy or rollback.
 
@@ -20,6 +25,9 @@ def plan_undo(
     A canary is a version on trial with a share of the calls. A failed canary is undeployed even if it served before.
     The exception is an existing canary that only lacked the GPUs to grow, which `only_lacks_room` indicates. That
     canary returns to its previous size.
+
+    `took_over` says that the attempt interrupted another rollout. The versions that that one was starting or stopping
+    are then undeployed too, unless they had calls.
 
     `target` is the failed version, as it was before the attempt. If the version is new, the caller must first replace
     the placeholder id in `target` with the id that the version got when it was registered.
@@ -46,6 +54,9 @@ def plan_undo(
                 Undeploy(failed.id, graceful=failed.id in now.shares and failed.instances > 0), WaitDrained(failed.id)
             )
         builder.finish_rollout(failed)
+    for other in now.versions.values() if took_over else ():
+        if other.stage and other.id not in {target.id, *shares, *before.shares}:
+            builder.retire(other)
     for version, specs in restored:
         builder.update_settings(version, before.versions[version.id].settings)
         if not version.is_deployed:
