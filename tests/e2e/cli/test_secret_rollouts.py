@@ -42,3 +42,32 @@ def test_a_rollback_drops_a_value_that_took_the_only_gpus_and_never_started(proj
     project.roll_back("--replace", "--detach")
     until(lambda: project.rollout().ended_at)
     assert project.greeting() == "good"
+
+
+def test_a_deploy_without_the_variable_promotes_a_canary_with_its_value(project):
+    deploy(project, "old")
+    canary = deploy(project, "new", "--canary", "10")["versionId"]
+    assert (deploy(project, None)["versionId"], project.greeting()) == (canary, "new")
+
+
+def test_the_value_that_a_rollback_put_in_service_outlasts_an_undeploy(project):
+    deploy(project, "old")
+    canary = deploy(project, "new", "--canary", "10")["versionId"]
+    project.roll_back()
+    project.roll_back("--to", canary)
+    project.run("undeploy", project.name)
+    deploy(project, "old")
+    assert project.greeting() == "new"
+
+
+def test_a_deploy_waits_for_the_spare_gpus_that_a_rotation_is_using(project):
+    project.describe(gpu="H100:2", maxInstances=1)
+    first, (word, gate) = deploy(project, "old")["versionId"], gated_word(project)
+    with project.steady_calls():
+        project.run("secret", "set", project.name, "WORD", input=word)
+        until(lambda: len(project.instances(first)) == 2)
+        project.describe(env={"ANOTHER": "version"})
+        deploy(project, "old", "--detach")
+        until(lambda: "about to free GPUs" in (project.rollout().waiting_for or ""))
+        gate.unlink()
+        assert (project.until_ended().status, project.greeting()) == ("SUCCEEDED", word)

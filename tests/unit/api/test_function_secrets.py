@@ -54,7 +54,7 @@ class Function:
         return (await self.ess.read(secrets_path(self.id, version.id))).data
 
     async def plan(self, *listed, **offered):
-        return await self.secrets.plan(await self.versions(), offered, [*listed, *offered])
+        return await self.secrets.plan(await self.versions(), offered, [*listed, *offered], [])
 
     async def set(self, **values):
         await self.secrets.set(await self.versions(), values)

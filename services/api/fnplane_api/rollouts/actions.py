@@ -73,7 +73,7 @@ class StepActions:
         match step:
             case steps.RegisterVersion() | steps.SaveState():
                 await self.store.change(version, lambda current: current.with_rollout_state(step.state))
-            case steps.Commit() if rollout.action is RolloutAction.DEPLOY:
+            case steps.Commit():
                 await self.secrets.commit(version)
             case steps.UpdateSettings():
                 definition = step.settings.applied_to(version.definition)

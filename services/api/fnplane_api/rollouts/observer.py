@@ -72,13 +72,16 @@ class FunctionObserver:
         return observation, recent
 
     async def is_freeing_gpus(self, account: str, function_id: UUID, version_ids: Collection[UUID]) -> bool:
-        """Return whether one of these versions has an instance that is stopping, and will soon free its GPUs."""
+        """Return whether one of these versions has an instance that is stopping, or is about to be replaced."""
         for id in version_ids:
             version = await self.store.versions.get(account, function_id, id)
             is_stopping = version is None or (
                 version.status is FunctionStatus.INACTIVE and not self._is_drain_overdue(version)
             )
-            for instance in await self._instances(id):
+            fleet = await self.icms.fleet(id)
+            if any(workload.restarting for workload in fleet):
+                return True
+            for instance in (instance for workload in fleet for instance in workload.instances):
                 if not instance.is_silent and (is_stopping or instance.state is InstanceState.TERMINATING):
                     return True
         return False

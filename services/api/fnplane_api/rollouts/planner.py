@@ -20,6 +20,7 @@ from fnplane_api.rollouts.state import (
 )
 from fnplane_api.rollouts.steps import SetTraffic, Step, UpdateSettings, WaitDrained, WaitHealthy
 from fnplane_api.rollouts.undo import plan_undeploy, plan_undo
+from fnplane_api.secrets.model import SecretsPlan
 from fnplane_api.secrets.service import FunctionSecrets
 from fnplane_api.versions.rollout_state import RolloutStage
 from fnplane_api.versions.store import FunctionVersion
@@ -101,14 +102,16 @@ class RolloutPlanner:
         warning = f"GPUs are short: there is room for {room} more instances, and this needs {needed}. See --replace."
         return replace(plan, warnings=[*plan.warnings, warning])
 
-    async def _secrets_for(self, request: NewRollout, versions: list[FunctionVersion]) -> tuple[SecretData, list[str]]:
+    async def _secrets_for(
+        self, request: NewRollout, versions: list[FunctionVersion], same_code: list[FunctionVersion]
+    ) -> tuple[SecretsPlan, list[str]]:
         """Return the secrets of the version that a request defines, and a warning for each value that is ignored."""
         assert request.function
         listed = [*request.function.needed_secrets, *(request.keep_secrets or ())]
-        secrets = await self.secrets.plan(versions, as_secret_data(request.function.secrets or []), listed)
+        secrets = await self.secrets.plan(versions, as_secret_data(request.function.secrets or []), listed, same_code)
         if secrets.missing:
             raise Invalid(f"secrets: the function has no secret {min(secrets.missing)} yet, so its value is required.")
-        return secrets.values, [
+        return secrets, [
             f"The given value of {name} was replaced earlier, so the function keeps its current one. "
             "Only `fnplane secret set` brings an old value back."
             for name in secrets.ignored
@@ -118,10 +121,10 @@ class RolloutPlanner:
         assert request.function
         caller.require(Scope.REGISTER_FUNCTION)
         definition = request.function.to_definition()
-        secrets, warnings = await self._secrets_for(request, versions)
         immutable = goals.immutable_part(definition)
         same_code = [it for it in versions if not differing_fields(goals.immutable_part(it.definition), immutable)]
-        identical = [version.id for version in same_code if await self.secrets.values_of(version) == secrets]
+        planned, warnings = await self._secrets_for(request, versions, same_code)
+        secrets, identical = planned.values, planned.identical
         function = await self.observer.function(versions, identical)
         specs = canonical_specs(request.deployment_specifications or []) or goals.default_specs(function)
         goal = goals.goal_for_deploy(function, identical, VersionSettings.of(definition), specs)

@@ -43,7 +43,7 @@ class SaveState:
 class Commit:
     """Mark the point after which the rollout is no longer undone. This step is not shown to the user.
 
-    The secrets of a newly deployed version become the function's here.
+    The secrets of the version that has taken over become the function's here.
     """
 
     version: UUID

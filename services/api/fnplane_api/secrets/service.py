@@ -49,7 +49,7 @@ class FunctionSecrets:
         versions: list[FunctionVersion],
         offered: SecretData,
         listed: Collection[str],
-        same_code: Collection[FunctionVersion] = (),
+        same_code: Collection[FunctionVersion],
     ) -> SecretsPlan:
         """Return the secrets that a deploy results in, without changing anything.
 
