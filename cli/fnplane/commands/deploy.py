@@ -79,11 +79,11 @@ def deploy(
         deploy_on_changes(api, file, deployment, options, upgrade=upgrade, on_deployed=on_deployed)
     prepared = preparation.prepare(api, file, deployment, options, progress, dry_run=dry_run, upgrade=upgrade)
     if dry_run:
+        if parties := prepared.authorized_parties:
+            progress.print_line(f"A deploy also shares the function with {', '.join(parties)}.")
         _report_plan(context, api, prepared.request, {"runtime": prepared.runtime} if prepared.runtime else {})
         return
-    rollout = following.submit(api, prepared.request, idempotency_key, progress)
-    if prepared.authorized_parties:
-        api.share(rollout.function_id, prepared.authorized_parties)
+    rollout = following.submit_deploy(api, prepared, idempotency_key, progress)
     is_detached = detach and rollout.ended_at is None
     _report_deploy(context, api, file, prepared, rollout if is_detached else following.follow(api, rollout, progress))
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fnplane import client
+from fnplane.deploy.preparation import PreparedDeploy
 from fnplane.deploy.progress import ProgressReporter
 
 _LOG_WAIT_AFTER_SECONDS = 2
@@ -33,6 +34,20 @@ def submit(
         progress.print_line(f"Rollout {rollout.id} had this key, and ended at {ended}. This is its record:", "yellow")
     elif rollout.status == "RUNNING" and rollout.steps:
         progress.print_line(rollout.message, "bold")
+    return rollout
+
+
+def submit_deploy(
+    api: client.Client, prepared: PreparedDeploy, idempotency_key: str | None, progress: ProgressReporter
+) -> client.Rollout:
+    """Start a deploy, and share the function if the user's file asks for that. A new function exists only then."""
+    rollout = submit(api, prepared.request, idempotency_key, progress)
+    if parties := prepared.authorized_parties:
+        try:
+            api.share(rollout.function_id, parties)
+        except client.Error as error:
+            raise type(error)(f"The deploy goes on, but {rollout.name} was not shared. {error}") from error
+        progress.print_line(f"Shared with {', '.join(parties)}.")
     return rollout
 
 

@@ -78,9 +78,7 @@ def deploy_on_changes(
     while True:
         try:
             prepared = prepare(api, file, deployment, options, progress, upgrade=upgrade)
-            rollout = following.submit(api, prepared.request, None, progress)
-            if prepared.authorized_parties:
-                api.share(rollout.function_id, prepared.authorized_parties)
+            rollout = following.submit_deploy(api, prepared, None, progress)
             if rollout.is_new_version:
                 registered.append(rollout)
             on_deployed(prepared, following.follow(api, rollout, progress, on_poll=abandon_if_changed))

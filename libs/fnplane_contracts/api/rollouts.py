@@ -68,8 +68,8 @@ class NewRollout(RolloutOptions):
     function: NewFunction | None = None
     """The definition to deploy, as in a request to register a version.
 
-    Its name selects the function, unless `functionId` is given. The function is created if there is none, and an
-    identical version is reused. The function keeps the secrets that it has, so only new values need to be given.
+    Its name selects the function, and `functionId` is needed only if several have that name. The function is created
+    if there is none, and an identical version is reused. The function keeps its secrets, so only new values are needed.
     """
     keep_secrets: Annotated[list[str], Field(max_length=1000)] | None = None
     """The names of further secrets of the function that the deployed version gets.

@@ -11,6 +11,7 @@ import pytest
 from fnplane.client import AsyncClient, RolloutFailed
 from tests.support.commands import environment
 from tests.support.plane import CPU, bearer, ok, refused
+from tests.support.teams import Team
 from tests.support.waiting import DEADLINE, until
 
 pytestmark = pytest.mark.slow
@@ -105,6 +106,36 @@ def test_nvcf_json_for_an_llm_is_updated_in_place_with_the_documented_scopes(pro
 
     assert "has a runtime for container images" in deploy(code=1, containerImage="registry.example/a:1")
     assert project.bounds() == {version.id: (0, 3)}
+
+
+def test_nvcf_cli_files_share_the_function_and_deploy_an_existing_version(project):
+    team, file = Team(project.plane), project.directory / "function.json"
+    definition = {"name": project.name, "inferenceUrl": "/", "healthUri": "/health"}
+    definition |= {"containerImage": f"process://{project.directory}", "containerArgs": f"{sys.executable} server.py"}
+    file.write_text(json.dumps(definition | {"authorizedParties": [{"ncaId": "nobody"}]}))
+    assert "The deploy goes on, but" in project.run("deploy", file, code=1).stderr
+    file.write_text(json.dumps(definition | {"authorizedParties": [{"ncaId": team.id}]}))
+    assert f"Shared with {team.id}." in project.run("deploy", file).stderr
+    assert project.api.sharing(project.name).accounts == [team.id]
+
+    project.run("undeploy", project.name)
+    (version,) = project.api.function(project.name).versions
+    ids = {"functionId": version.function_id, "versionId": version.id}
+    file.write_text(json.dumps(ids | {"deploymentSpecifications": [CPU | {"maxInstances": 3}]}))
+    project.run("deploy", file)
+    assert (project.bounds(), project.greeting()) == ({version.id: (1, 3)}, "Hello")
+    project.api.unshare(project.name)
+
+
+def test_deploy_warns_while_instances_still_have_a_replaced_secret(project):
+    project.edit("import json", "import os; assert os.environ['WORD'] != 'wrong'; import json")
+    project.describe(secrets=["WORD"], minInstances=1)
+    project.settings["WORD"] = "right"
+    project.deploy()
+    del project.settings["WORD"]
+    project.run("secret", "set", project.name, "WORD", input="wrong")
+    (warning,) = until(lambda: project.deploy()["warnings"])
+    assert "still run with a secret's old value" in warning
 
 
 def test_deploy_without_spare_gpus_fails_unless_it_replaces_one_instance_at_a_time(project):

@@ -105,6 +105,8 @@ def test_a_name_that_fits_twins_is_refused_with_their_ids(rollouts):
     twins = [rollouts.plane.register(CONTAINER | {"name": rollouts.name}) for _ in range(2)]
     detail = refused(rollouts.post(rollouts.request(1)), 409, "Several functions")["detail"]
     assert all(twin.id in detail for twin in twins)
+    renaming = rollouts.request(1, name="other") | {"functionId": twins[1].id}
+    refused(rollouts.post(renaming), 400, f"is named {rollouts.name}, not other")
     assert rollouts.run(rollouts.start(rollouts.request(1) | {"functionId": twins[1].id}))["functionId"] == twins[1].id
 
 

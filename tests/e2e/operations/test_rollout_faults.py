@@ -8,6 +8,7 @@ import pytest
 from fnplane.client import Error
 from tests.support import crashing_api
 from tests.support.distributed_stack import DistributedStack
+from tests.support.plane import CONTAINER, ok
 from tests.support.projects import Project
 from tests.support.waiting import DEADLINE, until
 
@@ -42,6 +43,31 @@ def test_rollback_of_an_attempt_on_a_silent_cluster_ends_and_names_it(stack, pro
     assert "Cluster edge has gone silent" in result.stderr
     assert f"Version {first[:8]} of {project.name} takes all calls" in result.stdout
     edge.kill()
+
+
+def test_a_request_that_could_not_store_its_version_frees_the_name_and_its_key(stack):
+    (ess,), http = stack.replicas["ess"], stack.plane.http
+    body = {"function": CONTAINER | {"name": "interrupted", "secrets": [{"name": "a", "value": "b"}]}}
+
+    def start():
+        return http.post("/v2/nvcf/rollouts", json=body, headers={"idempotency-key": "job"})
+
+    ess.stop()
+    assert start().status_code == 503
+    stack.until_ready(ess.start())
+    first = until(
+        lambda: next(
+            (
+                it
+                for it in ok(http.get("/v2/nvcf/rollouts"))["rollouts"]
+                if it["name"] == "interrupted" and it["status"] == "FAILED"
+            ),
+            None,
+        )
+    )
+    assert "interrupted before it stored the new version" in first["message"]
+    second, third = (ok(start(), 202)["rollout"] for _ in range(2))
+    assert first["id"] != second["id"] == third["id"]
 
 
 @pytest.mark.timeout(900)

@@ -1,7 +1,7 @@
 """A rollout, and the changes of its state. This module does no I/O."""
 
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Self
 from uuid import UUID
 
@@ -202,7 +202,9 @@ class Rollout(ExtensibleModel):
             return self.ended(RolloutStatus.SUCCEEDED, self._success_message(function), now)
         message = f"{self.subject} takes {self.options.canary}% of the calls."
         if self.options.auto:
-            message += f" It is promoted after {self.options.auto}, or abandoned if it is clearly worse."
+            message += (
+                f" It is promoted after {_format_duration(self.options.auto)}, or abandoned if it is clearly worse."
+            )
         trial = self.changed(status=RolloutStatus.CANARY, trial=Trial(started_at=now), message=message)
         return trial.noting("Canary", message, now) if self.options.auto else trial
 
@@ -243,3 +245,10 @@ class Rollout(ExtensibleModel):
         if not (shares := function.shares):
             return f"{self.name} is not deployed."
         return f"{'As before,' if shares == self.before.shares else 'Now'} {self.name} has {format_shares(shares)}."
+
+
+def _format_duration(duration: timedelta) -> str:
+    """Return a duration as the command's options take it, such as `1h30m`."""
+    minutes, seconds = divmod(duration.seconds, 60)
+    parts = {"d": duration.days, "h": minutes // 60, "m": minutes % 60, "s": seconds}
+    return "".join(f"{count}{unit}" for unit, count in parts.items() if count)

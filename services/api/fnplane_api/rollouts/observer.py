@@ -89,6 +89,9 @@ class FunctionObserver:
     async def is_on_silent_cluster(self, version_id: UUID) -> bool:
         return any(instance.is_silent for instance in await self._instances(version_id))
 
+    async def has_outdated_instances(self, version_id: UUID) -> bool:
+        return any(it.outdated and it.state is InstanceState.RUNNING for it in await self._instances(version_id))
+
     def _is_drain_overdue(self, version: FunctionVersion) -> bool:
         if not (deployment := version.deployment) or not deployment.draining:
             return False

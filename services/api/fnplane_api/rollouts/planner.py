@@ -80,6 +80,9 @@ class RolloutPlanner:
         plan = await (self._deploy_definition if request.function else self._deploy_version)(caller, request, versions)
         if plan.version_id and any(isinstance(step, UpdateSettings) for step in plan.steps):
             caller.require(Scope.UPDATE_FUNCTION)
+        if plan.version_id and not plan.steps and await self.observer.has_outdated_instances(plan.version_id):
+            warning = "Some instances still run with a secret's old value. `fnplane status` shows their replacement."
+            return replace(plan, warnings=[*plan.warnings, warning])
         return plan
 
     async def with_capacity_estimate(self, account: str, plan: Plan, options: RolloutOptions) -> Plan:

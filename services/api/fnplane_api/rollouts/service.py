@@ -87,7 +87,11 @@ class RolloutService:
         id = uuid5(NAMESPACE_OID, f"{account}/{idempotency_key}") if idempotency_key else uuid4()
         for _ in range(_ATTEMPTS):
             locks = await self.store.locks_of(account)
-            if earlier := await self.store.find(account, id, locks):
+            earlier = await self.store.find(account, id, locks)
+            if earlier and earlier.has_timed_out:  # It never ran, so the key is still free.
+                id = uuid5(id, "again")
+                continue
+            if earlier:
                 return await self._repeat(caller, request, earlier, locks)
             target = await self._target(caller, request, locks)
             if await self._was_just_created(account, target, locks):
@@ -162,8 +166,8 @@ class RolloutService:
             function_id = next(iter(visible), None)
         caller.require_covers(function_id)
         versions = await self.functions.own_versions(caller, function_id) if function_id else []
-        if named and function_id not in named:
-            raise Conflict(f"Another function is already named {name}.")
+        if name and function_id and function_id not in named:
+            raise Invalid(f"Function {function_id} is named {versions[-1].definition.name}, not {name}.")
         subject = str(function_id) if function_id else f"name:{name}"
         # The rollout that created the function holds the lock of its name.
         held = [it for it in locks if it.current.function_id == function_id and not it.current.status.has_ended]
