@@ -252,7 +252,11 @@ def as_secret_data(secrets: list[NamedSecret]) -> SecretData:
 
 def _check_secrets(secrets: list[NamedSecret]) -> list[NamedSecret]:
     require_unique("secrets", (secret.name for secret in secrets))
-    if encoded_size(as_secret_data(secrets)) > MAX_SECRET_BYTES:
+    try:
+        size = encoded_size(as_secret_data(secrets))
+    except UnicodeEncodeError:  # Its message would quote part of the secret.
+        raise ValueError("must be text in UTF-8") from None
+    if size > MAX_SECRET_BYTES:
         raise ValueError(f"can hold {MAX_SECRET_BYTES} bytes of JSON together")
     return secrets
 

@@ -21,11 +21,11 @@ from tests.support.servers.programs import install_debian_packages, oasdiff_prog
 pytestmark = pytest.mark.real
 
 RELEASE_DIRS = sorted(it.parent for it in RELEASES.glob("*/expected.json"))
-ANNOUNCED_BREAKS = {"0.1.0": ("GET /metrics: ",)}
+ANNOUNCED_BREAKS = {"0.1.0": ("GET /metrics: ", "from `^[A-Za-z0-9][A-Za-z0-9_-]*$` to `^[A-Za-z0-9][A-Za-z0-9_.-]*$`")}
 """For each release, the API operations that have deliberately changed incompatibly since then.
 
 A test compares that release's OpenAPI documents with the current ones, and lists the breaking changes. It ignores a
-change whose description starts with one of these strings. The changelog has an upgrade step for each of them.
+change whose description contains one of these strings. The changelog has an upgrade step for each of them.
 """
 each_release = pytest.mark.parametrize("home", RELEASE_DIRS, ids=lambda home: home.name)
 
@@ -106,7 +106,8 @@ def test_no_route_has_changed_in_a_way_that_breaks_a_client(home, tmp_path):
         for then in home.glob("*.openapi.json"):
             now = openapi_document(up.plane, then.name.partition(".")[0])
             changes = breaking_changes(json.loads(then.read_text()), now)
-            assert [it for it in changes if not it.startswith(ANNOUNCED_BREAKS.get(home.name, ()))] == []
+            announced = ANNOUNCED_BREAKS.get(home.name, ())
+            assert [it for it in changes if not any(text in it for text in announced)] == []
 
 
 def test_a_field_that_is_gone_counts_as_a_break():

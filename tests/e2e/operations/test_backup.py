@@ -136,8 +136,9 @@ def test_data_moves_to_cassandra_and_vault_and_back(origin, remote_backends, cas
         succeeded(restore(origin.file, **remote_backends))
     succeeded(backup(tmp_path / "same.backup", **remote_backends))
     succeeded(restore(tmp_path / "same.backup", "--data-dir", tmp_path / "same"))
-    # Restoring a backup that is not a snapshot adds write intents, which publish the registry credentials again.
-    query_store(tmp_path / "same", "DELETE FROM api_registry_in_doubt")
+    # Restoring a backup that is not a snapshot adds write intents, which have `api` check the secrets again.
+    for table in ("api_registry_in_doubt", "api_secrets_in_doubt"):
+        query_store(tmp_path / "same", f"DELETE FROM {table}")
     assert contents(tmp_path / "same") == contents(origin.data_dir)
 
     with Up(tmp_path, **remote_backends) as up:

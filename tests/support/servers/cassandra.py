@@ -115,6 +115,7 @@ class CassandraServer(ServerProcess):
             *("sh", "-c", f'{RELAX_TIMERS}; exec "$@"', "sh"),
             require_program("java"),
             *cassandra_jvm_flags(),
+            "-Xmx2g",  # Tests drop no table, and each takes heap. A full heap makes every later test time out.
             f"-Dcassandra.config={(self.directory / 'cassandra.yaml').as_uri()}",
             f"-Dcassandra.storagedir={self.directory / 'data'}",
             f"-Dlogback.configurationFile={self.directory / 'logback.xml'}",

@@ -25,6 +25,8 @@ CLIENT_LIBRARIES = {
     "pathspec",
     "pydantic",
     "pydantic-settings",
+    "python-dotenv",
+    "pytimeparse",
     "pyyaml",
     "rich",
     "typer",

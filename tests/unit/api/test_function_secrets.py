@@ -19,6 +19,7 @@ from fnplane_contracts.errors import Invalid, Unavailable
 from fnplane_contracts.routing import FunctionStatus
 from fnplane_contracts.secrets import MAX_FUNCTION_RECORD_BYTES, encoded_size
 from fnplane_core.store import Keyspace
+from fnplane_core.store.sqlite import SqliteStore
 from fnplane_core.vault.keyfile import FileVault
 from fnplane_ess.envelope import EnvelopeCipher
 from fnplane_ess.schema import SCHEMA as ESS_SCHEMA
@@ -26,6 +27,13 @@ from fnplane_ess.secrets.service import SecretService
 from tests.support.builders import NOW
 from tests.support.in_process_ess import InProcessEss
 from tests.support.plane import CONTAINER, CPU
+
+
+@pytest.fixture
+async def store(tmp_path):
+    """SQLite alone, as each test would add all of `api`'s tables to the shared Cassandra."""
+    yield (store := SqliteStore(tmp_path / "store.db"))
+    await store.close()
 
 
 class Function:

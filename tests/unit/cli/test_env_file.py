@@ -2,6 +2,7 @@
 
 import pytest
 
+from fnplane.client import Invalid
 from tests.support.descriptions import BASE
 
 WITH_FILE = BASE + "envFile: .env\n"
@@ -14,6 +15,11 @@ def test_a_listed_secret_needs_no_value(project):
     assert desired.unset_secrets["GONE"].endswith(
         "fnplane.yaml, line 5: secrets[1]: the function has no secret GONE yet; set the environment variable GONE."
     )
+
+
+def test_a_value_that_is_not_text_is_refused_without_being_quoted(project):
+    with pytest.raises(Invalid, match=r"line 3: secrets: must be text in UTF-8\.$"):
+        project.read(BASE + "secrets: [TOKEN]", shell={"TOKEN": "a\udcff"})
 
 
 def test_a_charts_secrets_are_not_variables(project):
