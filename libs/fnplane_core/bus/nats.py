@@ -26,7 +26,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from fnplane_contracts.errors import Misconfigured, Unavailable
+from fnplane_contracts.errors import DomainError, Misconfigured, Unavailable
 from fnplane_core.bus.interface import MAX_PAYLOAD, Handler, Message
 from fnplane_core.loops import backoff
 
@@ -41,6 +41,8 @@ _OUTBOX_BYTES = 64 * 1024 * 1024
 _INBOX_BYTES = 256 * 1024 * 1024
 _MAX_SUBJECT_CHARACTERS = 1000  # The server closes the connection on a protocol line of 4096 bytes.
 _SUBJECT_PATTERN = re.compile(r"((\*|[^\s.*>]+)\.)*(\*|>|[^\s.*>]+)")
+# A `DomainError` is the token source's refusal, such as `NotFound` for an instance that was just deleted.
+_EXPECTED_ERRORS = (DomainError, errors.Error, OSError)
 
 
 @dataclass(frozen=True)
@@ -228,7 +230,7 @@ class NatsBus:
             except Exception as error:
                 failures += 1
                 self._down_reason = _describe_error(error)
-                if not isinstance(error, Unavailable | errors.Error | OSError):
+                if not isinstance(error, _EXPECTED_ERRORS):
                     log.exception("Connecting to the bus failed")
             finally:
                 await connection.close()
@@ -319,6 +321,6 @@ def _describe_error(error: Exception | None) -> str:
         return "no answer in time"
     if error is None or isinstance(error, errors.UnexpectedEOF):
         return "the server hung up"
-    if isinstance(error, Unavailable | errors.Error | OSError):
+    if isinstance(error, _EXPECTED_ERRORS):
         return str(error).removeprefix("nats: ").strip("'.")
     return type(error).__name__  # The text of an unexpected error might contain a credential.

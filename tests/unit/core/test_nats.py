@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 import pytest
 import uvloop
 
-from fnplane_contracts.errors import Misconfigured, Unavailable
+from fnplane_contracts.errors import Forbidden, Misconfigured, NotFound, Unauthenticated, Unavailable
 from fnplane_core.bus import MAX_PAYLOAD, request
 from fnplane_core.bus.nats import NatsBus
 from tests.support.bus_health import bus_error
@@ -186,6 +186,17 @@ async def test_each_attempt_asks_for_a_fresh_token(serve, connect):
     await eventually(lambda: "Authorization Violation" in bus_error(bus))
     tokens.append("second")
     await assert_works(bus)
+
+
+@pytest.mark.parametrize("refusal", [NotFound, Forbidden, Unauthenticated])
+async def test_a_refused_token_is_reported_with_its_cause_and_no_traceback(serve, connect, caplog, refusal):
+    async def token():
+        raise refusal("The instance was deleted.")
+
+    bus = connect(serve().url, token=token)
+    await eventually(lambda: caplog.records)
+    assert bus_error(bus) == "The bus is down: The instance was deleted."
+    assert not any(record.exc_info for record in caplog.records)
 
 
 async def test_forbidden_subject_is_logged_without_dropping_the_connection(serve, connect, caplog):
