@@ -71,3 +71,16 @@ def test_a_deploy_waits_for_the_spare_gpus_that_a_rotation_is_using(project):
         until(lambda: "about to free GPUs" in (project.rollout().waiting_for or ""))
         gate.unlink()
         assert (project.until_ended().status, project.greeting()) == ("SUCCEEDED", word)
+
+
+def test_a_rollback_to_a_version_that_needs_a_removed_secret_is_refused_in_a_dry_run_too(project):
+    first = deploy(project, "old")["versionId"]
+    project.edit("os.environ['WORD']", "'Hello'")
+    project.edit(WAITS_WHILE_GATED, "import json")
+    project.describe(secrets=[])
+    second = project.deploy()["versionId"]
+    project.run("secret", "unset", project.name, "WORD")
+    for options in (["--dry-run"], []):
+        refusal = project.run("rollback", project.name, *options, code=1).stderr
+        assert f"Version {first} needs the secret WORD, which has been removed" in refusal
+    assert project.rollout().version_id == second

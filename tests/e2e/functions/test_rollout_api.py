@@ -171,15 +171,56 @@ def test_a_plan_that_must_wait_is_not_refused_for_a_state_that_is_about_to_chang
     rollouts.run(rollouts.start(canary), "CANARY")
 
 
-def test_a_canary_that_outlives_its_rollout_is_named_and_can_be_put_on_trial_again(rollouts):
+@pytest.mark.parametrize("ending", ["FAILED", "ABANDONED", "SUPERSEDED"])
+def test_a_canary_goes_back_on_trial_if_the_rollout_that_took_over_is_undone(rollouts, ending):
     rollouts.run(rollouts.start(rollouts.request(1)))
-    request = rollouts.request(2) | {"canary": 5}
-    version_id = rollouts.run(rollouts.start(request | {"auto": "PT1H"}), "CANARY")["versionId"]
-    failed = rollouts.run(rollouts.start(rollouts.request(3, 9)), "FAILED")
-    assert f"Version {version_id[:8]} is still a canary, but nothing judges it" in failed["message"]
-    again = rollouts.run(rollouts.start(request), "CANARY")
-    ok(rollouts.post(None, f"/{again['id']}/promote"))
-    assert rollouts.run(again)["versionId"] == version_id
+    canary = rollouts.run(rollouts.start(rollouts.request(2) | {"canary": 5, "auto": "PT1H"}), "CANARY")
+    attempt = rollouts.start(rollouts.request(3, 9 if ending == "FAILED" else 1))
+    if ending != "FAILED":
+        until(lambda: rollouts.get(attempt).get("waitingFor"))
+        ok(rollouts.post(None, f"/{attempt['id']}/abandon"))
+    if ending == "SUPERSEDED":  # A rollback takes over the undoing, which waits for the instance to stop.
+        until(lambda: "finishing calls" in rollouts.get(attempt).get("waitingFor", ""))
+        attempt, ending = rollouts.roll_back(canary), "SUCCEEDED"
+    ended = rollouts.run(attempt, ending)
+
+    resumed = ok(rollouts.plane.http.get(PATH, params={"functionId": canary["functionId"]}))["rollouts"][0]
+    assert (resumed["status"], resumed["versionId"]) == ("CANARY", canary["versionId"])
+    assert "takes 5% of the calls. It is promoted after 1h" in resumed["message"]
+    assert f"on trial again, in rollout {resumed['id']}" in ended["message"]
+    ok(rollouts.post(None, f"/{resumed['id']}/promote"))
+    assert "takes all calls" in rollouts.run(resumed)["message"]
+    assert [it.registered["status"] for it in rollouts.versions()] == ["INACTIVE", "ACTIVE", "INACTIVE"]
+    assert rollouts.get(attempt) == ended
+
+
+def test_a_canary_without_the_gpus_for_its_promotion_is_named_and_can_be_put_on_trial_again(rollouts):
+    rollouts.run(rollouts.start(rollouts.request(1)))
+    request = rollouts.request(2, 9) | {"canary": 5}
+    canary = rollouts.run(rollouts.start(request), "CANARY")
+    ok(rollouts.post(None, f"/{canary['id']}/promote"))
+    failed = rollouts.run(canary, "FAILED")
+    assert f"Version {canary['versionId'][:8]} is still a canary, but nothing judges it" in failed["message"]
+    assert rollouts.run(rollouts.start(request), "CANARY")["versionId"] == canary["versionId"]
+
+
+@pytest.mark.parametrize("options", [{}, {"canary": 50}])
+def test_a_new_version_starts_on_the_next_specification_if_the_preferred_one_is_full(rollouts, options):
+    full = FakeCluster(rollouts.plane, capacity=1)
+    full.run()
+    preferred = {"gpu": full.gpu, "instanceType": f"T.{full.gpu}_1x", "minInstances": 0, "maxInstances": 2}
+
+    def request(tag, **fields):
+        request = rollouts.request(tag, 0)
+        (fallback,) = request["deploymentSpecifications"]
+        return request | {"deploymentSpecifications": [fallback | {"preferredOrder": 2}, preferred | fields]}
+
+    rollouts.run(rollouts.start(request(1)))
+    rollouts.run(rollouts.start(request(2) | options), "CANARY" if options else "SUCCEEDED")
+    specs = rollouts.versions()[1].deployment()["deploymentSpecifications"]
+    assert [spec["minInstances"] for spec in specs] == [0, 0]
+    # A minimum that the request itself sets is not moved.
+    assert "no spare GPUs" in rollouts.run(rollouts.start(request(3, minInstances=1)), "FAILED")["message"]
 
 
 def test_a_rollback_that_takes_over_and_is_undone_leaves_no_attempt_running(rollouts):

@@ -11,7 +11,7 @@ from uuid import UUID
 import pytest
 
 from fnplane_api.rollouts import goal, steps
-from fnplane_api.rollouts.plan import plan_rollout
+from fnplane_api.rollouts.plan import plan_rollout, plan_with_less_room
 from fnplane_api.rollouts.state import NEW_VERSION_ID, FunctionState, VersionSettings, VersionState, canonical_specs
 from fnplane_api.rollouts.undo import plan_undeploy, plan_undo
 from fnplane_contracts.api.deployments import GpuSpecFields
@@ -343,3 +343,26 @@ def test_a_failed_deploy_leaves_a_former_canary_serving_if_the_old_version_is_de
     starting = apply_steps(before, list(takewhile(lambda it: not isinstance(it, steps.WaitHealthy), planned)))
     undo = plan_undo(before, starting, before.versions[B], only_lacks_room=only_lacks_room)
     assert outcome(apply_steps(starting, undo)) == ({B: 100}, {B: (1, 4, False)}, set())
+
+
+@pytest.mark.parametrize(
+    ("own", "needed", "current", "placed", "expected"),
+    [
+        pytest.param([0], 1, [3], [2], [2], id="fewer instances"),
+        pytest.param([0], 1, [1], [0], None, id="no instance"),
+        pytest.param([3], 3, [4], [2], None, id="below the version's minimum"),
+        pytest.param([4], 1, [3], [1], [1], id="a canary needs only its part of the minimum"),
+        pytest.param([0, 0], 1, [3, 0], [1, 0], [1, 2], id="the rest moves to the next specification"),
+        pytest.param([0, 0], 1, [1, 2], [1, 1], [1, 1], id="the next one is short too"),
+        pytest.param([0, 0], 1, [0, 1], [0, 0], None, id="nothing moves back"),
+        pytest.param([0, 0, 0], 1, [4, 2, 0], [0, 2, 0], [0, 4, 2], id="a maximum holds"),
+        pytest.param([1, 0], 1, [3, 0], [0, 0], None, id="a specification's own minimum stays"),
+    ],
+)
+def test_instances_without_room_move_to_the_next_specification_or_are_left_out(own, needed, current, placed, expected):
+    def specs(minimums):
+        return [specs_of(minimum)[0].changed(preferred_order=n + 1) for n, minimum in enumerate(minimums)]
+
+    target = goal.RolloutGoal(VersionState(A), VersionSettings(), specs(own), "arriving")
+    plan = plan_with_less_room(steps.WaitHealthy(A, needed, sum(current)), target, specs(current), placed)
+    assert plan == ([steps.Resize(A, specs(expected)), steps.WaitHealthy(A, needed, sum(expected))] if expected else [])

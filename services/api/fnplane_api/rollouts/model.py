@@ -3,7 +3,7 @@
 from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Self
-from uuid import UUID
+from uuid import UUID, uuid5
 
 import msgspec
 from pydantic import Field
@@ -95,6 +95,8 @@ class Rollout(ExtensibleModel):
     """Whether the rollout gave up waiting for its request to store the new version."""
     took_over: bool = False
     """Whether the rollout interrupted another one."""
+    interrupted_trial: "Rollout | None" = None
+    """The canary's rollout that this one took over from. The trial starts again if the canary outlasts this one."""
     is_committed: bool = False
     is_replacing: bool = False
     trial: Trial | None = None
@@ -119,6 +121,11 @@ class Rollout(ExtensibleModel):
     def is_idle(self) -> bool:
         """Whether no replica can be about to write for this rollout, so that another rollout can safely take over."""
         return self.status is RolloutStatus.CANARY or self.waiting_for is not None
+
+    @property
+    def trial_to_resume(self) -> "Rollout | None":
+        """The `interrupted_trial` of a rollout that takes over from this one."""
+        return self if self.status is RolloutStatus.CANARY else self.interrupted_trial
 
     @property
     def target(self) -> VersionState:
@@ -189,6 +196,8 @@ class Rollout(ExtensibleModel):
         return self.undoing(function, Failure(cause=f"{self.abandoned_by} asked for it.", is_abandoned=True), now)
 
     def superseded_by(self, other: "Rollout", now: datetime) -> Self:
+        if self.status.has_ended:
+            return self
         message = f"Rollout {other.id} of {other.name} has taken over from this one."
         cause = f" This one was being undone. {self.failure.cause}" if self.failure else ""
         return self.ended(RolloutStatus.SUPERSEDED, message + cause, now)
@@ -205,12 +214,39 @@ class Rollout(ExtensibleModel):
             message += (
                 f" It is promoted after {_format_duration(self.options.auto)}, or abandoned if it is clearly worse."
             )
-        trial = self.changed(status=RolloutStatus.CANARY, trial=Trial(started_at=now), message=message)
+        trial = self.changed(
+            status=RolloutStatus.CANARY, trial=Trial(started_at=now), message=message, interrupted_trial=None
+        )
         return trial.noting("Canary", message, now) if self.options.auto else trial
+
+    def resumed_trial(self, function: FunctionState, now: datetime) -> "Rollout | None":
+        """Return a new rollout for the trial that this one interrupted, if that version is still a canary."""
+        earlier, shares = self.interrupted_trial, function.shares
+        canary = function.get(earlier.version_id) if earlier else None
+        if not (earlier and canary and canary.is_incoming and {canary.id, canary.state.fallback} <= shares.keys()):
+            return None
+        return earlier.changed(
+            id=uuid5(self.id, "resumed"),
+            created_at=now,
+            options=earlier.options.changed(canary=shares[canary.id]),
+            steps_taken=[],
+            events=[],
+            instance_events_seen={},
+        ).after_last_step(function, now)
+
+    def followed_by(self, trial: "Rollout") -> Self:
+        note = f"{trial.subject} is on trial again, in rollout {trial.id}."
+        return self.changed(message=f"{self.message}\n{note}")
 
     def ended(self, status: RolloutStatus, message: str, now: datetime) -> Self:
         return self.with_steps([]).changed(
-            status=status, message=message, ended_at=now, before=FunctionState(), goal=None, trial=None
+            status=status,
+            message=message,
+            ended_at=now,
+            before=FunctionState(),
+            goal=None,
+            trial=None,
+            interrupted_trial=None,
         )
 
     def _after_trial(self, function: FunctionState) -> Self:
@@ -231,7 +267,8 @@ class Rollout(ExtensibleModel):
 
     def _failure_message(self, failure: Failure, function: FunctionState) -> str:
         now, shares = self._now(function), function.shares
-        if len(shares) > 1 and (canary := next((id for id in shares if function.versions[id].is_incoming), None)):
+        canary = next((id for id in shares if function.versions[id].is_incoming), None)
+        if canary and len(shares) > 1 and not self.interrupted_trial:  # It lacked the GPUs to be promoted.
             now += f" Version {version_label(canary)} is still a canary, but nothing judges it. Deploy or roll back."
         if failure.is_abandoned:
             return f"{self.subject} was abandoned. {failure.cause} {now}"

@@ -65,6 +65,7 @@ class FunctionObserver:
             is_draining=bool(deployment and deployment.draining),
             is_drain_overdue=self._is_drain_overdue(version),
             instances=[instance for workload in fleet for instance in workload.instances],
+            placed={workload.id: sum(map(_has_a_place, workload.instances)) for workload in fleet},
             capacity_error=next((error for error in errors if error in capacity_errors), None),
             failure=next((error for error in errors if error not in capacity_errors), None),
             failures=sum(event.reason == "Failed" for event in recent),
@@ -113,3 +114,7 @@ class FunctionObserver:
 
     async def _instances(self, version_id: UUID) -> list[InstanceView]:
         return [instance for workload in await self.icms.fleet(version_id) for instance in workload.instances]
+
+
+def _has_a_place(instance: InstanceView) -> bool:
+    return instance.state is not InstanceState.TERMINATING and not instance.is_silent

@@ -17,6 +17,7 @@ from fnplane_api.rollouts.state import (
 from fnplane_api.rollouts.steps import (
     Commit,
     RegisterVersion,
+    Resize,
     Step,
     WaitDrained,
     WaitForCapacity,
@@ -70,6 +71,28 @@ def predecessor(function: FunctionState, target: VersionState) -> VersionState |
         return function.get(target.state.fallback)
     stable = function.stable
     return stable if stable and stable.id != target.id else None
+
+
+def plan_with_less_room(wait: WaitHealthy, goal: RolloutGoal, specs: Specs, placed: list[int]) -> list[Step]:
+    """Return the steps that replace a wait whose instances do not all fit, or no steps if too few would fit.
+
+    `specs` are the version's current specifications, and `placed` has the number of instances that have a place for
+    each. An instance that the rollout added to a specification's own minimum moves to the next specification in
+    `preferred_order`, or is left out if there is none.
+    """
+    if len(specs) != len(goal.specs):
+        return []
+    required = with_total_minimum(goal.specs, min(wait.needed, _total_minimum(goal.specs)))
+    fitting, unplaced = list(specs), 0
+    for n, spec in sorted(enumerate(specs), key=lambda item: item[1].preferred_order):
+        if placed[n] < min(spec.min_instances, required[n].min_instances):
+            return []
+        room = placed[n] if placed[n] < spec.min_instances else spec.max_instances
+        fitting[n] = spec.changed(min_instances=min(spec.min_instances + unplaced, room))
+        unplaced += spec.min_instances - fitting[n].min_instances
+    if fitting == specs or _total_minimum(fitting) < wait.needed:
+        return []
+    return [Resize(wait.version, fitting), WaitHealthy(wait.version, wait.needed, _total_minimum(fitting))]
 
 
 def _total_minimum(specs: Specs) -> int:

@@ -11,7 +11,7 @@ from fnplane_api.rollouts.actions import StaleRead, StepActions
 from fnplane_api.rollouts.canary import watch_canary
 from fnplane_api.rollouts.model import Failure, Rollout
 from fnplane_api.rollouts.observer import FunctionObserver
-from fnplane_api.rollouts.plan_builder import with_total_minimum
+from fnplane_api.rollouts.plan import plan_with_less_room
 from fnplane_api.rollouts.state import FunctionState, canonical_specs
 from fnplane_api.rollouts.store import LockKey, RolloutLock, RolloutStore
 from fnplane_api.stats.model import RecentStats
@@ -73,7 +73,8 @@ class RolloutReconciler:
             lock = await self._archive_superseded(lock, lock.superseded)
         try:
             while (after := (await self._advance(lock)).starting_step(self._clock())) != lock.current:
-                if not (stored := await self._store.locks.replace(lock.changed(current=after))):
+                stored = await self._store.locks.replace(await self._holding(lock, after))
+                if not stored or stored.superseded:
                     return _IMMEDIATELY
                 lock = stored
                 if after.status.has_ended or after.is_idle:
@@ -82,6 +83,13 @@ class RolloutReconciler:
             return _IMMEDIATELY
         is_manual_canary = lock.current.is_on_trial and not lock.current.options.auto
         return _MANUAL_CANARY_SECONDS if is_manual_canary else _WAIT_SECONDS
+
+    async def _holding(self, lock: RolloutLock, after: Rollout) -> RolloutLock:
+        """Return the lock with its rollout's next state or, if it leaves a canary behind, with a new trial."""
+        may_resume = after.status.has_ended and lock.current.interrupted_trial
+        if may_resume and (trial := lock.current.resumed_trial(await self._function(lock), self._clock())):
+            return lock.changed(current=trial, superseded=after.followed_by(trial))
+        return lock.changed(current=after)
 
     async def _await_registration(self, lock: RolloutLock) -> float:
         """Wait for the request that started a rollout to store the new version, and give up if it has died."""
@@ -148,16 +156,17 @@ class RolloutReconciler:
     async def _lacking_room(
         self, lock: RolloutLock, rollout: Rollout, version: FunctionVersion, lack: waits.LacksRoom
     ) -> Rollout:
-        """Wait briefly for GPUs. Then make do with fewer instances, take the old version's GPUs, or fail."""
+        """Wait briefly for GPUs. Then use other GPUs or fewer instances, take the old version's GPUs, or fail."""
         step, now = rollout.steps[0], self._clock()
         if await self._observer.is_freeing_gpus(lock.account, rollout.function_id, self._version_ids(rollout)):
             return rollout.changed(waiting_for="Stopping instances are about to free GPUs", lacks_room_since=None)
         if age(since := rollout.lacks_room_since or now, now) < _LACKS_ROOM_FOR:
             return rollout.changed(waiting_for=lack.cause.rstrip("."), lacks_room_since=since)
-        if isinstance(step, steps.WaitHealthy) and lack.placed >= step.needed and version.deployment:
-            specs = with_total_minimum(canonical_specs(version.deployment.specs), lack.placed)
-            wait = steps.WaitHealthy(step.version, step.needed, lack.placed)
-            return rollout.with_steps([steps.Resize(step.version, specs), wait, *rollout.steps[1:]])
+        if isinstance(step, steps.WaitHealthy) and rollout.goal and version.deployment:
+            live = version.deployment.specs
+            placed = [lack.placed.get(spec.gpu_specification_id, 0) for spec in live]
+            if retry := plan_with_less_room(step, rollout.goal, canonical_specs(live), placed):
+                return rollout.with_steps([*retry, *rollout.steps[1:]])
         if rollout.options.replace and rollout.can_be_undone and not rollout.is_replacing:
             return rollout.changed(is_replacing=True).replanned(await self._function(lock), rollout.options)
         return await self._failing(lock, rollout, Failure(cause=lack.cause, lacks_room=True))

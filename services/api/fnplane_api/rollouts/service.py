@@ -206,6 +206,7 @@ class RolloutService:
             before=plan.function,
             goal=plan.goal,
             took_over=target.running is not None,
+            interrupted_trial=target.running.trial_to_resume if target.running else None,
         )
 
     async def _acquire(self, account: str, target: _Target, rollout: Rollout) -> RolloutLock | None:

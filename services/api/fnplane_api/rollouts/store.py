@@ -31,7 +31,7 @@ class RolloutLock(Record):
     subject: str
     current: Rollout
     superseded: Rollout | None = None
-    """The rollout that `current` is taking over from. It resumes if the new version cannot be stored."""
+    """The rollout before `current`, until it is in the history. It resumes if the new version cannot be stored."""
 
     @property
     def key(self) -> LockKey:

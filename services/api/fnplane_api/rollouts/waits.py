@@ -1,6 +1,7 @@
 """Decides whether the instances that a rollout waits for have started or stopped, or never will. There is no I/O."""
 
 from dataclasses import dataclass, field
+from uuid import UUID
 
 from fnplane_api.rollouts.steps import Wait, WaitDrained, WaitForCapacity, WaitHealthy
 from fnplane_contracts.fleet import InstanceView
@@ -22,6 +23,8 @@ class Observation:
     """Whether the version has been draining for longer than its drain timeout."""
     instances: list[InstanceView] = field(default_factory=list)
     """The instances of the version's current deployment or, for a drain, of all its deployments."""
+    placed: dict[UUID, int] = field(default_factory=dict)
+    """How many of the instances are starting or running on a cluster that answers, by GPU specification id."""
     capacity_error: str | None = None
     """Why no cluster has room for one of the instances."""
     failure: str | None = None
@@ -45,10 +48,11 @@ class Waiting:
 
 @dataclass(frozen=True)
 class LacksRoom:
-    """No cluster has room for all the instances. `placed` of them have a place."""
+    """No cluster has room for all the instances."""
 
     cause: str
-    placed: int = 0
+    placed: dict[UUID, int] = field(default_factory=dict)
+    """How many have a place, by GPU specification id."""
 
 
 @dataclass(frozen=True)
@@ -91,9 +95,9 @@ def _healthy(wanted: int, seen: Observation) -> Outcome:
         return Failed(seen.failure or seen.capacity_error or "No instance could be started.")
     alive = [it for it in seen.instances if it.state is not InstanceState.TERMINATING]
     starting = [it for it in alive if it.state is not InstanceState.RUNNING]
-    silence, placed = _silence(alive), sum(not it.is_silent for it in alive)
-    if seen.capacity_error and placed < wanted:
-        return LacksRoom(f"{silence}. {seen.capacity_error}" if silence else seen.capacity_error, placed)
+    silence = _silence(alive)
+    if seen.capacity_error and sum(seen.placed.values()) < wanted:
+        return LacksRoom(f"{silence}. {seen.capacity_error}" if silence else seen.capacity_error, seen.placed)
     detail = silence or next((it.detail for it in starting if it.detail), None) or seen.capacity_error
     return Waiting(f"{len(running)} of {wanted} healthy" + (f". {detail.rstrip('.')}" if detail else ""))
 

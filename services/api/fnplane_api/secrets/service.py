@@ -80,6 +80,13 @@ class FunctionSecrets:
         held = await self._copies.read(next((it for it in versions if it.id == version.id), version))
         return (await self._records.read(versions)).up_to_date(held)
 
+    async def require_needed_secrets(self, version: FunctionVersion) -> None:
+        """Raise `Invalid` if a version needs a secret that has been removed. This changes nothing."""
+        if version.definition.needed_secrets:
+            values = await self.values_of(version)
+            if differing_names(await self._copies.read(version), values):
+                require_usable(version, values)
+
     async def bring_up_to_date(self, version: FunctionVersion) -> None:
         """Give a version the current values in place of replaced ones, and the names that were added to the function.
 
