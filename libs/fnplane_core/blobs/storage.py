@@ -69,12 +69,11 @@ class BlobStore:
 
     async def size(self, name: str) -> int:
         """Return a blob's size in bytes, or raise `NotFound`."""
-        if not await _run_in_thread(self._filesystem.exists, self._path(name)):
-            raise NotFound("There is no such file in the blob store.")
-        return int(await _run_in_thread(self._filesystem.size, self._path(name)))
+        return int(await self._access(self._filesystem.size, name))
 
     async def read(self, name: str) -> AsyncIterator[bytes]:
-        with await _run_in_thread(self._filesystem.open, self._path(name), "rb") as file:
+        """Stream a blob's content, or raise `NotFound`."""
+        with await self._access(self._filesystem.open, name) as file:
             while chunk := await _run_in_thread(file.read, _READ_CHUNK_BYTES):
                 yield chunk
 
@@ -100,6 +99,16 @@ class BlobStore:
                 self._filesystem.rm(self._path(name), recursive=True)
 
         await _run_in_thread(remove_tree)
+
+    async def _access(self, operation: Callable[[str], T], name: str) -> T:
+        """Apply a file system operation to a blob. Raise `NotFound` if it does not exist, or has just been removed."""
+
+        def access() -> T:
+            with suppress(FileNotFoundError):
+                return operation(self._path(name))
+            raise NotFound("There is no such file in the blob store.")
+
+        return await _run_in_thread(access)
 
     def _publish(self, temp_path: str, name: str) -> None:
         """Rename a finished temporary file to its blob name.

@@ -47,3 +47,17 @@ async def test_an_unfinished_blob_is_not_found_and_its_failure_does_not_spoil_it
         await writing
     assert await blob_store.names() == ["weights"]
     assert [chunk async for chunk in blob_store.read("weights")] == [b"whole"]
+
+
+@pytest.mark.parametrize("scheme", ["file", "memory"])
+async def test_a_blob_that_is_removed_before_it_is_read_is_not_found(tmp_path, scheme):
+    async def chunks():
+        yield b"whole"
+
+    blob_store = BlobStore(f"{scheme}://{tmp_path}", "tasks")
+    await blob_store.write("weights", chunks())
+    assert await blob_store.size("weights") == 5
+    content = blob_store.read("weights")
+    await blob_store.remove("weights")
+    with pytest.raises(NotFound):
+        await anext(content)
