@@ -40,7 +40,7 @@ def require_disk_space(directory: Path, needed: int, reserve_fraction: float = 0
 async def run_in_thread(work: Callable[..., T], *arguments: object) -> T:
     """Run `work` in a thread, and wait for it to finish even if the caller is cancelled.
 
-    Otherwise a cancelled caller could release a lock on some files while the thread was still writing to them.
+    Otherwise a cancelled caller could release a lock while the thread was still changing what that lock guards.
     """
     running = asyncio.ensure_future(asyncio.to_thread(work, *arguments))
     try:

@@ -19,6 +19,7 @@ from functools import partial
 from ipaddress import ip_network
 from uuid import UUID
 
+from fnplane_agent.artifacts.files import run_in_thread
 from fnplane_agent.runtimes.docker import nft_rules
 from fnplane_agent.runtimes.docker.engine import ContainerEngine
 from fnplane_agent.runtimes.docker.nft_rules import AllowedDestination, Network
@@ -55,6 +56,7 @@ class Firewall:
         """
         if not networks and self._is_removed and not self.error:
             return
+        self._is_removed = False  # The rules may be installed even if this call is cancelled.
         error = await self._unsupported_reason()
         if error is None:
             bridges = [await self._engine.bridge_interface(network) for network in networks]
@@ -104,7 +106,7 @@ async def _run_nft(script: str) -> str | None:
         return "The agent finds no nft command. Install nftables on its host."
     run = partial(subprocess.run, input=script, capture_output=True, errors="replace", timeout=_NFT_TIMEOUT_SECONDS)
     try:
-        result = await asyncio.to_thread(run, [program, "--file", "-"])
+        result = await run_in_thread(run, [program, "--file", "-"])
     except (OSError, subprocess.TimeoutExpired) as error:
         return f"nft cannot be run: {error}."
     first_line = result.stderr.partition("\n")[0]
