@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 from uuid import UUID
@@ -15,12 +15,13 @@ from fnplane_core.clients.api import ApiClient
 from fnplane_core.identity import Principal
 from fnplane_core.identity.keys import digest_of
 from fnplane_invocation.pipeline.route_table import CallTarget
+from fnplane_invocation.ratelimit.request_limits import FixedWindows
 from fnplane_relay.protocol.frames import REDIRECT_PATH_HEADER, Headers
 
 _NAME = re.compile(r"(?P<name>\w[\w.-]{0,127})(@(?P<owner>[^\W_][\w.-]{0,127}))?", re.ASCII)
 _MAX_CACHED_ACCOUNTS = 10_000
 _MAX_LISTED_IDS = 20
-_MAX_LOOKUPS_PER_SECOND = 20
+_LOOKUP_LIMIT = ((1, 20),)  # 20 in each second.
 _RECHECK_SECONDS = 1.0
 
 
@@ -51,8 +52,7 @@ class NameTable:
         # A caller can ask for the shared names of any number of accounts. That must not evict accounts' own names.
         self._own: Cache[str, _AccountNames] = Cache(size=_MAX_CACHED_ACCOUNTS)
         self._shared: Cache[str, _AccountNames] = Cache(size=_MAX_CACHED_ACCOUNTS)
-        self._second = 0
-        self._lookups: Counter[str] = Counter()
+        self._lookups = FixedWindows()
 
     async def resolve(self, caller: Principal, target: NamedTarget) -> CallTarget:
         """Return the one function of this name that the caller may call, or raise an error.
@@ -96,10 +96,7 @@ class NameTable:
 
         The cache cannot absorb those requests, because a caller can make up any number of accounts.
         """
-        if (second := int(time.monotonic())) != self._second:
-            self._second, self._lookups = second, Counter()
-        self._lookups[caller.account] += 1
-        if self._lookups[caller.account] > _MAX_LOOKUPS_PER_SECOND:
+        if self._lookups.spend([(caller.account, _LOOKUP_LIMIT)]):
             raise Overloaded("Your calls have named too many different accounts in one second.")
 
     async def _fetch(self, account: str, shared: bool) -> _AccountNames:
