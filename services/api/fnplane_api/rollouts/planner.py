@@ -142,7 +142,7 @@ class RolloutPlanner:
 
     async def _deploy_version(self, caller: Principal, request: NewRollout, versions: list[FunctionVersion]) -> Plan:
         (record,) = (version for version in versions if version.id == request.version_id)
-        await self.secrets.require_needed_secrets(record)
+        await self.secrets.require_needed_secrets(record, versions)
         function = await self.observer.function(versions, [record.id])
         version = function.versions[record.id]
         specs = canonical_specs(request.deployment_specifications or []) or goals.default_specs(function, version)
@@ -195,7 +195,8 @@ class RolloutPlanner:
         returning_to = running.version_id if running and running.action is RolloutAction.ROLLBACK else None
         goal = goals.goal_for_rollback(function, request.version_id or returning_to)
         if isinstance(goal, RolloutGoal):
-            await self.secrets.require_needed_secrets(next(it for it in versions if it.id == goal.version.id))
+            (record,) = (version for version in versions if version.id == goal.version.id)
+            await self.secrets.require_needed_secrets(record, versions)
             return Plan(function, plan_rollout(function, goal, request.options.changed(replace=False)), goal)
         if request.keep_warm:
             raise Invalid("--keep-warm has nothing to keep: this rollback only restores the split before.")

@@ -58,8 +58,7 @@ class FunctionSecrets:
         canary, the deploy continues its rollout, so its values count in place of the function's.
         """
         record = await self._records.read(versions)
-        copies = {version.id: await self._copies.read(version) for version in same_code}
-        results = {id: record.up_to_date(held) for id, held in copies.items()}
+        results = {version.id: record.up_to_date(await self._copies.read(version)) for version in same_code}
         if record.new_names(offered) and await has_fingerprint(offered, record.fingerprints):
             record = record.replacing(offered.items())
         for version in same_code:
@@ -80,11 +79,12 @@ class FunctionSecrets:
         held = await self._copies.read(next((it for it in versions if it.id == version.id), version))
         return (await self._records.read(versions)).up_to_date(held)
 
-    async def require_needed_secrets(self, version: FunctionVersion) -> None:
-        """Raise `Invalid` if a version needs a secret that has been removed. This changes nothing."""
+    async def require_needed_secrets(self, version: FunctionVersion, versions: list[FunctionVersion]) -> None:
+        """Raise `Invalid` if `version`, one of a function's `versions`, needs a secret that has been removed."""
         if version.definition.needed_secrets:
-            values = await self.values_of(version)
-            if differing_names(await self._copies.read(version), values):
+            held = await self._copies.read(version)
+            values = (await self._records.read(versions)).up_to_date(held)
+            if differing_names(held, values):
                 require_usable(version, values)
 
     async def bring_up_to_date(self, version: FunctionVersion) -> None:
@@ -125,14 +125,14 @@ class FunctionSecrets:
     async def describe(self, versions: list[FunctionVersion]) -> list[SecretView]:
         """List the secrets of the function that has these versions, without their values."""
         in_use = await self._versions_in_use(versions)
-        names = [*(await self._records.read(versions)).values, *(name for it in in_use for name in it.secret_names)]
+        names = {*(await self._records.read(versions)).values, *(name for it in in_use for name in it.secret_names)}
         return [
             SecretView(
                 name=name,
                 version_ids=[it.id for it in in_use if name in it.secret_names],
                 is_variable=any(name in (it.definition.secret_environment or ()) for it in in_use),
             )
-            for name in sorted(dict.fromkeys(names))
+            for name in sorted(names)
         ]
 
     async def set(self, versions: list[FunctionVersion], data: SecretData) -> None:
