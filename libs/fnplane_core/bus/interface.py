@@ -3,14 +3,16 @@
 import asyncio
 import secrets
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+import msgspec
 
 from fnplane_contracts.errors import Unavailable
 
 MAX_PAYLOAD = 1024 * 1024
 
 
-class Message(NamedTuple):
+class Message(msgspec.Struct, frozen=True, gc=False):
     """A message on the bus. `reply` is the subject to send a reply to, or empty if none is expected."""
 
     subject: str

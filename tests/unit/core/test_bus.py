@@ -36,6 +36,28 @@ async def test_wildcards_match_one_part_or_the_rest(bus):
     assert [message.subject for message in rest] == ["a.b", "a.b.b.c", "a.b.c"]
 
 
+async def test_overlapping_patterns_come_and_go_independently(bus):
+    cancelled = []
+    subscriptions = [bus.subscribe(subject, cancelled.append) for subject in ("a.*", "a.*.c.d", "a.b.>")]
+    kept = collect(bus, "a.*.c")
+    bus.publish("a.b.c", b"first")
+    await eventually(lambda: kept and cancelled)
+    for subscription in subscriptions:
+        subscription.cancel()
+    added = collect(bus, "*.b.*")
+    bus.publish("a.b.c", b"second")
+    await eventually(lambda: added and len(kept) == 2)
+    assert [message.data for message in cancelled + added] == [b"first", b"second"]
+
+
+async def test_handlers_that_keep_publishing_leave_time_for_other_work(bus):
+    messages = collect(bus, "echo")
+    subscription = bus.subscribe("echo", lambda message: bus.publish("echo", message.data))
+    bus.publish("echo", b"x")
+    await eventually(lambda: len(messages) > 300)
+    subscription.cancel()
+
+
 async def test_one_member_of_a_group_gets_each_message(bus):
     first, second = collect(bus, "jobs", group="workers"), collect(bus, "jobs", group="workers")
     everything = collect(bus, "jobs")
