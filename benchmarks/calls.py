@@ -20,7 +20,6 @@ from urllib.parse import urlsplit
 from benchmarks import backends
 from benchmarks.harness import BenchmarkedControlPlane, Harness, LoadResult, Target
 from tests.support.servers.programs import require_program
-from tests.support.waiting import until
 
 ROUNDS = int(os.getenv("ROUNDS", "5"))
 SECONDS = int(os.getenv("SECONDS_PER_RUN", "3"))
@@ -157,34 +156,6 @@ def call_slowly(target: Target, method: str = "GET", *, upload: bool = False) ->
     connection.close()
 
 
-def cold(harness: Harness, control_planes: list[BenchmarkedControlPlane]) -> None:
-    """Measure the time that fnplane adds to a cold start.
-
-    That is the duration of a call to a function with no running instance, minus the time that the function needs to
-    start and respond without fnplane.
-    """
-    rows = []
-    for control_plane in control_planes:
-        command = backends.static_kib_command(workdir := control_plane.directory / "cold")
-        function = control_plane.deploy(workdir, command, minInstances=0, scaleToZeroAfter="PT1S")
-        boots, calls = [], []
-        for _ in range(ROUNDS):
-            started = time.monotonic()
-            process, port = harness.serve(workdir, command)
-            call_slowly(Target(f"http://127.0.0.1:{port}/"))
-            boots.append(time.monotonic() - started)
-            process.terminate()
-            started = time.monotonic()
-            call_slowly(control_plane.target_for(function))
-            calls.append(time.monotonic() - started)
-            until(lambda function=function: not function.instances())
-        overhead = median(call - boot for call, boot in zip(calls, boots, strict=True))
-        rows.append(
-            [control_plane.name, *(f"{seconds * 1000:.0f} ms" for seconds in (median(calls), median(boots), overhead))]
-        )
-    print_table(["Cold start", "Call", "Function start-up", "Overhead"], *rows)
-
-
 def peak_memory_growth(target: Target, *, upload: bool) -> float:
     """Send or receive 1 GiB through `target`, and return the peak growth in memory use, in MiB.
 
@@ -235,7 +206,7 @@ def main() -> None:
     os.environ["PATH"] += ":/usr/sbin"
     for program in ("wrk", "nginx"):
         require_program(program)
-    parts = {part.__name__: part for part in (cold, streams, requests, llm)}
+    parts = {part.__name__: part for part in (streams, requests, llm)}
     with tempfile.TemporaryDirectory() as directory, Harness(Path(directory)) as harness:
         control_planes = [
             BenchmarkedControlPlane(harness, over_nats=False),

@@ -14,6 +14,7 @@ import psutil
 
 from benchmarks import backends
 from tests.support.commands import Daemon, Up, fnplane
+from tests.support.idle_functions import FAKE_GPUS
 from tests.support.plane import Function, ok
 from tests.support.servers import free_port, nats_program
 from tests.support.waiting import until
@@ -102,19 +103,20 @@ class BenchmarkedControlPlane:
         self.name = "fnplane over NATS" if over_nats else "fnplane embedded"
         self.directory = harness.directory / ("nats" if over_nats else "embedded")
         self.directory.mkdir()
-        options = ["--bus", "spawn", "--bus-port", free_port()] if over_nats else []
+        options = ["--bus", "spawn", "--bus-port", free_port()] if over_nats else FAKE_GPUS
         environment = {"PATH": f"{nats_program().parent}:{os.environ['PATH']}"}
         up = harness.enter_context(Up(self.directory, *options, **environment))
         harness.callback(up.stop)
         self.plane = up.plane
         self.processes = [process := psutil.Process(up.process.pid), *process.children()]
-        self._cluster = "box" if over_nats else "local"
+        self.cluster = "box" if over_nats else "local"
         self._key = self.plane.key("invoke_function")["value"]
         if over_nats:
             key, _, *arguments = shlex.split(fnplane("cluster", "register", "box", "--data-dir", up.data_dir).stdout)
             agent = Daemon(
                 self.directory,
                 *arguments,
+                *FAKE_GPUS,
                 cluster_key=key.partition("=")[2],
                 XDG_DATA_HOME=self.directory,
                 **environment,
@@ -128,7 +130,7 @@ class BenchmarkedControlPlane:
         self, directory: Path, command: list[str], fields: dict[str, object] | None = None, **specification: object
     ) -> Function:
         function = self.plane.register(backends.function_definition(directory, command) | (fields or {}))
-        return function.deploy(clusters=[self._cluster], **specification)
+        return function.deploy(clusters=[self.cluster], **specification)
 
     def target_for(self, function: Function, url_path: str = "/", *, direct: bool = True) -> Target:
         """Return the load-test target (a URL and headers) for calls to a function through this control plane.
