@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import replace
 from functools import partial
@@ -181,11 +181,10 @@ async def _run_proxies(
 def _unready_after(stop: asyncio.Event, app: ASGIApp) -> ASGIApp:
     """Wrap `app` so that its readiness probe fails once `stop` is set."""
 
-    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
+    def wrapped(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         # Tell a probe from a call to a function's own /ready path: only the call has a credential.
         if stop.is_set() and scope["path"] == "/ready" and b"authorization" not in dict(scope["headers"]):
-            await as_problem(Unavailable("This replica is stopping."), "/ready")(scope, receive, send)
-        else:
-            await app(scope, receive, send)
+            return as_problem(Unavailable("This replica is stopping."), "/ready")(scope, receive, send)
+        return app(scope, receive, send)
 
     return wrapped

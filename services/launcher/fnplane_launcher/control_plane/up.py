@@ -4,7 +4,7 @@ import asyncio
 import os
 import secrets
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -185,9 +185,9 @@ def _report_left_running(launches: list[Launch], leave_message: Callable[[str], 
 def _invocation_app(transport: InProcessTransport) -> ASGIApp:
     """Return an app that forwards to the `invocation` service, and responds with 503 until that has started."""
 
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+    def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         target = transport.apps.get("invocation") or as_problem(Unavailable("fnplane is starting."), scope["path"])
-        await target(scope, receive, send)
+        return target(scope, receive, send)
 
     return app
 

@@ -7,7 +7,8 @@ other host name, a request with the `X-ESS-Namespace` header goes to `ess`, and 
 
 import asyncio
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
+from functools import lru_cache
 
 import httpx2 as httpx
 from starlette.responses import JSONResponse
@@ -19,33 +20,46 @@ from fnplane_contracts.services import CORE_SERVICES, NAMED_CALL_PREFIX, SERVICE
 from fnplane_core.clients.base import ServiceClient
 from fnplane_core.service.problems import as_problem
 
-_METRICS_ONLY_SERVICES = (*(name for name, service in CORE_SERVICES.items() if not service.paths), "agent")
+_UNROUTED_SERVICES = (*(name for name, service in CORE_SERVICES.items() if not service.paths), "agent")
+"""The services without an API. Their host names serve only `/metrics` and `/debug`."""
 _FUNCTION_HOST = re.compile(rb"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}\.")
 _HEALTH_PATHS = ("/health", "/ready")
+_PEXEC_PREFIX = "/v2/nvcf/pexec/"
+_MAX_HOST_BYTES = 260  # The longest DNS name and a port.
 
 
 def service_for(scope: Scope, domain: str | None) -> str | None:
     """Return the name of the service to which the gateway should forward a request.
 
-    Return None for a health check of the whole control plane, which the gateway answers itself.
+    Return None for a health check of the whole control plane, which the gateway answers itself. Every function call
+    passes through here, so calls are recognised first.
     """
-    if scope["path"].startswith(NAMED_CALL_PREFIX):
+    path: str = scope["path"]
+    if path.startswith(NAMED_CALL_PREFIX) or b"function-id" in (headers := dict(scope["headers"])):
         return "invocation"
-    headers = dict(scope["headers"])
-    if b"function-id" in headers or _FUNCTION_HOST.match(headers.get(b"host", b"")):
-        return "invocation"
-    host = host_name(headers.get(b"host", b"").decode("latin-1"))
-    # The control plane's own domain may look like a service's, as in sis.example.com.
-    label = "" if host == domain else host.partition(".")[0]
-    if label in SERVICE_BY_SUBDOMAIN:
-        return SERVICE_BY_SUBDOMAIN[label]
-    if label in _METRICS_ONLY_SERVICES and scope["path"] == "/metrics":
+    service, label = _classify_host(headers.get(b"host", b"")[:_MAX_HOST_BYTES], domain)
+    if service:
+        return service
+    if label in _UNROUTED_SERVICES and (path == "/metrics" or path.startswith("/debug/")):
         return label
     if b"x-ess-namespace" in headers:
         return "ess"
-    if scope["path"] in _HEALTH_PATHS and label != "api":
+    if path.startswith(_PEXEC_PREFIX):
+        return "invocation"
+    if path in _HEALTH_PATHS and label != "api":
         return None
-    return service_for_path(scope["path"]) or "invocation"  # Only `invocation` knows the vanity hosts and their paths.
+    return service_for_path(path) or "invocation"  # Only `invocation` knows the vanity hosts and their paths.
+
+
+@lru_cache(maxsize=4096)
+def _classify_host(header: bytes, domain: str | None) -> tuple[str | None, str]:
+    """Return the service that a `Host` header selects, if any, and the host name's first label."""
+    if _FUNCTION_HOST.match(header):
+        return "invocation", ""
+    host = host_name(header.decode("latin-1"))
+    # The control plane's own domain may look like a service's, as in sis.example.com.
+    label = "" if host == domain else host.partition(".")[0]
+    return SERVICE_BY_SUBDOMAIN.get(label), label
 
 
 class ReadinessClient(ServiceClient):
@@ -72,16 +86,27 @@ def create_gateway(
     The app answers `/health` and `/ready` itself, unless the request's host name or headers select a service. It
     reports healthy only if every service in `services` is ready.
     """
-    domain = domain and domain.lower()
 
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        if service := service_for(scope, domain):
-            target = apps.get(service) or as_problem(Unavailable(f"{service} is not running here."), scope["path"])
-            await target(scope, receive, send)
-            return
+    async def health(scope: Scope, receive: Receive, send: Send) -> None:
         results = await asyncio.gather(*(ReadinessClient(http, service).check() for service in services))
         errors = {service: message for service, message in zip(services, results, strict=True) if message}
-        health = JSONResponse({"status": "DOWN", "services": errors}, 503) if errors else JSONResponse({"status": "UP"})
-        await health(scope, receive, send)
+        body = JSONResponse({"status": "DOWN", "services": errors}, 503) if errors else JSONResponse({"status": "UP"})
+        await body(scope, receive, send)
+
+    return create_router(apps, health, domain)
+
+
+def create_router(apps: Mapping[str, ASGIApp], health: ASGIApp, domain: str | None) -> ASGIApp:
+    """Return an ASGI app that passes each request to one of `apps`, and the control plane's health checks to `health`.
+
+    The app is a plain function that returns the chosen app's coroutine, so it adds no frame to a call's every await.
+    """
+    domain = domain and domain.lower()
+
+    def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        if (service := service_for(scope, domain)) is None:
+            return health(scope, receive, send)
+        target = apps.get(service) or as_problem(Unavailable(f"{service} is not running here."), scope["path"])
+        return target(scope, receive, send)
 
     return app
