@@ -45,9 +45,14 @@ x-peers: &peers
   FNPLANE_TASKS_URL: http://tasks:8080
   FNPLANE_INVOCATION_URL: http://invocation:8080
 
+# Only the gateways can reach a service's main port, and Docker takes their addresses from the private ranges.
+x-behind-gateway: &behind-gateway
+  <<: *peers
+  FNPLANE_TRUSTED_PROXIES: ${FNPLANE_CONTAINER_NETWORKS:-10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,fc00::/7}
+
 # FNPLANE_STORE holds a password, so it is among each service's secrets.
 x-settings: &settings
-  <<: *peers
+  <<: *behind-gateway
   FNPLANE_SECRETS_DIR: /secrets
   FNPLANE_BUS: nats://nats:4222
   FNPLANE_VAULT: http://openbao:8200
@@ -78,6 +83,7 @@ services:
     environment:
       <<: *peers
       FNPLANE_UI_URL: http://ui:8080
+      FNPLANE_TRUSTED_PROXIES: ${FNPLANE_TRUSTED_PROXIES:-}
     ports: ["${FNPLANE_PUBLISH_HOST:-127.0.0.1}:${FNPLANE_PUBLISH_PORT:-8080}:8080"]
     healthcheck: *awaited
     depends_on: *after-services
@@ -130,6 +136,7 @@ services:
     environment:
       <<: *settings
       FNPLANE_BLOBS: /home/fnplane/blobs
+      FNPLANE_FUNCTION_DOMAIN: ${FNPLANE_FUNCTION_DOMAIN:-}
     # A new volume inherits the owner of its mount point, and the user owns only the home directory.
     volumes: ["secrets-invocation:/secrets:ro", "blobs:/home/fnplane"]
     ports: ["127.0.0.1:10081:10081"]
@@ -155,7 +162,7 @@ services:
     <<: *service
     command: [serve, ui]
     environment:
-      <<: *peers
+      <<: *behind-gateway
       FNPLANE_SECRETS_DIR: /secrets
       FNPLANE_SERVER: http://gateway:8080
       FNPLANE_OPEN_ADMIN: ${FNPLANE_OPEN_ADMIN:-false}

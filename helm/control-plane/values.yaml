@@ -4,7 +4,12 @@
 global:
   # The domain that callers use. Each service has a subdomain: api.<domain>, invocation.<domain> and so on.
   domain: localhost
+  # Each function is at <function id>.<functionDomain>. The default is invocation.<domain>.
+  functionDomain: ""
   clusterDomain: cluster.local
+  # The networks of the cluster's pods. The services believe X-Forwarded-* headers from these addresses, which must
+  # include the gateway and any Gateway API proxy.
+  podNetworks: [10.0.0.0/8, 172.16.0.0/12, 192.168.0.0/16, 100.64.0.0/10, "fc00::/7"]
   # Build the repository's Dockerfile, and push it where the cluster can pull it. The tag defaults to the appVersion.
   image: {registry: "", repository: fnplane, tag: "", pullPolicy: IfNotPresent}
   # Names of Secrets in the release's namespace. The chart copies them to its other namespaces.
@@ -99,6 +104,8 @@ grpcproxy:
 gateway:
   enabled: true
   service: {type: ClusterIP, port: 8080, annotations: {}}
+  # The proxies whose X-Forwarded-* headers the gateway believes. With the Gateway API, the default is podNetworks.
+  trustedProxies: []
 
 addons:
   llm: {enabled: true}

@@ -111,7 +111,7 @@ class DistributedStack(ManagedStack):
         return agent
 
     def _replica(self, service, port):
-        secret_settings = {} if service == "gateway" else {"secrets_dir": self.secrets / service}
-        daemon = Daemon(self.directory, "serve", service, "--port", port, **self.settings, **secret_settings)
+        own = {} if service == "gateway" else {"secrets_dir": self.secrets / service, "trusted_proxies": "127.0.0.1"}
+        daemon = Daemon(self.directory, "serve", service, "--port", port, **self.settings, **own)
         daemon.url = f"http://127.0.0.1:{port}"
         return daemon

@@ -81,6 +81,7 @@ accept both TLS and plain text.
 {{- define "plane.dnsNames" -}}
 {{- $domain := .Values.global.domain }}
 {{- $names := list $domain (print "*." $domain) (print "*.invocation." $domain) "localhost" }}
+{{- with .Values.global.functionDomain }}{{ $names = append $names (print "*." .) }}{{ end }}
 {{- range list "gateway.nvcf" "grpc.nvcf" "nats.nats-system" }}
   {{- $names = append $names (include "plane.host" (list $ .)) }}
 {{- end }}

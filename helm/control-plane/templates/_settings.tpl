@@ -49,6 +49,11 @@ The services' FNPLANE_ environment variables, as JSON. Secrets are not included:
 {{/* (list $ SERVICE): the settings that are specific to this service. */}}
 {{- define "plane.ownSettings" -}}
 {{- $root := index . 0 }}{{ $name := (index . 1).name }}{{ $values := $root.Values }}
+{{- $proxies := $values.global.podNetworks }}
+{{- if eq $name "gateway" }}
+  {{- $proxies = $values.gateway.trustedProxies | default ($values.ingress.gatewayApi.enabled | ternary $proxies list) }}
+{{- end }}
+FNPLANE_TRUSTED_PROXIES: {{ join "," $proxies | quote }}
 {{- if eq $name "apikeys" }}
 FNPLANE_OPEN_ADMIN: {{ $values.apikeys.openAdmin }}
 {{- else if eq $name "api" }}
@@ -63,6 +68,7 @@ FNPLANE_AGENT_BUS: {{ $values.global.workerEndpoints.nats | default (include "pl
 {{- else if eq $name "invocation" }}
 FNPLANE_GRPC_PORT: 10081
 FNPLANE_TLS_GRPC_ONLY: true
+FNPLANE_FUNCTION_DOMAIN: {{ $values.global.functionDomain | default (print "invocation." $values.global.domain) | quote }}
 FNPLANE_DOORS: http,grpc{{ if $values.addons.llm.enabled }},llm{{ end }}{{ if $values.addons.vanityGateway.enabled }},vanity{{ end }}
   {{- if $values.addons.vanityGateway.enabled }}
 FNPLANE_VANITY_FILE: /vanity/config.yaml

@@ -20,6 +20,9 @@
 {{- if and $route.enabled (index $to 4) }}
 {{- $hostnames := list }}
 {{- range index $to 3 }}{{ $hostnames = append $hostnames (print . $.Values.global.domain) }}{{ end }}
+{{- if and (eq $key "invocation") $.Values.global.functionDomain }}
+  {{- $hostnames = append $hostnames (print "*." $.Values.global.functionDomain) | uniq }}
+{{- end }}
 {{- if not (has $key (list "gateway" "invocation" "llmApiGateway" "vanityGateway")) }}
   {{- $otherHostnames = concat $otherHostnames ($route.hostnames | default $hostnames) }}
 {{- end }}

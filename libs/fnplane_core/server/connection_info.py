@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-from starlette.types import Scope
-
 CLIENT = "client_connection"
 """The ASGI scope key of the `ClientConnection`. It is set only on a port that also serves HTTP/2."""
 UPGRADE = "websocket_upgrade"
@@ -37,10 +35,3 @@ class ClientConnection:
         self.is_closed, self.is_broken = True, self.is_broken or broken
         while self.on_close:
             self.on_close.pop()()
-
-
-def request_origin(scope: Scope) -> str:
-    """Return the `scheme://host` that the client used, for building links back to this server."""
-    headers = dict(scope["headers"])
-    secure = scope["scheme"] == "https" or headers.get(b"x-forwarded-proto") == b"https"
-    return f"{'https' if secure else 'http'}://{headers.get(b'host', b'localhost').decode('latin-1')}"

@@ -30,6 +30,11 @@ class FrontendSettings(Settings):
     """The frontends that this replica serves, separated by commas: any of `http`, `llm`, `vanity` and `grpc`."""
     max_buffered_bytes: PositiveInt = 64 * 1024 * 1024
     """The maximum bytes of an `exec` or LLM request (413 if larger), or a non-streamed LLM response (502 if larger)."""
+    function_domain: str | None = Field(None, pattern=r"^[A-Za-z0-9.-]+$")
+    """The domain whose subdomains all lead to fnplane. Each function's own host is `<function id>.<this domain>`.
+
+    The default is `invocation.localhost` for a call to loopback, and the called host if it starts with `invocation.`.
+    """
     vanity_file: Path | None = None
     """The YAML file that maps vanity hosts to functions. It is reloaded on change."""
     llm_routing_methods: Annotated[frozenset[RoutingMethod], NoDecode, _COMMA_SEPARATED] = frozenset(RoutingMethod)

@@ -6,9 +6,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, IPvAnyNetwork, model_validator
+from pydantic_settings import NoDecode
 from starlette.types import ASGIApp
 
 from fnplane_contracts.errors import Misconfigured
@@ -17,8 +18,10 @@ from fnplane_core.clients.settings import ClientSettings
 from fnplane_core.loops import background, repeat
 from fnplane_core.server.draining import DrainState
 from fnplane_core.server.listeners import Http2Port, bind, serving
+from fnplane_core.server.proxies import behind_proxies
 from fnplane_core.server.tls import ReloadingCertificate
 from fnplane_core.service.metrics_routes import only_metrics
+from fnplane_core.settings import split_commas
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +56,13 @@ class ListenSettings(ClientSettings):
     """The PEM private key of the TLS certificate."""
     tls_grpc_only: bool = False
     """Serve TLS only on the gRPC port, for an `invocation` service whose main port is behind a gateway."""
+    trusted_proxies: Annotated[tuple[IPvAnyNetwork, ...], NoDecode, BeforeValidator(split_commas)] = ()
+    """The addresses or networks, separated by commas, whose `X-Forwarded-*` headers the main port believes.
+
+    For a service behind the gateway, this must include the gateway.
+    """
+    proxy_hops: int = Field(1, ge=1, le=16)
+    """How many proxies in a row append to `X-Forwarded-For`. The caller's address is that many entries from its end."""
     shutdown_seconds: int = Field(120, ge=0)
     """How many seconds open requests may delay a shutdown."""
     client_timeout_seconds: int = Field(60, ge=1)
@@ -128,7 +138,7 @@ class ListenSettings(ClientSettings):
             background(*reload_loops),
             self._serving_metrics(app),
             serving(
-                app,
+                behind_proxies(app, self.trusted_proxies, self.proxy_hops),
                 listener,
                 tls if self._main_port_uses_tls else None,
                 grace=self.shutdown_seconds,

@@ -14,7 +14,7 @@ from starlette.responses import Response
 from fnplane_contracts.apikeys import SESSION_LIFETIME
 from fnplane_contracts.errors import Invalid
 from fnplane_core.clock import age
-from fnplane_core.server.connection_info import request_origin
+from fnplane_core.server.proxies import request_origin
 
 # A browser drops a cookie over 4 KiB, and the token of a user in many groups is longer, so a value is split into parts.
 _PART_CHARS = 3800

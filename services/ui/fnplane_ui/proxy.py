@@ -90,6 +90,7 @@ class ApiProxy:
             if header[0].startswith(_REQUEST_HEADER_PREFIXES) and header[0] != b"accept-encoding"
         ]
         upstream_scope = {key: scope[key] for key in ("type", "asgi", "http_version", "method", "scheme")} | {
+            "client": scope.get("client"),
             "query_string": b"" if is_link else scope["query_string"],
             "path": unquote(target["path"].decode("latin-1")),
             "raw_path": target["path"],

@@ -59,6 +59,7 @@ def check_exports(rig, sink, restart_agent, gpu):
     until(lambda: sink.response_count(function) == 1)
     response = function.call("/read", params={"path": "/var/secrets/accounts-secrets.json"})
     assert inspected["environment"]["PYTHONUNBUFFERED"] == "1"
+    assert inspected["environment"]["FORWARDED_ALLOW_IPS"] == "*"
     assert json.loads(ok(response)) == {telemetry["name"]: "t0ken"}
 
     print_in_function("twice\ntwice")

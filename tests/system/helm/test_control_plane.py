@@ -204,6 +204,20 @@ def test_each_route_leads_to_a_service_and_can_be_switched_off():
     assert {it["apiVersion"] for it in of_kind(newer, "TCPRoute").values()} == {"gateway.networking.k8s.io/v1"}
 
 
+def test_the_services_trust_the_pods_in_front_of_them_and_a_public_gateway_trusts_nobody():
+    def variables(manifests, name):
+        (container,) = pod_of(of_kind(manifests, "Deployment")[name])["containers"]
+        return {it["name"]: it.get("value") for it in container["env"]}
+
+    direct, routed = render({}), render(PROFILES["routed"], "--set", "global.functionDomain=apps.example.net")
+    assert not variables(direct, "gateway").get("FNPLANE_TRUSTED_PROXIES")
+    for manifests, name in [(direct, "invocation"), (routed, "invocation"), (routed, "gateway")]:
+        assert "10.0.0.0/8" in variables(manifests, name)["FNPLANE_TRUSTED_PROXIES"].split(",")
+    assert variables(direct, "invocation")["FNPLANE_FUNCTION_DOMAIN"] == "invocation.localhost"
+    assert variables(routed, "invocation")["FNPLANE_FUNCTION_DOMAIN"] == "apps.example.net"
+    assert "*.apps.example.net" in of_kind(routed, "HTTPRoute")["invocation"]["spec"]["hostnames"]
+
+
 def test_section_overrides_the_defaults_and_strings_are_not_reinterpreted():
     special_text = 'a: "b" $(HOME) $$ {{ c }}\n'
     values = {

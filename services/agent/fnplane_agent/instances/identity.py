@@ -11,6 +11,14 @@ from fnplane_contracts.launches import TaskLaunch
 TASK_RESULTS_DIR = "/var/task/results"
 """The directory in which a containerised task writes its results."""
 
+DEFAULT_VARIABLES = {
+    # Python would otherwise buffer what it prints to a pipe, and the log would lag.
+    "PYTHONUNBUFFERED": "1",
+    # uvicorn and gunicorn believe `X-Forwarded-*` only from loopback, and a container's worker connects from elsewhere.
+    "FORWARDED_ALLOW_IPS": "*",
+}
+"""The environment variables that every instance gets, unless its definition sets them."""
+
 _HEADER_VARIABLES = ("FUNCTION_ID", "FUNCTION_VERSION_ID", "FUNCTION_NAME", "BACKEND", "INSTANCETYPE", "REGION", "ENV")
 
 

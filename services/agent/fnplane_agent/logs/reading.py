@@ -14,11 +14,6 @@ from fnplane_contracts.errors import Unavailable
 from fnplane_core.loops import backoff
 
 MAX_LINE_BYTES = 16 * 1024
-UNBUFFERED_ENV = {"PYTHONUNBUFFERED": "1"}
-"""The environment variables that every instance gets by default, so that its log appears promptly.
-
-Without them, a Python program would buffer what it prints to a pipe.
-"""
 _RECONNECT_SECONDS, _MAX_RECONNECT_SECONDS = 0.5, 4
 
 

@@ -17,7 +17,7 @@ from fnplane_contracts.scopes import Scope
 from fnplane_core.identity import Principal
 from fnplane_core.identity.authenticator import Authenticator, parse_bearer
 from fnplane_core.identity.keys import digest_of
-from fnplane_core.server.connection_info import request_origin
+from fnplane_core.server.proxies import request_origin
 from fnplane_core.service import Guard, get_component, provided, requires, router
 from fnplane_core.service.guards import SENDER
 

@@ -4,7 +4,7 @@ from starlette.responses import StreamingResponse
 
 from fnplane_contracts.errors import NotFound, Unavailable
 from fnplane_core.blobs.storage import ExpiringBlobStore
-from fnplane_core.server.connection_info import request_origin
+from fnplane_core.server.proxies import request_origin
 from fnplane_invocation.pipeline.context import RequestContext
 from fnplane_relay.protocol.frames import Abort, ResponseStart
 from fnplane_relay.protocol.link import CallAborted

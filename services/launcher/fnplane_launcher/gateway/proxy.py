@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 from fnplane_contracts.errors import Unavailable
 from fnplane_core.server.connection_info import ENDLESS, ENDLESS_HEADER, UPGRADE
 from fnplane_core.server.problem_details import problem_response
+from fnplane_core.server.proxies import caller_headers, is_proxy_header, public_host
 from fnplane_core.service.problems import as_problem
 from fnplane_relay.protocol.headers import HOP_BY_HOP, end_to_end_headers, request_target
 from fnplane_relay.protocol.http1_client import ConnectionBroken, ConnectionPool, HttpConnection
@@ -32,7 +33,7 @@ class ServiceProxy:
     """An ASGI app that balances requests over a service's replicas.
 
     A request is retried on another replica only if the connection to the first could not be made. So no request is ever
-    sent twice.
+    sent twice. The `X-Forwarded-*` headers are this proxy's own, whatever the client sent.
     """
 
     def __init__(self, service: str, urls: str, trust: ssl.SSLContext) -> None:
@@ -72,12 +73,13 @@ class ServiceProxy:
         headers = dict(scope["headers"])
         has_body = b"transfer-encoding" in headers or headers.get(b"content-length", b"0") != b"0"
         target = request_target(scope)
-        forwarded_proto = b"x-forwarded-proto: https\r\n" if scope["scheme"] == "https" else b""
-        request_headers = end_to_end_headers(scope["headers"], _DROPPED_REQUEST_HEADERS)
+        passed_on = end_to_end_headers(scope["headers"], _DROPPED_REQUEST_HEADERS)
+        request_headers = [header for header in passed_on if not is_proxy_header(header[0])]
+        request_headers += (*caller_headers(scope), (b"x-forwarded-host", public_host(scope, headers.get(b"host"))))
         if UPGRADE in scope:
-            connection.handshake(target, request_headers, forwarded_proto)
+            connection.handshake(target, request_headers, b"")
         else:
-            connection.request(scope["method"], target, request_headers, forwarded_proto, b"", not has_body)
+            connection.request(scope["method"], target, request_headers, b"", b"", not has_body)
         upload = asyncio.create_task(_forward_body(receive, connection, has_body or UPGRADE in scope))
         started = False
         try:

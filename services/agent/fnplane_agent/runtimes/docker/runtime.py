@@ -19,8 +19,8 @@ from fnplane_agent.bundles.working_dir import populate
 from fnplane_agent.gpus import GpuInventory
 from fnplane_agent.instances import identity
 from fnplane_agent.instances.base import StartFailed
+from fnplane_agent.instances.identity import DEFAULT_VARIABLES
 from fnplane_agent.instances.secrets import SecretSource
-from fnplane_agent.logs.reading import UNBUFFERED_ENV
 from fnplane_agent.runtimes.base import RunningProgram, StartRequest
 from fnplane_agent.runtimes.docker.bundles import EnvironmentInstaller, with_bundle
 from fnplane_agent.runtimes.docker.container import ContainerDir, ContainerRecord, DockerContainer, container_address
@@ -136,7 +136,7 @@ class DockerRuntime:
             image_id=image_id,
             args=split_command(launch.args),
             environment={
-                **UNBUFFERED_ENV,
+                **DEFAULT_VARIABLES,
                 **request.environment,
                 **identity.result_variables(assignment),
                 **directory_variables(launch),

@@ -22,9 +22,8 @@ from pydantic import ValidationError
 from fnplane_agent.artifacts.cache import directory_variables
 from fnplane_agent.bundles.sandbox import command_with_port
 from fnplane_agent.instances.base import StartFailed
-from fnplane_agent.instances.identity import result_variables
+from fnplane_agent.instances.identity import DEFAULT_VARIABLES, result_variables
 from fnplane_agent.instances.secrets import ACCOUNTS_SECRETS_FILE, SECRETS_FILE, SecretDirectory
-from fnplane_agent.logs.reading import UNBUFFERED_ENV
 from fnplane_agent.runtimes.base import RunningProgram, StartRequest
 from fnplane_agent.runtimes.process.bundles import WORKING_DIR, host_sandbox, prepare_bundle
 from fnplane_agent.runtimes.process.supervisor import EXIT_BYTES
@@ -124,7 +123,7 @@ class ProcessRuntime:
             **result_variables(assignment, str(instance_dir / "output")),
             **directory_variables(launch, instance_dir),
         }
-        environment = {**inherited, **UNBUFFERED_ENV, **request.environment, **injected}
+        environment = {**inherited, **DEFAULT_VARIABLES, **request.environment, **injected}
         if bundle := request.bundle:
             sandbox = host_sandbox(bundle, instance_dir)
             directory, command = str(instance_dir / WORKING_DIR), sandbox.command(launch, port)

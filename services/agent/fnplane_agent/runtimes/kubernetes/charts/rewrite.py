@@ -7,7 +7,7 @@ from lightkube.utils.quantity import parse_quantity
 
 from fnplane_agent.instances import identity
 from fnplane_agent.instances.base import StartFailed
-from fnplane_agent.logs.reading import UNBUFFERED_ENV
+from fnplane_agent.instances.identity import DEFAULT_VARIABLES
 from fnplane_agent.runtimes.kubernetes.charts import nvlink
 from fnplane_agent.runtimes.kubernetes.charts.support_objects import GPU_RESOURCE, SECRETS_NAME, chart_labels
 from fnplane_agent.runtimes.kubernetes.charts.templates import (
@@ -134,8 +134,8 @@ def _rewrite_pod(plan: InstancePlan, pod: ChartPodTemplate, pull_secrets: Sequen
     ensure_list(pod.spec, "volumes").extend(volumes)
     with_gpus = [container for container in pod.containers if _rewrite_gpu_resources(plan, container)]
     for container in pod.containers:
-        # The chart may override the `UNBUFFERED_ENV` defaults, but no other injected variable.
-        overridden = {variable["name"] for variable in ensure_list(container, "env")} & UNBUFFERED_ENV.keys()
+        # The chart may override the `DEFAULT_VARIABLES` defaults, but no other injected variable.
+        overridden = {variable["name"] for variable in ensure_list(container, "env")} & DEFAULT_VARIABLES.keys()
         injected = {
             name: value
             for name, value in plan.environment(has_gpus=container in with_gpus).items()

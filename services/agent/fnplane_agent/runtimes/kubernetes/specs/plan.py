@@ -10,8 +10,7 @@ from typing import Any, ClassVar
 
 from fnplane_agent.instances import identity
 from fnplane_agent.instances.base import StartFailed
-from fnplane_agent.instances.identity import ClusterLocation
-from fnplane_agent.logs.reading import UNBUFFERED_ENV
+from fnplane_agent.instances.identity import DEFAULT_VARIABLES, ClusterLocation
 from fnplane_agent.runtimes.kubernetes.nodes.catalog import ACCOUNT_LABEL, GPU_TOLERATION, InstanceShape
 from fnplane_agent.runtimes.kubernetes.settings import KubernetesSettings
 from fnplane_agent.runtimes.kubernetes.sidecars import contract
@@ -214,7 +213,7 @@ class InstancePlan(ABC):
         identity_values = identity.identity_variables(self.assignment, self.location) | identity.result_variables(
             self.assignment
         )
-        return UNBUFFERED_ENV | user_variables | identity_values | ({} if has_gpus else {VISIBLE_DEVICES: "void"})
+        return DEFAULT_VARIABLES | user_variables | identity_values | ({} if has_gpus else {VISIBLE_DEVICES: "void"})
 
     def named_volumes(self) -> list[Manifest]:
         """Return the pod spec's `volumes` entries for the volumes that the function or task asks for by name.
