@@ -1,4 +1,4 @@
-"""Adds HTTP/2 connections to a uvicorn server, and serves an ASGI app on them.
+"""The server's end of an HTTP/2 connection, on which it serves an ASGI app.
 
 The app can send HTTP trailers by adding the key `trailers` to the last ASGI message of a response. When the client
 resets a stream, the asyncio task that serves it is cancelled.
@@ -14,10 +14,10 @@ from h2 import events
 from h2.errors import ErrorCodes
 from hyperframe.frame import GoAwayFrame
 from starlette.types import ASGIApp, Message, Scope
-from uvicorn.server import ServerState
 
 from fnplane_core.net import http2
 from fnplane_core.server.connection_info import CLIENT, ClientConnection
+from fnplane_core.server.state import KEEP_ALIVE_SECONDS, ServerState
 
 log = logging.getLogger(__name__)
 
@@ -122,18 +122,18 @@ class _Request(http2.Stream):
 class Http2Connection(http2.Connection):
     """The server's end of an HTTP/2 connection. It runs an ASGI app in a new asyncio task for each stream."""
 
-    def __init__(self, app: ASGIApp, server: ServerState, client: ClientConnection, keep_alive: int) -> None:
+    def __init__(self, app: ASGIApp, server: ServerState, base_scope: Scope) -> None:
         super().__init__(client=False)
         self._app = app
         self._server = server
-        self._client = client
-        self._keep_alive = keep_alive
+        self._base_scope = base_scope
+        self._client: ClientConnection = base_scope.get(CLIENT) or ClientConnection()
         self._idle_seconds = self._silent_seconds = 0
         self._has_sent_goaway = self._is_stopping = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._server.connections.add(self)  # type: ignore[arg-type]  # uvicorn's annotation lists its own classes.
+        self._server.connections.add(self)
 
     def data_received(self, data: bytes) -> None:
         self._silent_seconds = 0
@@ -152,7 +152,7 @@ class Http2Connection(http2.Connection):
         else:
             super().on_event(event)
 
-    def retire(self, within: float) -> None:
+    def retire(self) -> None:
         """Send GOAWAY, so that the client makes new requests elsewhere. Requests already sent are still served.
 
         No GOAWAY is sent yet if the connection has only just opened and has had no request. Call this method again
@@ -169,7 +169,7 @@ class Http2Connection(http2.Connection):
     def drain(self) -> None:
         """Because the server is stopping, tell the client to open no more streams here, and end idle gRPC streams."""
         self._is_stopping = True
-        self.retire(within=0)
+        self.retire()
 
     def shutdown(self) -> None:
         self.drain()
@@ -187,7 +187,7 @@ class Http2Connection(http2.Connection):
         for request in list(self.streams.values()):
             assert isinstance(request, _Request)
             request.watch(stopping=self._is_stopping)
-        if self._idle_seconds == self._keep_alive:
+        if self._idle_seconds == KEEP_ALIVE_SECONDS:
             self.shutdown()
         if self._silent_seconds == timeout and not self.transport.is_closing():
             self.h2.ping(bytes(8))
@@ -207,8 +207,7 @@ class Http2Connection(http2.Connection):
         if scope is None:
             request.close(ErrorCodes.PROTOCOL_ERROR)
             return
-        scope[CLIENT] = self._client
-        scope["scheme"] = "https" if self.transport.get_extra_info("sslcontext") else "http"
+        scope = {**self._base_scope, **scope}
 
         async def run() -> None:
             try:

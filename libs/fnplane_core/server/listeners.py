@@ -9,28 +9,25 @@ import signal
 import socket
 import ssl
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
 from typing import NamedTuple
 
-import uvicorn
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from fnplane_contracts.errors import Misconfigured
 from fnplane_core.loops import background, repeat
-from fnplane_core.server.connection_info import UPGRADE
+from fnplane_core.server.connection_info import ClientConnection
 from fnplane_core.server.draining import DrainState
-from fnplane_core.server.http1 import DualProtocolConnection, Http1Connection
-from fnplane_core.server.problem_details import problem_response
+from fnplane_core.server.http1 import Http1Connection
+from fnplane_core.server.state import ServerState
 
 log = logging.getLogger(__name__)
 
 _BACKLOG = 4096
 _OPEN_FILES = 2**17  # Not higher: functions inherit it, and some close every possible descriptor at start.
-_KEEP_ALIVE_SECONDS = 95  # Longer than common proxies' idle timeouts, so that they never reuse a closing connection.
 _FINAL_GRACE_SECONDS = 2  # The minimum time, after the ports close, for requests that arrived during the drain.
-_DRAIN_POLL_SECONDS = 0.05
-_CUT_OFF_MESSAGE = "fnplane stopped before this request had ended (FNPLANE_SHUTDOWN_SECONDS). It may have run."
+_POLL_SECONDS = 0.02
 
 
 def bind(host: str, port: int, option: str = "--port") -> socket.socket:
@@ -75,42 +72,39 @@ def stop_requested() -> asyncio.Event:
 
 
 class Http2Port(NamedTuple):
-    """A second port that serves both HTTP/1.1 and HTTP/2, and stops together with the main port."""
+    """The gRPC port, which stops together with the main port. Its requests have `CLIENT` in their scopes."""
 
     app: ASGIApp
     listener: socket.socket
     tls: ssl.SSLContext | None
 
 
-class _Server(uvicorn.Server):
-    """A uvicorn server with an optional HTTP/2 port. It waits for open requests before it closes its ports."""
+class _Server:
+    """Accepts connections on one or more ports. It waits for open requests before it closes its ports."""
 
-    def __init__(
-        self, config: uvicorn.Config, http2: Http2Port | None, drain: DrainState, grace: int, lame_duck: int
-    ) -> None:
-        super().__init__(config)
-        self._http2 = http2
+    def __init__(self, drain: DrainState, grace: int, lame_duck: int, client_timeout: int) -> None:
+        self._state = ServerState()
+        self._ports: list[tuple[asyncio.Server, socket.socket]] = []
         self._drain = drain
         self._grace = grace
         self._lame_duck = lame_duck
+        self._client_timeout = client_timeout
 
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        if port := self._http2:
+    async def listen(self, app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | None, *, grpc: bool) -> None:
+        def new_connection() -> Http1Connection:
+            return Http1Connection(app, self._state, ClientConnection() if grpc else None)
 
-            def new_connection() -> DualProtocolConnection:
-                protocol = DualProtocolConnection(self.config, self.server_state, {})
-                protocol.app = _respond_when_cancelled(port.app)
-                return protocol
+        port = await self._state.loop.create_server(new_connection, sock=listener, ssl=tls, backlog=_BACKLOG)
+        self._ports.append((port, listener))
 
-            loop = asyncio.get_running_loop()
-            self.servers.append(
-                await loop.create_server(new_connection, sock=port.listener, ssl=port.tls, backlog=_BACKLOG)
-            )
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # The process handles signals itself, as it has more than this server to stop.
+    async def watch(self) -> None:
+        """Refresh the `Date` header, and close idle and stalled connections. Call this once a second."""
+        state = self._state
+        state.update_date()
+        for connection in list(state.connections):
+            if state.is_draining:
+                connection.drain()  # It may have been opened during the shutdown.
+            connection.watch(self._client_timeout)
 
     async def drain(self) -> None:
         """Wait for the open requests to finish, and cancel those that outlast the grace period.
@@ -121,38 +115,41 @@ class _Server(uvicorn.Server):
         The ports keep accepting requests until after this method returns, but it does not wait for requests that arrive
         once the grace period has begun.
         """
-        state = self.server_state
-        if self._drain.begun.is_set():
+        state = self._state
+        if state.is_draining:
             return
         if self._lame_duck:
-            state.lame_duck = True
+            state.is_lame_duck = True
             for connection in list(state.connections):
-                connection.retire(within=self._lame_duck / 2)
+                connection.retire()
             await asyncio.sleep(self._lame_duck)
+        state.is_draining = True
         self._drain.begin()
-        self.drain_connections()
+        for connection in list(state.connections):
+            connection.drain()
         open_before = set(state.tasks)
         while awaited := (open_before & state.tasks) - self._drain.not_awaited:
             if self._seconds_left <= 0:
                 await _cancel_requests(awaited)
                 return
-            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
-    def drain_connections(self) -> None:
-        """If a graceful shutdown has begun, close the connections that would never end, such as WebSockets.
-
-        The server calls this every second, so connections that are opened during the shutdown are closed too.
-        """
-        for connection in list(self.server_state.connections) if self._drain.begun.is_set() else ():
-            connection.drain()  # type: ignore[union-attr]  # All connections are fnplane's classes.
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+    async def close(self) -> None:
+        """Close the ports, give the remaining requests what is left of the grace period, and drop all connections."""
+        state = self._state
+        state.is_draining = state.is_closed = True
         self._drain.closing.set()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(max(self._seconds_left, _FINAL_GRACE_SECONDS)):
-                await super().shutdown(sockets)
-        await _cancel_requests(self.server_state.tasks)
-        for connection in list(self.server_state.connections):
+        for port, listener in self._ports:
+            port.close()
+            listener.close()
+        for connection in list(state.connections):
+            connection.shutdown()
+        seconds = self._seconds_left if self._drain.begun.is_set() else 0
+        deadline = time.monotonic() + max(seconds, _FINAL_GRACE_SECONDS)
+        while (state.connections or state.tasks) and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
+        await _cancel_requests(state.tasks)
+        for connection in list(state.connections):
             connection.transport.abort()
 
     @property
@@ -166,27 +163,6 @@ async def _cancel_requests(requests: Iterable[asyncio.Task[None]]) -> None:
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks, timeout=_FINAL_GRACE_SECONDS)
-
-
-def _respond_when_cancelled(app: ASGIApp) -> ASGIApp:
-    """Wrap an app so that a request that is cancelled by shutdown gets a 500 response, and logs no traceback.
-
-    This applies to ordinary HTTP/1.1 requests whose response has not begun. Any other request has its stream or
-    connection closed instead.
-    """
-
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await app(scope, receive, send)
-        except asyncio.CancelledError:
-            if scope["http_version"] == "2" or UPGRADE in scope:  # The stream or connection is reset instead.
-                raise
-            # If the response has begun, uvicorn refuses this, and returning then closes the connection.
-            with suppress(RuntimeError, TimeoutError):
-                async with asyncio.timeout(_FINAL_GRACE_SECONDS / 2):
-                    await problem_response(500, _CUT_OFF_MESSAGE, scope["path"])(scope, receive, send)
-
-    return guarded
 
 
 @asynccontextmanager
@@ -211,35 +187,16 @@ async def serving(
 
     A client that stalls for `client_timeout` seconds is disconnected.
     """
-    config = uvicorn.Config(
-        _respond_when_cancelled(app),
-        interface="asgi3",
-        http=Http1Connection,
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        backlog=_BACKLOG,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        ssl_context_factory=(lambda *_: tls) if tls else None,
-    )
-    server = _Server(config, http2, drain or DrainState(), grace, lame_duck)
+    server = _Server(drain or DrainState(), grace, lame_duck, client_timeout)
     gc.freeze()  # Objects created at start-up are never freed, so spare the collector from scanning them.
-
-    async def watch() -> None:
-        server.drain_connections()
-        for connection in list(server.server_state.connections):
-            connection.watch(client_timeout)  # type: ignore[union-attr]  # All connections are fnplane's classes.
-
-    async with background(repeat("Watching connections", watch, every=1)):
-        task = asyncio.create_task(server.serve([listener]))
+    async with background(repeat("Watching connections", server.watch, every=1)):
         try:
-            yield server.drain
-        finally:
+            await server.listen(app, listener, tls, grpc=False)
+            if http2:
+                await server.listen(*http2, grpc=True)
             try:
-                await server.drain()
+                yield server.drain
             finally:
-                server.should_exit = True
-                await task
+                await server.drain()
+        finally:
+            await server.close()

@@ -7,13 +7,17 @@ unchanged between the client and the function, and no message is buffered whole.
 import asyncio
 import socket
 import sys
+from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
-from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
 from fnplane_core.server.connection_info import UPGRADE
+from fnplane_core.server.http1_exchange import Exchange
+from fnplane_core.server.response_headers import checked_headers
 from fnplane_core.server.websocket_frames import FrameFilter
+
+if TYPE_CHECKING:
+    from fnplane_core.server.http1 import Http1Connection
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -62,9 +66,10 @@ class WebSocketUpgrade:
     response is sent as ordinary HTTP.
     """
 
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, exchange: Exchange, connection: "Http1Connection") -> None:
         self._app = app
-        self._cycle: RequestResponseCycle
+        self._exchange = exchange
+        self._connection = connection
         self._fallback_subprotocol: bytes | None = None
         self._is_open = self._has_ended = False
         self._from_client, self._from_app = FrameFilter(masked=True), FrameFilter(masked=False)
@@ -73,40 +78,31 @@ class WebSocketUpgrade:
         self._client_is_done = asyncio.Event()
         """Set when the client has sent a close frame or has disconnected."""
         self._is_running = False
-
-    def begin(self, cycle: RequestResponseCycle) -> None:
-        """Prepare the handshake's connection for use as a WebSocket. Call this before the ASGI app runs.
-
-        `cycle` is uvicorn's object for the handshake's request and response. This method keeps it for later use, stops
-        the connection from being reused for HTTP, and turns on TCP keepalive.
-        """
-        self._cycle = cycle
-        cycle.keep_alive = False
+        exchange.keep_alive = False
         # Use TCP keepalive: an idle WebSocket may stay open, but one whose client vanished must free its slot.
-        connection = cycle.transport.get_extra_info("socket")
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        tcp = connection.transport.get_extra_info("socket")
+        tcp.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in ((_TCP_KEEPIDLE, 60), (socket.TCP_KEEPINTVL, 20), (socket.TCP_KEEPCNT, 3)):
-            connection.setsockopt(socket.IPPROTO_TCP, option, value)
+            tcp.setsockopt(socket.IPPROTO_TCP, option, value)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["headers"], self._fallback_subprotocol = extract_subprotocol_headers(scope["headers"])
         scope[UPGRADE], self._is_running = self, True
-        cycle = self._cycle
         try:
             async with self._deadline:
                 await self._app(scope, self._receive, self._send)
                 if self._is_open and self._closing and self._from_app.is_closed:
                     # Closing while the client is still sending resets the connection, and can lose the close frame.
                     await self._client_is_done.wait()
-                    cycle.response_complete = True
-                    cycle.transport.close()
         except (asyncio.CancelledError, TimeoutError):
             # A WebSocket that misses its closing deadline needs no traceback. The cancellation can be swallowed, as
             # this is the task's outermost frame.
-            cycle.disconnected = True
-            cycle.transport.abort()
+            self._exchange.abandon()
+            self._connection.transport.abort()
         finally:
             self._is_running = False
+            if self._is_open:
+                self._exchange.cut()
 
     def close(self, code: int, reason: str, *, within: float) -> None:
         """Close the WebSocket by sending a close frame to both the client and the app.
@@ -123,9 +119,9 @@ class WebSocketUpgrade:
     def data_received(self, data: bytes) -> None:
         # If the function declined the upgrade, it would read these bytes as an unchecked request.
         if not self._is_open:
-            self._cycle.transport.abort()
+            self._connection.transport.abort()
             return
-        self._pass_to_app(self._from_client.filter(data))
+        self._exchange.add_body(self._from_client.filter(data))
         if self._from_client.sender_has_closed:
             self._client_is_done.set()
 
@@ -134,57 +130,43 @@ class WebSocketUpgrade:
 
     def _begin_closing(self, code: int, reason: str, within: float) -> None:
         self._deadline.reschedule(asyncio.get_running_loop().time() + within)
-        self._write(self._from_app.close(code, reason))
-        self._pass_to_app(self._from_client.close(code, reason))
-
-    def _pass_to_app(self, data: bytes) -> None:
-        cycle = self._cycle
-        if data:
-            cycle.body += data
-            cycle.message_event.set()
-            if len(cycle.body) > HIGH_WATER_LIMIT:
-                cycle.flow.pause_reading()
+        self._connection.write(self._from_app.close(code, reason))
+        self._exchange.add_body(self._from_client.close(code, reason))
 
     async def _receive(self) -> Message:
-        message: Message = dict(await self._cycle.receive())
+        message = await self._exchange.receive()
         if message["type"] == "http.request":
             return {**message, "more_body": True}
         if self._is_open and not self._has_ended:
             # A closing page sends its close frame and disconnects at once. Deliver that frame first.
             self._has_ended = True
-            return {"type": "http.request", "body": bytes(self._cycle.body), "more_body": False}
+            return {"type": "http.request", "body": self._exchange.body, "more_body": False}
         if self._is_open:
             await asyncio.sleep(_DISCONNECT_DELAY_SECONDS)
         return message
 
     async def _send(self, message: Message) -> None:
-        cycle = self._cycle
         if message.get("status") == 101:
-            self._is_open = cycle.response_started = True
-            self._write(self._handshake_response(message["headers"]))
+            self._is_open = True
+            self._connection.write(self._handshake_response(message["headers"]))
             if self._closing:
                 self._begin_closing(*self._closing)
         elif not self._is_open:
-            await cycle.send(message)  # type: ignore[arg-type]  # uvicorn's messages are typed and Starlette's not.
+            await self._exchange.send(message)
         else:
             await self._pass_to_client(message["body"])
             if not (message.get("more_body") or self._from_app.is_closed):
-                cycle.response_complete = True
-                cycle.transport.close()
+                self._exchange.cut()
 
     async def _pass_to_client(self, data: bytes) -> None:
         for start in range(0, len(data), _SCAN_CHUNK_BYTES):
             if start:
                 await asyncio.sleep(0)  # A large chunk of tiny frames must not hold the event loop.
-            await self._cycle.flow.drain()
-            self._write(self._from_app.filter(data[start : start + _SCAN_CHUNK_BYTES]))
-
-    def _write(self, data: bytes) -> None:
-        if not self._cycle.transport.is_closing():
-            self._cycle.transport.write(data)
+            await self._connection.wait_until_writable()
+            self._connection.write(self._from_app.filter(data[start : start + _SCAN_CHUNK_BYTES]))
 
     def _handshake_response(self, headers: Headers) -> bytes:
-        headers = [(b"connection", b"Upgrade"), (b"upgrade", b"websocket"), *headers]
+        headers = [(b"connection", b"Upgrade"), (b"upgrade", b"websocket"), *checked_headers(headers)[0]]
         if self._fallback_subprotocol and _PROTOCOL_HEADER not in dict(headers):
             headers.append((_PROTOCOL_HEADER, self._fallback_subprotocol))
         return b"HTTP/1.1 101 Switching Protocols\r\n%b\r\n" % b"".join(b"%b: %b\r\n" % header for header in headers)
