@@ -38,6 +38,16 @@ class _Entry(Generic[V]):
     source_down: bool = False
 
 
+@dataclass(slots=True)
+class Epoch:
+    """A number that rises whenever a value in one of several caches is changed or evicted.
+
+    Whatever is derived from those caches stays valid for as long as the number stays the same.
+    """
+
+    number: int = 0
+
+
 class Cache(Generic[K, V]):
     """A cache that refreshes values in the background, and serves stale ones during an outage.
 
@@ -47,7 +57,10 @@ class Cache(Generic[K, V]):
     error, the cached value is evicted.
     """
 
-    def __init__(self, *, size: int = 100_000, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, *, size: int = 100_000, clock: Callable[[], float] = time.monotonic, epoch: Epoch | None = None
+    ) -> None:
+        self._epoch = epoch or Epoch()
         self._size = size
         self._clock = clock
         self._entries: OrderedDict[K, _Entry[V]] = OrderedDict()
@@ -106,11 +119,13 @@ class Cache(Generic[K, V]):
 
     def invalidate(self, key: K) -> None:
         """Evict a value. A running fetch may have read the old value, so its result will not be cached."""
+        self._epoch.number += 1
         self._entries.pop(key, None)
         self._fetches.pop(key, None)
 
     def expire(self, key: K) -> None:
         """Make readers wait for a fresh value, but keep the old one to serve if the source turns out to be down."""
+        self._epoch.number += 1
         self._fetches.pop(key, None)
         if entry := self._entries.get(key):
             entry.fetched_at = entry.refresh_at = min(entry.fetched_at, self._clock() - TRUST_FOR - _RETRY_AFTER)
@@ -131,11 +146,13 @@ class Cache(Generic[K, V]):
         A fetch that is already running might return an outdated value too, so no running fetch will have its result
         cached.
         """
+        self._epoch.number += 1
         for key in [key for key, entry in self._entries.items() if is_outdated(entry.value)]:
             del self._entries[key]
         self._fetches.clear()
 
     def clear(self) -> None:
+        self._epoch.number += 1
         self._entries.clear()
         self._fetches.clear()
 
@@ -159,9 +176,11 @@ class Cache(Generic[K, V]):
                 if isinstance(error, Unavailable) and started_at - entry.fetched_at < OUTAGE_GRACE:
                     entry.source_down, entry.refresh_at = True, self._clock() + _RETRY_AFTER
                 else:
-                    del self._entries[key]
+                    self.invalidate(key)
             raise
         if self._end_fetch(key):
+            if (entry := self._entries.get(key)) and entry.value != value:
+                self._epoch.number += 1
             self._entries[key] = _Entry(value, started_at, started_at + REFRESH_AFTER)
             self._entries.move_to_end(key)
             if len(self._entries) > self._size:

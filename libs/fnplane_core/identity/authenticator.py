@@ -9,7 +9,7 @@ from typing import Protocol
 from fnplane_contracts.errors import Forbidden, Unauthenticated
 from fnplane_contracts.scopes import ALL_SCOPES, Scope
 from fnplane_contracts.services import SERVICE_SCOPES
-from fnplane_core.cache import Cache
+from fnplane_core.cache import Cache, Epoch
 from fnplane_core.identity import delegation
 from fnplane_core.identity.external_issuers import ExternalIssuer
 from fnplane_core.identity.issuers import TokenIssuer
@@ -67,10 +67,12 @@ class Authenticator:
         self._keys = keys
         self._namespace = namespace
         self._accounts = accounts
-        self._principals: Cache[str, Principal] = Cache()
-        self._keys_by_reference: Cache[str, Principal] = Cache()
+        self.epoch = Epoch()
+        """Rises when a credential that was accepted may have changed."""
+        self._principals: Cache[str, Principal] = Cache(epoch=self.epoch)
+        self._keys_by_reference: Cache[str, Principal] = Cache(epoch=self.epoch)
         """A cache that maps the hash of an API key to the caller (account and scopes) that the key authenticates."""
-        self._valid_sources: Cache[CredentialSource, CredentialSource] = Cache()
+        self._valid_sources: Cache[CredentialSource, CredentialSource] = Cache(epoch=self.epoch)
         """Caches recent successful checks that a token's account, subject and issuer are all still valid.
 
         Each cache key is a `CredentialSource`, which names those three. Only the presence of a key matters, not its

@@ -3,6 +3,8 @@
 import logging
 import time
 from bisect import bisect_left
+from collections import Counter
+from functools import partial
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Histogram
@@ -50,6 +52,11 @@ class LatencyHistogram:
     def observe(self, seconds: float) -> None:
         self.seconds += seconds
         self._counts[bisect_left(_BUCKET_BOUNDS, seconds)] += 1
+
+    def observe_all(self, seconds: list[float]) -> None:
+        self.seconds += sum(seconds)
+        for bucket, count in Counter(map(partial(bisect_left, _BUCKET_BOUNDS), seconds)).items():
+            self._counts[bucket] += count
 
     def buckets(self) -> list[tuple[str, float]]:
         """Return the cumulative buckets in the form that `HistogramMetricFamily` takes."""

@@ -2,12 +2,22 @@
 
 import time
 from collections.abc import Callable
-from functools import cached_property
 from itertools import chain
 from typing import Protocol
 
+from fnplane_contracts.errors import TimedOut
 from fnplane_relay.dispatcher.worker_state import WorkerState
-from fnplane_relay.protocol.frames import CHUNK_BYTES, Abort, AssetRequestStart, Chunk, Headers, RequestStart
+from fnplane_relay.protocol.frames import (
+    CHUNK_BYTES,
+    TIMED_OUT_STATUS,
+    Abort,
+    AssetRequestStart,
+    CallMode,
+    Cancel,
+    Chunk,
+    Headers,
+    RequestStart,
+)
 from fnplane_relay.protocol.link import WINDOW_BYTES, CallAborted, CallStream
 from fnplane_relay.protocol.subjects import WorkerAddress
 
@@ -55,7 +65,7 @@ class Call(CallStream):
     """
 
     def __init__(self, request: RequestStart, account: str, *, priority: int = 0) -> None:
-        super().__init__(request.call, may_send=0, may_receive=WINDOW_BYTES)
+        super().__init__(request.call, 0, WINDOW_BYTES)
         self.sent = 1
         self.request = request
         self.offer: RequestStart | AssetRequestStart = request
@@ -71,6 +81,8 @@ class Call(CallStream):
         The round is a number that makes accounts take turns. An account's successive calls get successive round
         numbers. Sorting by round therefore serves one call from each account before a second call from any of them.
         """
+        self.size = 0
+        """The bytes of memory that the call holds while it is queued. It is measured when the call first is."""
         self.buffered_bytes = 0
         """How many bytes of the request body have been read from the client, but are not in the first chunk.
 
@@ -83,19 +95,16 @@ class Call(CallStream):
         self.policy: BalancingPolicy | None = None
         self.failed_connects = 0
         self.on_slow: Callable[[], None] | None = None
-        """A callback that runs once if the call turns out to be slow.
+        """A callback that runs once if the call has to wait for long, in the queue or for its response.
 
-        A call is slow if it has to wait in the queue, or is still running at the dispatcher's next timer tick. A
-        frontend uses this callback to put off work that quick calls do not need, such as watching for the client to
-        disconnect.
+        A frontend uses it to put off work that quick calls do not need, such as watching for the client to disconnect.
         """
 
-    @cached_property
-    def size(self) -> int:
-        """The bytes of memory that the call holds while it is queued."""
+    def measure(self) -> None:
+        """Set `size`."""
         request = self.request
-        header_bytes = len(request.target) + sum(map(len, chain.from_iterable(request.headers)))
-        return header_bytes + len(request.body) + self.buffered_bytes
+        header_bytes = len(request.target) + len(b"".join(chain.from_iterable(request.headers)))
+        self.size = header_bytes + len(request.body) + self.buffered_bytes
 
     def is_overdue(self, now: float) -> bool:
         """Return whether no response has started, although the call's deadline passed over `GRACE_SECONDS` ago."""
@@ -129,22 +138,29 @@ class Call(CallStream):
         """
         self.on_slow = None  # The callback refers to this call, and a reference cycle would cost garbage collections.
         if self.pool:
-            abort = Abort(self.id, "The caller disconnected.")
+            timed_out = isinstance(error, TimedOut)
+            abort = (
+                Abort(self.id, str(error), TIMED_OUT_STATUS)
+                if timed_out
+                else Abort(self.id, "The caller disconnected.")
+            )
             self.error = error
             if self.link:
                 self.link.send(abort)
+                if self.request.mode is CallMode.COLLECT:  # A 202 may be on its way, and then no poll will follow it.
+                    self.link.send(Cancel(self.request_id))
             self.fail(CallAborted(abort))
 
     def fail(self, error: Exception) -> None:
-        self._leave_pool()
+        self.leave_pool()
         super().fail(error)
 
     def on_chunk(self, chunk: Chunk) -> None:
         super().on_chunk(chunk)
         if chunk.end:  # Free the slot now, however slowly the client reads the rest.
-            self._leave_pool()
+            self.leave_pool()
 
-    def _leave_pool(self) -> None:
+    def leave_pool(self) -> None:
         if pool := self.pool:
             self.pool = None
             pool.finish(self)

@@ -9,7 +9,7 @@ import secrets
 import time
 from collections.abc import Callable
 
-from fnplane_contracts.errors import Unavailable
+from fnplane_contracts.errors import Overloaded, Unavailable
 from fnplane_core.bus import Bus, Message
 from fnplane_relay.dispatcher.call import Call
 from fnplane_relay.dispatcher.pool import WorkerPool
@@ -58,6 +58,14 @@ class Dispatcher:
         if call.link is None and len(pool.queue.calls) == 1 and not pool.has_workers:
             pool.probe_workers()
             self._schedule_load_report()  # This load report triggers the cold start.
+
+    def move(self, call: Call, version: str) -> None:
+        """Move a queued call to another version. It fails with `Overloaded` if that version's queue has no room."""
+        call.leave_pool()
+        try:
+            self.submit(version, call)
+        except Overloaded as error:
+            call.fail(error)
 
     def request_instance(self, version: str) -> None:
         """Report a load of one call for a function version, without queueing a call.

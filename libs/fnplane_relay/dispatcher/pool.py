@@ -20,6 +20,9 @@ _MAX_SKIPPED = 128
 _REDISPATCH_SECONDS = 0.025
 _FIRST_PROBE_SECONDS = 0.05
 _REPROBE_SECONDS = 0.25
+_MOVING_QUEUE_SECONDS = 0.01
+"""A call that joins a queue this soon after another call has finished is not yet counted as slow."""
+_SLOW_SECONDS = 0.1
 _OFFER_IDS = itertools.count()
 
 
@@ -50,7 +53,7 @@ class WorkerPool:
         self._dispatcher = dispatcher
         self._probe_subject = subjects.probe(version, dispatcher)
         self._peak = self._last_peak = 0
-        self._finished_call_seconds = 0.0
+        self._finished_call_seconds = self._finished_at = 0.0
         self._sample = self._last_sample = (self.used_at, 0.0)
 
     @property
@@ -94,19 +97,23 @@ class WorkerPool:
         If the queue is full, the call may evict a call of an account that has more calls queued. Raises `Overloaded` if
         it cannot.
         """
-        self._probe_if_idle()
+        if not self._peak:
+            self._probe_if_idle()
         worker = None if self.queue.calls else self._worker_for(call)
         if not (worker and self._offer(call, worker)):
             self.queue.add(call)
         call.pool = self
         self.calls[call.request_id] = call
         self.used_at = call.arrived
-        self._peak = max(self._peak, len(self.calls))
+        if len(self.calls) > self._peak:
+            self._peak = len(self.calls)
         if call.link is None:
-            call.mark_slow()
+            if call.arrived - self._finished_at > _MOVING_QUEUE_SECONDS:
+                call.mark_slow()
             self._dispatch()
-            if call.link is None and (position := self.queue.position(call)) >= _MAX_SKIPPED:
-                self._scan(position, position + 1)
+            if call.link is None and self._worker_with_most_free_slots():
+                position = self.queue.position(call)
+                self._scan(position, position + (position >= _MAX_SKIPPED))
 
     def record_demand(self) -> bool:
         """Make the autoscaler see demand for this function version, so that it starts an instance.
@@ -124,23 +131,26 @@ class WorkerPool:
     def finish(self, call: Call) -> None:
         """Stop tracking a call that has ended. If that frees a worker's slot, dispatch a queued call."""
         del self.calls[call.request_id]
-        self._finished_call_seconds += time.monotonic() - call.arrived
+        now = time.monotonic()
+        self._finished_call_seconds += now - call.arrived
         if call.link:
+            self._finished_at = now
             call.detach()
-            self._dispatch()
+            if self.queue.calls:
+                self._dispatch()
         else:
             self.queue.remove(call)
 
     def receive(self, address: WorkerAddress, frame: AnyFrame) -> None:
         """Handle a frame (a relay message) that the worker `address` sent over the bus."""
-        if isinstance(frame, WorkerStatus):
+        if type(frame) is WorkerStatus:
             self._on_status(address, frame)
             return
         # A worker that was removed from the pool must still be told that its calls are unknown here.
         worker = self.worker_states.get(address) or WorkerState(self._bus, self._dispatcher, address)
         worker.missed_heartbeats = 0
         worker.receive(frame)
-        if isinstance(frame, Refused):
+        if type(frame) is Refused:
             self._on_refusal(worker, frame)
 
     def on_bounce(self, call: Call) -> None:
@@ -161,7 +171,7 @@ class WorkerPool:
     def tick(self, now: float) -> None:
         """Do the pool's periodic work on calls.
 
-        Fail the calls that are overdue. Report each remaining call as slow, through its `on_slow` callback. If any call
+        Fail the calls that are overdue. Report those that are slow, through their `on_slow` callbacks. If any call
         is queued, ask the workers for their status.
         """
         overdue = [call for call in self.calls.values() if call.is_overdue(now)]
@@ -169,7 +179,8 @@ class WorkerPool:
         for call in sorted(overdue, key=lambda call: call.link is not None):
             call.close(self._timeout_error(call))
         for call in self.calls.values():
-            call.mark_slow()
+            if now - call.arrived > _SLOW_SECONDS:
+                call.mark_slow()
         if self.queue.calls:
             self.probe_workers()
 

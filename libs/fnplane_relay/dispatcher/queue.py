@@ -108,6 +108,7 @@ class FairQueue:
         If the queue is full, calls of accounts that have more queued are evicted to make room. Raises `Overloaded` if
         that is not possible.
         """
+        call.measure()
         self._make_room(call)
         if not self.calls:
             self._last_rounds.clear()
@@ -122,7 +123,12 @@ class FairQueue:
 
         A call that a worker refused therefore returns to its old place in the queue.
         """
-        insort(self.calls, call, key=_RANK)
+        if not call.size:
+            call.measure()
+        if not self.calls or self.calls[-1].rank < call.rank:
+            self.calls.append(call)
+        else:
+            insort(self.calls, call, key=_RANK)
         self.by_account.add(call)
         self._limits.hold(call)
 
@@ -133,10 +139,12 @@ class FairQueue:
         records the highest round served so far at the call's priority. Calls that arrive afterwards are put in later
         rounds.
         """
-        call = self.calls[position]
-        priority, round_number, *_ = call.rank
-        self._rounds[priority] = max(self._rounds.get(priority, 0), round_number)
-        self.remove(call)
+        call = self.calls.pop(position)
+        priority, round_number, _, _ = call.rank
+        if round_number > self._rounds.get(priority, 0):
+            self._rounds[priority] = round_number
+        self.by_account.remove(call)
+        self._limits.release(call)
         return call
 
     def remove(self, call: Call) -> None:

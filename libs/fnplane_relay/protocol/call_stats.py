@@ -1,8 +1,10 @@
 """Latency and error statistics of finished calls, which each `invocation` replica publishes once a second."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable
 from enum import Enum, auto
+from functools import partial
 from itertools import islice
 
 import msgspec
@@ -48,13 +50,13 @@ class CallStats(msgspec.Struct, gc=False):
     def calls(self) -> int:
         return sum(self.latencies.values())
 
-    def record(self, seconds: float, outcome: Outcome) -> None:
-        bucket = bisect_left(_BUCKET_BOUNDS, seconds)
-        self.latencies[bucket] = self.latencies.get(bucket, 0) + 1
-        if outcome is not Outcome.OK:
-            self.errors += outcome is not Outcome.CLIENT_ERROR
-            self.rate_limited += outcome is Outcome.RATE_LIMITED
-            self.client_errors += outcome is Outcome.CLIENT_ERROR
+    def record(self, seconds: list[float], outcome: Outcome) -> None:
+        """Count calls that had the same outcome, given the duration of each."""
+        for bucket, calls in Counter(map(partial(bisect_left, _BUCKET_BOUNDS), seconds)).items():
+            self.latencies[bucket] = self.latencies.get(bucket, 0) + calls
+        self.errors += len(seconds) * (outcome in (Outcome.ERROR, Outcome.RATE_LIMITED))
+        self.rate_limited += len(seconds) * (outcome is Outcome.RATE_LIMITED)
+        self.client_errors += len(seconds) * (outcome is Outcome.CLIENT_ERROR)
 
     def merge(self, other: "CallStats") -> None:
         self.errors += other.errors

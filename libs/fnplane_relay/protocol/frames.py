@@ -60,6 +60,8 @@ A slot is the capacity for one concurrent call, and a worker counts its busy slo
 a slot without a dispatcher: a sticky session, and a call that has returned 202 and is still running.
 """
 
+TIMED_OUT_STATUS = 408
+"""The `Abort.status` with which a dispatcher ends a call whose response did not begin in time."""
 CALL_GONE_STATUS = 504
 """The HTTP status with which a poll for a call's result fails when no worker has that call any more."""
 

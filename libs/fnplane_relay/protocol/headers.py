@@ -28,17 +28,21 @@ def end_to_end_headers(headers: Iterable[tuple[bytes, bytes]], dropped: frozense
     `Content-Length`. Header names must be in lower case. `dropped` must include all the standard hop-by-hop headers,
     which are in `HOP_BY_HOP`.
     """
-    forwarded = []
-    connection_options: set[bytes] = set()
+    forwarded, connection_options = [], []
     for header in headers:
         name = header[0]
         if name not in dropped:
             forwarded.append(header)
         elif name == b"connection" and header[1] != b"keep-alive":
-            connection_options.update(header[1].lower().replace(b",", b" ").split())
+            connection_options.append(header[1])
+    return without_connection_options(forwarded, b",".join(connection_options)) if connection_options else forwarded
+
+
+def without_connection_options(headers: Headers, connection: bytes) -> Headers:
+    """Return the headers without those that `connection`, the value of a `Connection` header, lists."""
     # Without Content-Length, the body would be parsed as the next message.
-    connection_options.discard(b"content-length")
-    return [header for header in forwarded if header[0] not in connection_options] if connection_options else forwarded
+    listed = set(connection.lower().replace(b",", b" ").split()) - {b"content-length"}
+    return [header for header in headers if header[0] not in listed]
 
 
 def request_target(scope: Scope) -> bytes:

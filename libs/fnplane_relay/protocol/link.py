@@ -9,7 +9,6 @@ message therefore never leaves a dead call occupying a worker.
 """
 
 import asyncio
-from collections import deque
 from collections.abc import AsyncIterator
 
 from fnplane_core.bus import Bus
@@ -44,7 +43,7 @@ class CallAborted(Exception):
 class CallStream:
     """One end of a call: a flow-controlled, two-way stream of chunks with at most one reader and one writer."""
 
-    def __init__(self, id: str, *, may_send: int, may_receive: int) -> None:
+    def __init__(self, id: str, may_send: int, may_receive: int) -> None:
         self.id = id
         self.link: Link | None = None
         self.error: Exception | None = None
@@ -54,8 +53,8 @@ class CallStream:
         self.credit_given = may_receive
         self._credit = may_send
         self._spent = 0
-        self._consumed = 0
-        self._inbox: deque[Chunk] = deque()
+        self._arrived = self._consumed = 0
+        self._inbox: list[Chunk] = []
         self._reader: asyncio.Future[None] | None = None
         self._writer: asyncio.Future[None] | None = None
 
@@ -69,7 +68,7 @@ class CallStream:
                 raise self.error
             self._reader = asyncio.get_running_loop().create_future()
             await self._reader
-        chunk = self._inbox.popleft()
+        chunk = self._inbox.pop(0)
         if chunk.number:
             self._consumed += len(chunk.body) + _CHUNK_OVERHEAD
             if self.credit_given - self._consumed < WINDOW_BYTES // 2:
@@ -87,13 +86,21 @@ class CallStream:
     async def write(self, body: bytes, end: bool, trailers: Headers | None = None) -> None:
         """Send body data in chunks. Wait whenever the other end's flow control allows no more bytes."""
         for start in range(0, len(body) or 1, CHUNK_BYTES):
-            while self.link is None or self._spent >= self._credit:
+            while not self.may_send:
                 await self._wait_for_writer_wakeup()
-            part = body[start : start + CHUNK_BYTES]
-            last = end and start + CHUNK_BYTES >= len(body)
-            self._spent += len(part) + _CHUNK_OVERHEAD
-            self.link.send(Data(self.id, self.sent, part, last, trailers if last else None))
-            self.sent += 1
+            self.send_chunk(body[start : start + CHUNK_BYTES], end and start + CHUNK_BYTES >= len(body), trailers)
+
+    @property
+    def may_send(self) -> bool:
+        """Whether the other end's flow control allows another chunk now."""
+        return self.link is not None and self._spent < self._credit
+
+    def send_chunk(self, body: bytes, end: bool, trailers: Headers | None) -> None:
+        """Send one chunk, while `may_send` is true."""
+        assert self.link
+        self._spent += len(body) + _CHUNK_OVERHEAD
+        self.link.send(Data(self.id, self.sent, body, end, trailers if end else None))
+        self.sent += 1
 
     async def _wait_for_writer_wakeup(self) -> None:
         if self.error:
@@ -128,12 +135,18 @@ class CallStream:
         if self.link:
             del self.link.streams[self.id]
             self.link = None
-            _wake(self._writer)
+            if self._writer:
+                _wake(self._writer)
 
     def on_chunk(self, chunk: Chunk) -> None:
         if chunk.number != self.received:
             self.abort(Abort(self.id, _MESSAGE_LOST))
             return
+        if chunk.number:
+            if self._arrived >= self.credit_given:  # Otherwise the other end could fill this process's memory.
+                self.abort(Abort(self.id, "More of a body arrived than flow control allows."))
+                return
+            self._arrived += len(chunk.body) + _CHUNK_OVERHEAD
         self.received += 1
         self._inbox.append(chunk)
         _wake(self._reader)

@@ -6,7 +6,6 @@ module never follows a link.
 
 import asyncio
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,7 +13,7 @@ from uuid import UUID
 
 from fnplane_relay.protocol.frames import Headers
 from fnplane_relay.protocol.link import CallStream
-from fnplane_relay.worker.outputs import open_directory
+from fnplane_relay.worker.outputs import open_directory, remove_in_background
 
 ASSETS_DIR_NAME = "inputAssets"
 
@@ -49,8 +48,7 @@ class AssetDirs:
         ]
 
     def remove(self, request_id: str) -> None:
-        with suppress(OSError, RecursionError), open_directory(str(self._root)) as root:
-            shutil.rmtree(request_id, ignore_errors=True, dir_fd=root)
+        remove_in_background(str(self._root), request_id)
 
     def clear(self) -> None:
         """Remove the asset directories of all calls. A worker that was killed may have left some behind."""

@@ -10,7 +10,8 @@ from fnplane_relay.protocol.http1_client import ConnectionBroken
 from fnplane_relay.protocol.http2_client import Http2Channel
 from fnplane_relay.protocol.link import CallAborted
 from fnplane_relay.protocol.tracing import OwnerSpanSampler
-from fnplane_relay.worker.exchange import Exchange, connecting_upstream
+from fnplane_relay.worker.exchange import Exchange
+from fnplane_relay.worker.upstream import connecting_upstream
 
 _HEALTH_CHECK_PATH = b"/grpc.health.v1.Health/Check"
 _EMPTY_MESSAGE = bytes(5)

@@ -22,6 +22,8 @@ class HealthChecker:
         """The HTTP status or gRPC serving status that the last check got, or None if it got no response."""
         self.is_unreachable = False
         """Whether the last check's connection was refused, or broke before a response."""
+        self.server = b""
+        """The `Server` header of the last response."""
         self.port = port
         self.checks = 0
         self._address = (host, port)
@@ -87,6 +89,7 @@ class HealthChecker:
         try:
             connection.request("GET", self._check.uri.encode(), [], self._header_lines, b"", True)
             await connection.read_headers()
+            self.server = dict(connection.headers).get(b"server", b"")
             while not (await connection.read())[1]:
                 pass
             return connection.status

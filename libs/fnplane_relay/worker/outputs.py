@@ -11,6 +11,7 @@ import re
 import shutil
 import stat
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
@@ -26,6 +27,11 @@ _PROGRESS_FILE = "progress"
 _MAX_ENTRIES = 10_000
 _MAX_DEPTH = 32
 _REQUEST_ID = re.compile(r"[0-9a-f-]{36}")
+_MEMORY_DIR = "/dev/shm"
+_MIN_FREE_MEMORY_BYTES = 1024**3
+_EMPTY_BEFORE_MEMORY = 100
+
+_remover = ThreadPoolExecutor(1, "remover")
 
 
 class OutputDirs:
@@ -33,11 +39,18 @@ class OutputDirs:
 
     A directory is never reused, even under a new name, because a function that still has it open could write to it
     during the next call.
+
+    On a disk, a directory can cost more than all the rest of a call. So if the function is a plain process, which sees
+    the host's paths, and has left many directories in a row empty, the next ones are made in memory. The first call
+    that leaves a file ends that.
     """
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, root: Path, process_id: str | None = None) -> None:
+        """`process_id` is a unique name for the function if it is a process of this user, and otherwise None."""
+        self._disk_root = self._root = str(root)
+        self._memory_root = f"{_MEMORY_DIR}/fnplane-{process_id}" if process_id else None
         self._in_use: set[str] = set()
+        self._empty_in_a_row = 0
 
     def create(self, request_id: str) -> str:
         """Create the directory for a call's output files, and return its path.
@@ -47,32 +60,84 @@ class OutputDirs:
         directory = f"{self._root}/{request_id}"
         try:
             os.mkdir(directory)
-            with open_directory(directory) as fd:
-                # The function may run as any user. The permissions of the root's parent keep other users out.
-                os.chmod(fd, 0o777)
+            if not self._memory_root:
+                with open_directory(directory) as fd:
+                    # The function may run as any user. The permissions of the root's parent keep other users out.
+                    os.chmod(fd, 0o777)
         except OSError as error:
+            if self._root is not self._disk_root:  # It is full, or was cleaned up when its owner logged out.
+                self._use_disk()
+                return self.create(request_id)
             if error.errno not in DISK_FULL:
                 raise
         self._in_use.add(directory)
         return directory
 
-    def remove(self, directory: str) -> None:
-        self._in_use.discard(directory)
-        with suppress(OSError):
+    def remove_if_empty(self, directory: str) -> bool:
+        try:
             os.rmdir(directory)
-            return
-        with suppress(RecursionError):  # A tree that is too deep is removed with the instance.
-            shutil.rmtree(directory, ignore_errors=True)
+        except OSError:
+            self._use_disk()
+            return False
+        self._in_use.discard(directory)
+        self._empty_in_a_row += 1
+        if self._empty_in_a_row == _EMPTY_BEFORE_MEMORY:
+            self._use_memory()
+        return True
+
+    def remove(self, directory: str) -> None:
+        if not self.remove_if_empty(directory):
+            self._in_use.discard(directory)
+            remove_in_background(*os.path.split(directory))
 
     def sweep(self) -> None:
-        """Remove leftover output directories that belong to no running call.
+        """Remove leftover output directories that belong to no running call. Call this about once a minute.
 
-        One is left behind if a worker is killed, or if the function writes to it while it is being removed.
+        One is left behind if a worker is killed, or if the function writes to it while it is being removed. A function
+        that is seldom called also goes back to the disk.
         """
-        with suppress(OSError), os.scandir(self._root) as entries:
-            for entry in list(islice(entries, _MAX_ENTRIES)):
-                if _REQUEST_ID.fullmatch(entry.name) and entry.path not in self._in_use:
-                    self.remove(entry.path)
+        self._use_disk()
+        in_memory = [self._memory_root] if self._memory_root and _is_own_directory(self._memory_root) else []
+        for root in (self._disk_root, *in_memory):
+            with suppress(OSError), os.scandir(root) as entries:
+                for entry in islice(entries, _MAX_ENTRIES):
+                    if _REQUEST_ID.fullmatch(entry.name) and entry.path not in self._in_use:
+                        remove_in_background(root, entry.name)
+        for root in in_memory:
+            with suppress(OSError):
+                os.rmdir(root)
+
+    def close(self) -> None:
+        if self._memory_root and _is_own_directory(self._memory_root):
+            remove_in_background(*os.path.split(self._memory_root))
+
+    def _use_disk(self) -> None:
+        self._root, self._empty_in_a_row = self._disk_root, 0
+
+    def _use_memory(self) -> None:
+        with suppress(OSError):
+            if self._memory_root and shutil.disk_usage(_MEMORY_DIR).free >= _MIN_FREE_MEMORY_BYTES:
+                Path(self._memory_root).mkdir(0o700, exist_ok=True)
+                if _is_own_directory(self._memory_root):
+                    self._root = self._memory_root
+
+
+def _is_own_directory(path: str) -> bool:
+    """Return whether `path` is a directory of this user. Any user can create a name in the shared memory directory."""
+    with suppress(OSError), open_directory(path) as fd:
+        return os.fstat(fd).st_uid == os.geteuid()
+    return False
+
+
+def remove_in_background(parent: str, name: str) -> None:
+    """Remove a directory tree in a thread, as it may hold any number of files. A failure is ignored."""
+
+    def remove() -> None:
+        # A tree that is too deep is removed with the instance.
+        with suppress(OSError, RecursionError), open_directory(parent) as fd:
+            shutil.rmtree(name, ignore_errors=True, dir_fd=fd)
+
+    _remover.submit(remove)
 
 
 class CallProgress(msgspec.Struct, rename="camel"):

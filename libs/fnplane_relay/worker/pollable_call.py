@@ -12,6 +12,7 @@ from fnplane_core.bus import Bus, is_connected
 from fnplane_relay.protocol.frames import Abort, Outcome
 from fnplane_relay.protocol.http1_client import HttpConnection
 from fnplane_relay.worker.exchange import Exchange
+from fnplane_relay.worker.http_exchange import HttpExchange
 from fnplane_relay.worker.outputs import CallProgress, ProgressFile
 from fnplane_relay.worker.results import BufferedResult
 from fnplane_relay.worker.unstored_results import UnstoredResults
@@ -31,17 +32,15 @@ class PollableCall:
 
     def __init__(
         self,
-        first: Exchange,
+        first: HttpExchange,
         max_result_bytes: int,
         bus: Bus,
         unstored: UnstoredResults,
         on_hold: Callable[["PollableCall"], None],
     ) -> None:
-        assert first.task
-        self.task = first.task
         self.request_id = first.request.request_id
         self.has_ended = False
-        self._first = first
+        self.first = first
         self._max_result_bytes = max_result_bytes
         self._bus = bus
         self._unstored = unstored
@@ -62,11 +61,13 @@ class PollableCall:
             self._respond_pending(self._waiting, None)
         self._set_waiting(exchange)
 
-    async def handle_response(self, connection: HttpConnection, output_dir: str) -> None:
+    async def run(self) -> None:
         """Buffer the function's whole response, and then deliver it to the caller.
 
         Until the response is complete, answer the caller's polls with 202 (still running).
         """
+        connection, output_dir = self.first.connection, self.first.output_dir
+        assert connection
         with ExitStack() as cleanup:
             result = cleanup.enter_context(closing(BufferedResult()))
             collecting = asyncio.create_task(
@@ -76,13 +77,15 @@ class PollableCall:
             try:
                 if await self._serve_polls(collecting, connection, ProgressFile(output_dir)):
                     collecting.result()
-                    result.headers = self._first.with_redirect_path(result.status, result.headers)
+                    result.headers = self.first.with_redirect_path(result.status, result.headers)
+                    self.first.is_answered = connection.is_complete
                     cleanup.pop_all()
                 else:
+                    self.first.timed_out = True
                     result = BufferedResult()
                     result.replace_with_problem(504, _NOT_POLLED, "nvcf-worker-service")
             except BaseException:
-                if self._waiting and self._waiting is not self._first:
+                if self._waiting and self._waiting is not self.first:
                     self._waiting.abort(Abort(self._waiting.id, "The call has ended."))
                 raise
             finally:
@@ -90,7 +93,7 @@ class PollableCall:
                 self.has_ended = True
         if self._held_at is None:
             with closing(result):
-                await self._first.send_result(result)
+                await self.first.send_result(result)
         else:
             await self._unstored.add(self.request_id, result, time.monotonic() - self._held_at, self._waiting)
 
@@ -102,7 +105,7 @@ class PollableCall:
         Each gets its 202 when its time to wait runs out, or when the function reports progress. Return True when the
         call finishes, or False if the caller stops polling before then.
         """
-        poll_timeout = max(2 * self._first.request.poll_seconds, _MIN_POLL_TIMEOUT_SECONDS)
+        poll_timeout = max(2 * self.first.request.poll_seconds, _MIN_POLL_TIMEOUT_SECONDS)
         polled_at = time.monotonic()
         while time.monotonic() - polled_at < poll_timeout:
             with suppress(TimeoutError):
@@ -124,8 +127,8 @@ class PollableCall:
         return False
 
     def _set_waiting(self, exchange: Exchange) -> None:
-        self._waiting, self._respond_by = exchange, time.monotonic() + exchange.request.timeout_seconds
-        if exchange is not self._first:
+        self._waiting, self._respond_by = exchange, exchange.started_at + exchange.request.timeout_seconds
+        if exchange is not self.first:
             self._wakeup.set()
 
     def _respond_pending(self, exchange: Exchange, update: CallProgress | None) -> None:
@@ -133,8 +136,7 @@ class PollableCall:
 
         If `update` is given, the response includes the progress that the function reported in it.
         """
-        if exchange is self._first:
-            exchange.task = None  # From now on, a disconnect of the caller does not cancel the call.
+        if exchange is self.first:
             self._held_at = time.monotonic()
             self._on_hold(self)
         body = bytes(update.partial_response) if update else b""
@@ -142,5 +144,5 @@ class PollableCall:
         if update:
             headers += [(b"content-type", b"application/json"), (b"nvcf-percent-complete", b"%d" % update.progress)]
         exchange.start_response(202, headers, body, True, Outcome.PENDING)
-        exchange.detach()
+        exchange.detach()  # From now on, a disconnect of the caller does not cancel the call.
         self._waiting = None

@@ -11,11 +11,9 @@ from tempfile import SpooledTemporaryFile
 
 from fnplane_core.server.problem_details import problem_body
 from fnplane_relay.protocol.frames import CHUNK_BYTES, MAX_INLINE_BYTES, Headers, Outcome
-from fnplane_relay.protocol.headers import HOP_BY_HOP, end_to_end_headers
 from fnplane_relay.protocol.http1_client import ConnectionBroken, HttpConnection
 from fnplane_relay.worker.outputs import DISK_FULL, open_output, output_files
 
-_DROPPED_HEADERS = HOP_BY_HOP | {b"content-length"}
 _MAX_QUOTED_BYTES = 64 * 1024
 _DISK_FULL_DETAIL = "The call ran, but its instance cannot hold a result of this size: {}."
 
@@ -80,17 +78,17 @@ class BufferedResult:
 
     async def _add_outputs(self, connection: HttpConnection, request_id: str, output_dir: str, limit: int) -> None:
         too_large = f"The result is larger than {limit} bytes (FNPLANE_MAX_RESULT_BYTES). A direct call has no limit."
-        size, files = self._body.tell(), output_files(output_dir)
+        size, files = self._body.tell(), await asyncio.to_thread(output_files, output_dir)
         if size + sum(files.values()) > limit:
             self.replace_with_problem(502, too_large, "nvcf-worker-service")
         elif files or size > MAX_INLINE_BYTES:
             await asyncio.to_thread(self._replace_with_archive, f"{request_id}.response", output_dir, files)
         else:
-            self._set_status_and_headers(connection.status, end_to_end_headers(connection.headers, _DROPPED_HEADERS))
+            self._set_status_and_headers(connection.status, connection.headers)
 
     def _set_status_and_headers(self, status: int, headers: Headers) -> None:
         self.status = status
-        self.headers = [*headers, (b"content-length", b"%d" % self.size)]
+        self.headers = with_content_length(headers, self.size)
 
     def replace_with_problem(self, status: int, detail: str, source: str, **extensions: str) -> None:
         """Discard what was buffered, and make the result an `application/problem+json` error response."""
@@ -114,6 +112,10 @@ class BufferedResult:
                         remaining -= member.write(piece)
         self._set_status_and_headers(200, [(b"content-type", b"application/zip")])
         self.outcome = Outcome.ARCHIVE
+
+
+def with_content_length(headers: Headers, size: int) -> Headers:
+    return [header for header in headers if header[0] != b"content-length"] + [(b"content-length", b"%d" % size)]
 
 
 def _error_message(body: bytes) -> str:

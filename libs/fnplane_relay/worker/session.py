@@ -6,14 +6,17 @@ their calls share that slot.
 
 import asyncio
 import time
-from collections.abc import Coroutine
-from contextlib import closing, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from fnplane_relay.protocol.frames import Abort, CallMode
+from fnplane_relay.protocol.frames import Abort, CallMode, RequestStart
 from fnplane_relay.protocol.http1_client import ConnectionPool
-from fnplane_relay.worker.exchange import Exchange, Upstream
+from fnplane_relay.protocol.link import Link
+from fnplane_relay.worker.exchange import Exchange
+from fnplane_relay.worker.http_exchange import HttpExchange
+from fnplane_relay.worker.upstream import Upstream
 
 if TYPE_CHECKING:
     from fnplane_relay.protocol.http2_client import Http2Channel
@@ -30,17 +33,17 @@ class WorkerSession:
     the slot if the client never returns, or if the message that reports a closed connection is lost.
     """
 
-    def __init__(self, first: Exchange, upstream: Upstream) -> None:
-        assert first.task
+    def __init__(self, first: Exchange, upstream: Upstream, on_unreachable: Callable[[], None]) -> None:
         request = first.request
-        self.task = first.task
+        self.first = first
+        self._on_unreachable = on_unreachable
         self.request_id = request.request_id
         self.owner = request.target
         self._upstream = upstream
         self._idle_seconds = request.poll_seconds
         self._pool = ConnectionPool(upstream.host, upstream.port)
         self._connections = 1
-        self._calls: dict[asyncio.Task[None], Exchange] = {}
+        self._calls: set[Exchange] = set()
         self._used_at = time.monotonic()
         self._ended = asyncio.Event()
 
@@ -71,11 +74,16 @@ class WorkerSession:
     def end(self) -> None:
         self._ended.set()
 
-    def start(self, exchange: Exchange, work: Coroutine[Any, Any, None]) -> None:
-        """Run one call of this sticky session in an asyncio task. The call is aborted if the session ends first."""
-        task = exchange.task = asyncio.create_task(work)
-        task.add_done_callback(self._on_done)
-        self._calls[task] = exchange
+    def start(self, request: RequestStart, link: Link) -> None:
+        """Run one call of this sticky session. The call is aborted if the session ends first."""
+        if request.mode is CallMode.HTTP2:
+            from fnplane_relay.worker import grpc
+
+            self._calls.add(exchange := Exchange(request, link, self._on_end))
+            exchange.spawn(grpc.forward(exchange, self._channel, self._upstream.sampler))
+        else:
+            self._calls.add(http_exchange := HttpExchange(request, link, self._on_end))
+            http_exchange.start(self._upstream, self._pool)
 
     async def run(self) -> None:
         """Wait until this sticky session ends or reaches its idle timeout.
@@ -83,26 +91,19 @@ class WorkerSession:
         Then abort its calls and close its connections.
         """
         try:
-            with closing(self._pool):
-                while not self.has_ended and (seconds := self._idle_seconds_left()) > 0:
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(seconds):
-                            await self._ended.wait()
+            while not self.has_ended and (seconds := self._idle_seconds_left()) > 0:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(seconds):
+                        await self._ended.wait()
         finally:
             self.end()
-            for exchange in self._calls.values():
+            tasks = [exchange.task for exchange in self._calls if exchange.task]
+            for exchange in list(self._calls):
                 exchange.abort(Abort(exchange.id, "The session has ended."))
-            await asyncio.gather(*self._calls, return_exceptions=True)
+            self._pool.close()
+            await asyncio.gather(*tasks, return_exceptions=True)
             if "_channel" in vars(self):
                 self._channel.close()
-
-    async def forward(self, exchange: Exchange) -> None:
-        if exchange.request.mode is CallMode.HTTP2:
-            from fnplane_relay.worker import grpc
-
-            await grpc.forward(exchange, self._channel, self._upstream.sampler)
-        else:
-            await exchange.run(self._upstream, self._pool, exchange.stream_response)
 
     @cached_property
     def _channel(self) -> "Http2Channel":
@@ -113,6 +114,8 @@ class WorkerSession:
     def _idle_seconds_left(self) -> float:
         return self._idle_seconds - (0 if self._calls else time.monotonic() - self._used_at)
 
-    def _on_done(self, task: asyncio.Task[None]) -> None:
-        del self._calls[task]
+    def _on_end(self, exchange: Exchange) -> None:
+        self._calls.remove(exchange)
         self._used_at = time.monotonic()
+        if exchange.is_unreachable:
+            self._on_unreachable()

@@ -5,7 +5,7 @@ A worker has no queue: it admits or refuses each call immediately.
 
 import asyncio
 import itertools
-import logging
+import math
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -31,16 +31,17 @@ from fnplane_relay.protocol.frames import (
     SlotRequest,
     WorkerStatus,
 )
-from fnplane_relay.protocol.http1_client import ConnectionBroken, ConnectionPool
-from fnplane_relay.protocol.link import HEARTBEAT_SECONDS, CallAborted, Link
+from fnplane_relay.protocol.http1_client import ConnectionPool
+from fnplane_relay.protocol.link import HEARTBEAT_SECONDS, Link
 from fnplane_relay.protocol.subjects import WorkerAddress
-from fnplane_relay.worker.exchange import Exchange, Upstream, UpstreamUnreachable
+from fnplane_relay.worker.abandoned_calls import AbandonedCalls
+from fnplane_relay.worker.exchange import Exchange
+from fnplane_relay.worker.http_exchange import HttpExchange
 from fnplane_relay.worker.pollable_call import PollableCall
 from fnplane_relay.worker.session import WorkerSession
 from fnplane_relay.worker.slots import SlotAllocator
 from fnplane_relay.worker.unstored_results import UnstoredResults
-
-log = logging.getLogger(__name__)
+from fnplane_relay.worker.upstream import Upstream
 
 _RESERVATION_SECONDS = 0.25
 _HEARTBEATS_PER_SWEEP = 60
@@ -50,7 +51,10 @@ _FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 0.005, 0.1
 class Worker:
     """Serves calls from all dispatchers for one function instance, up to the instance's concurrency limit."""
 
-    def __init__(self, bus: Bus, upstream: Upstream, on_unreachable: Callable[[], None]) -> None:
+    def __init__(
+        self, bus: Bus, upstream: Upstream, on_unreachable: Callable[[], None], abandoned_seconds: float = math.inf
+    ) -> None:
+        self.abandoned = AbandonedCalls(abandoned_seconds)
         self.latencies = LatencyHistogram()
         self._bus = bus
         self._upstream = upstream
@@ -59,12 +63,13 @@ class Worker:
         self._pool = ConnectionPool(upstream.host, upstream.port)
         self._slots = SlotAllocator(upstream.max_concurrency)
         self._links: dict[str, Link] = {}
-        self._tasks: dict[asyncio.Task[None], str] = {}
-        """Maps the asyncio task of each running call to the name under which the call's slot is counted.
+        self._holders: dict[Exchange, str] = {}
+        """The calls and sticky sessions that occupy a slot, each with the name under which the slot is counted.
 
-        That is normally the name of the dispatcher that sent the call. It is `HELD_BY_WORKER` for a sticky session, and
-        for a call that has returned 202.
+        That is normally the name of the dispatcher that sent the call. It is `HELD_BY_WORKER` for a sticky session, for
+        a call that has returned 202, and for an abandoned call.
         """
+        self._call_ended = asyncio.Event()
         self._held: dict[str, PollableCall | WorkerSession] = {}
         self._unstored = UnstoredResults(self._announce_result)
         self._accepting = self._is_draining = False
@@ -107,8 +112,9 @@ class Worker:
         # Allow time to refuse calls in transit, so that they are retried elsewhere instead of failing at shutdown.
         if was_accepting:
             await asyncio.sleep(_RESERVATION_SECONDS)
-        while self._tasks:
-            await asyncio.wait(self._tasks)
+        while len(self._holders) > len(self.abandoned):
+            self._call_ended.clear()
+            await self._call_ended.wait()
         await self._unstored.wait_until_stored()
 
     async def run(self) -> None:
@@ -123,13 +129,16 @@ class Worker:
             self._accepting = False
             for subscription in self._subscriptions:
                 subscription.cancel()
-            for link in self._links.values():
+            for link in list(self._links.values()):
                 link.abort_all(frames.INSTANCE_STOPPED)
                 link.send(WorkerStatus(False, 0, {}, gone=True))
             self._announce(WorkerStatus(False, 0, {}))
-            for task in self._tasks:
+            tasks = [exchange.task for exchange in self._holders if exchange.task]
+            for task in tasks:
                 task.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
+            await asyncio.gather(*tasks, return_exceptions=True)
+            self.abandoned.close()
+            self._upstream.outputs.close()
             self._pool.close()
             self._unstored.close()
 
@@ -142,15 +151,16 @@ class Worker:
                 del self._links[dispatcher]
         if self._was_busy or self._slots.in_use:
             self._announce(self._status())
-        if self._held:
+        if self._held or self.abandoned:
             self._report_held()
+        self.abandoned.tick()
         self._unstored.tick()
         self._was_busy = bool(self._slots.in_use)
 
     def _on_frame(self, message: Message) -> None:
         dispatcher = subjects.last_token(message.subject)
         if frame := frames.decode(message.data):
-            link = self._link(dispatcher)
+            link = self._links.get(dispatcher) or self._link(dispatcher)
             link.receive(frame)
             if isinstance(frame, RequestStart):
                 self._on_request(dispatcher, link, frame)
@@ -193,18 +203,20 @@ class Worker:
             self._on_poll(link, request)
         elif request.in_session:
             self._on_session_call(link, request)
-        elif self._accepting and self._slots.admit(dispatcher):
-            exchange = Exchange(request, assets)
-            exchange.attach(link)
-            task = exchange.task = asyncio.create_task(self._serve(exchange, link))
-            task.add_done_callback(partial(self._on_done, exchange))
-            self._tasks[task] = dispatcher
-        else:
+        elif not (self._accepting and self._slots.admit(dispatcher)):
             link.send(Refused(request.call, self._accepting))
+        elif request.mode is CallMode.OPEN_SESSION:
+            self._holders[opening := Exchange(request, link, self._on_end)] = dispatcher
+            opening.spawn(self._run_session(opening))
+        else:
+            self._holders[exchange := HttpExchange(request, link, self._on_end)] = dispatcher
+            exchange.on_abandoned = self._on_abandoned
+            if request.mode is CallMode.COLLECT:
+                exchange.on_slow_result = self._collect_slowly
+            exchange.start(self._upstream, self._pool, assets)
 
     def _on_poll(self, link: Link, request: RequestStart) -> None:
-        exchange = Exchange(request)
-        exchange.attach(link)
+        exchange = Exchange(request, link)
         if request.request_id in self._unstored:
             self._unstored.send(exchange)
         elif isinstance(held := self._held.get(request.request_id), PollableCall) and not held.has_ended:
@@ -215,14 +227,12 @@ class Worker:
     def _on_cancel(self, request_id: str) -> None:
         if request_id in self._unstored:
             self._unstored.remove(request_id)
-        elif held := self._held.get(request_id):
-            held.task.cancel()
+        elif (held := self._held.get(request_id)) and held.first.task:
+            held.first.task.cancel()
 
     def _on_session_call(self, link: Link, request: RequestStart) -> None:
         if isinstance(session := self._held.get(request.request_id), WorkerSession) and not session.has_ended:
-            exchange = Exchange(request)
-            exchange.attach(link)
-            session.start(exchange, self._serve(exchange, link, session))
+            session.start(request, link)
         else:
             link.send(Refused(request.call, self._accepting))
 
@@ -231,43 +241,19 @@ class Worker:
             session.join()
             self._link(subjects.last_token(message.subject)).send(SessionJoined(join.call, session.owner))
 
-    async def _serve(self, exchange: Exchange, link: Link, session: WorkerSession | None = None) -> None:
-        handle_response, mode = exchange.stream_response, exchange.request.mode
-        if mode is CallMode.COLLECT:
-            hold = partial(self._hold, link)
-            handle_response = PollableCall(
-                exchange, self._upstream.max_result_bytes, self._bus, self._unstored, hold
-            ).handle_response
-        try:
-            if session:
-                await session.forward(exchange)
-            elif mode is CallMode.OPEN_SESSION:
-                await self._run_session(exchange, link)
-            else:
-                await exchange.run(self._upstream, self._pool, handle_response)
-        except UpstreamUnreachable:
-            self._accepting = False
-            if exchange.credit_given:  # The call's assets were already sent, so it cannot be retried.
-                exchange.abort(
-                    Abort(exchange.id, "The function accepts no connections.", source="inference-connection")
-                )
-            else:
-                link.send(Refused(exchange.id, accepting=False, unreachable=True))
-            self._on_unreachable()
-        except ConnectionBroken as error:
-            exchange.abort(Abort(exchange.id, f"The function failed: {error}.", source="inference-connection"))
-        except CallAborted:
-            pass
-        except Exception:
-            log.exception("A call could not be relayed", extra={"instance": self._upstream.instance_id})
-            exchange.abort(Abort(exchange.id, "The instance's worker failed."))
-        exchange.detach()
+    def _collect_slowly(self, exchange: HttpExchange) -> None:
+        call = PollableCall(exchange, self._upstream.max_result_bytes, self._bus, self._unstored, self._hold)
+        exchange.spawn(call.run())
 
-    async def _run_session(self, exchange: Exchange, link: Link) -> None:
-        session = WorkerSession(exchange, self._upstream)
+    def _stop_accepting(self) -> None:
+        self._accepting = False
+        self._on_unreachable()
+
+    async def _run_session(self, exchange: Exchange) -> None:
+        session = WorkerSession(exchange, self._upstream, self._stop_accepting)
         subscription = self._bus.subscribe(subjects.session(session.request_id, "*"), partial(self._on_join, session))
         try:
-            self._hold(link, session)
+            self._hold(session)
             exchange.start_response(200, [], b"", True)
             exchange.detach()
             await session.run()
@@ -281,7 +267,7 @@ class Worker:
             if isinstance(session, WorkerSession) and session.is_disconnected and not session.has_ended
         ]
 
-    def _hold(self, link: Link, held: PollableCall | WorkerSession) -> None:
+    def _hold(self, held: PollableCall | WorkerSession) -> None:
         """Keep a slot occupied for a call or sticky session that continues after its dispatcher gets a response.
 
         A slot is the capacity for one concurrent call. The dispatcher is about to get a complete response: a 202, or
@@ -289,22 +275,41 @@ class Worker:
         slot as the worker's own instead of the dispatcher's, and sends the dispatcher a status that shows the slot as
         taken.
         """
-        self._slots.transfer(self._tasks[held.task], HELD_BY_WORKER)
-        self._tasks[held.task], self._held[held.request_id] = HELD_BY_WORKER, held
-        link.send(self._status())
+        self._held[held.request_id] = held
+        self._take_over_slot(held.first)
+
+    def _on_abandoned(self, exchange: HttpExchange) -> None:
+        self._held.pop(exchange.request.request_id, None)
+        self.abandoned.add(exchange)
+        self._take_over_slot(exchange)
+        self._call_ended.set()
+
+    def _take_over_slot(self, exchange: Exchange) -> None:
+        dispatcher, self._holders[exchange] = self._holders[exchange], HELD_BY_WORKER
+        self._slots.transfer(dispatcher, HELD_BY_WORKER)
+        if dispatcher != HELD_BY_WORKER:
+            self._link(dispatcher).send(self._status())
         self._report_held()
 
-    def _on_done(self, exchange: Exchange, task: asyncio.Task[None]) -> None:
-        self._slots.release(self._tasks.pop(task))
-        self.latencies.observe(time.monotonic() - exchange.started_at)
-        if self._held.pop(exchange.request.request_id, None):
+    def _on_end(self, exchange: Exchange) -> None:
+        holder, now = self._holders.pop(exchange), time.monotonic()
+        self._slots.release(holder)
+        self.latencies.observe(now - exchange.started_at)
+        if exchange.is_answered:
+            self.abandoned.answered_at = now
+        elif exchange.is_unreachable:
+            self._stop_accepting()
+        if holder is HELD_BY_WORKER:
+            self._held.pop(exchange.request.request_id, None)
             self._announce(self._status())
             self._report_held()
+        if self._is_draining:
+            self._call_ended.set()
         if self._slots.has_waiters:
             self._reserve_slots()
 
     def _report_held(self) -> None:
-        self._bus.publish(subjects.held(self._address), frames.encode(len(self._held)))
+        self._bus.publish(subjects.held(self._address), frames.encode(len(self._held) + len(self.abandoned)))
 
     def _announce_result(self, result_ready: ResultReady) -> None:
         self._bus.publish(subjects.result_ready(self._address), frames.encode(result_ready))

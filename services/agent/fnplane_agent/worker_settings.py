@@ -16,6 +16,11 @@ class WorkerSettings(Settings):
 
     unhealthy_timeout: Duration = timedelta(minutes=30)
     """How long an instance that was once healthy may fail its health check before it is ended."""
+    abandoned_call_timeout: Duration = timedelta(minutes=5)
+    """How long a call that timed out or lost its caller keeps its slot, while its function works on.
+
+    An instance that finishes no call in that time is replaced. A shorter `FNPLANE_UNHEALTHY_TIMEOUT` takes precedence.
+    """
     progress_timeout: Duration = timedelta(minutes=5)
     """A task below 100% fails if its progress file's `lastUpdatedAt` stays unchanged for this long."""
     max_result_bytes: PositiveInt = Upstream.max_result_bytes

@@ -19,18 +19,20 @@ from fnplane_core.clock import utc_now
 from fnplane_core.identity import delegation
 from fnplane_core.loops import repeat
 from fnplane_core.service import Service, ServiceSettings, Wiring
-from fnplane_invocation.frontends.grpc.frontend import GrpcFrontend
-from fnplane_invocation.frontends.grpc.sessions import StickySessionSettings
-from fnplane_invocation.frontends.http.frontend import HttpFrontend, reject_grpc_port
-from fnplane_invocation.frontends.http.handlers import HttpHandlers
+from fnplane_invocation.frontends.grpc.frontend import GrpcFrontend, refuse_grpc_port
+from fnplane_invocation.frontends.grpc.handler import GrpcHandler
+from fnplane_invocation.frontends.grpc.sessions import SessionManager, StickySessionSettings
+from fnplane_invocation.frontends.http.frontend import HttpFrontend
 from fnplane_invocation.frontends.http.routes import internal, lookups, results, routes
 from fnplane_invocation.frontends.llm.frontend import LlmFrontend
 from fnplane_invocation.frontends.llm.prefixes import PrefixGossip, PrefixIndex
 from fnplane_invocation.frontends.llm.proxy import LlmProxy
 from fnplane_invocation.frontends.llm.routing import RoutingState
 from fnplane_invocation.frontends.llm.token_limits import TokenLimiter
+from fnplane_invocation.pipeline.admission import CACHE_SECONDS, Admission
 from fnplane_invocation.pipeline.assets import AssetResolver
 from fnplane_invocation.pipeline.calls import CallPipeline
+from fnplane_invocation.pipeline.classifier import Frontend, create_app
 from fnplane_invocation.pipeline.meter import SAVE_INTERVAL_SECONDS, UsageMeter
 from fnplane_invocation.pipeline.metrics import CallMetrics
 from fnplane_invocation.pipeline.names import NameTable
@@ -48,15 +50,11 @@ from fnplane_invocation.schema import SCHEMA
 from fnplane_invocation.settings import FrontendName, FrontendSettings
 from fnplane_invocation.store import PendingCall, UsageBatch
 from fnplane_relay.dispatcher import Dispatcher, PollClient, QueueLimits
+from fnplane_relay.dispatcher.sessions import SessionClient
 from fnplane_relay.protocol import call_stats
 from fnplane_relay.protocol.load import LoadAggregator
 
 _STORE_WAIT_SECONDS = 5
-_CORS = {
-    "allow_credentials": True,
-    "max_age": 86400,
-    "expose_headers": ["nvcf-reqid", "nvcf-status", "nvcf-percent-complete", "retry-after"],
-}
 
 
 class Settings(ServiceSettings, FrontendSettings, StickySessionSettings):
@@ -101,31 +99,29 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
         authenticator.accept_delegated(service.notary(delegation.AUDIENCE))
         dispatcher = Dispatcher(bus, QueueLimits(settings.max_queued_calls, settings.max_queued_bytes))
         api = service.client(ApiClient)
-        names, route_table = NameTable(api), RouteTable(api, dispatcher)
+        names, route_table = NameTable(api, authenticator.epoch), RouteTable(api, dispatcher, authenticator.epoch)
         load_aggregator, polls, metrics = LoadAggregator(bus), PollClient(bus), CallMetrics(dispatcher, meter)
         counters, revocations = keyspace.table(RateCounter), RevocationMonitor(authenticator, route_table)
         rate_limiter = RequestRateLimiter(bus, load_aggregator, dispatcher.name, counters)
+        admission = Admission(authenticator, names, route_table, wiring.drain)
         pipeline = CallPipeline(
-            authenticator,
-            names,
+            admission,
             route_table,
             dispatcher,
             rate_limiter,
+            revocations,
             metrics,
             settings.region,
             settings.trace_ratio,
-            wiring.drain,
         )
         archives = ArchiveStore(blobs, settings.public_url)
         assets = AssetResolver(api, ExpiringBlobStore(settings.blobs, "assets") if settings.blobs else None)
         result_store = ResultStore(keyspace, blobs, metrics, utc_now)
         collector = ResultCollector(pending_calls, polls, result_store, has_blobs=blobs is not None)
         pending = PendingCallManager(
-            pending_calls, polls, result_store, collector, pipeline, route_table, wiring.drain, utc_now
+            pending_calls, polls, result_store, collector, pipeline, route_table, dispatcher, wiring.drain, utc_now
         )
-        http_frontend = HttpFrontend(
-            HttpHandlers(pipeline, pending, archives, assets, settings.max_buffered_bytes), metrics, revocations
-        )
+        http_frontend = HttpFrontend(pipeline, pending, archives, assets, settings.max_buffered_bytes)
         # Any replica may own a token bucket, even if its LLM frontend is disabled.
         token_limiter = TokenLimiter(bus, load_aggregator, dispatcher.name, counters)
         service.push_async_callback(rate_limiter.close)
@@ -134,7 +130,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
         gossip = PrefixGossip(bus, dispatcher.name, prefixes)
         routing_state = RoutingState(prefixes, gossip.publish, preferred_count=settings.llm_session_instances)
         llm_proxy = LlmProxy(settings, pipeline, route_table, dispatcher, token_limiter, routing_state, meter)
-        llm_frontend = LlmFrontend(http_frontend, pipeline, llm_proxy, api, settings.max_buffered_bytes)
+        llm_frontend = LlmFrontend(pipeline, llm_proxy, api, settings.max_buffered_bytes)
 
         async def publish_stats() -> None:
             call_stats.publish(bus, metrics.take_stats())
@@ -162,7 +158,8 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
             dispatcher.run(),
             polls.run(),
             collector.run(),
-            pipeline.reject_queued_on_drain(),
+            pipeline.reject_queued_on_drain(wiring.drain),
+            repeat("Expiring admissions", admission.clear, every=CACHE_SECONDS),
             pending.release_polls_on_shutdown(),
             route_table.reconciler.run(),
             serve_position_queries(bus, dispatcher, pending_calls, route_table),
@@ -177,25 +174,26 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
         )
 
         routers = [*([routes, lookups] if FrontendName.HTTP in settings.doors else []), results, internal]
-        service_routes = service.app(routers, [http_frontend, names, archives, meter, authenticator], cors=_CORS)
-        # Each frontend handles the requests that it recognises, and passes the rest to the app that it wraps.
-        app: ASGIApp = service_routes
-        if FrontendName.LLM in settings.doors:
-            app = llm_frontend.wrap(app)
-        if FrontendName.HTTP in settings.doors:
-            app = http_frontend.wrap(app)
+        service_routes = service.app(routers, [pipeline, http_frontend, names, archives, meter, authenticator])
+        frontends: list[Frontend] = []
+        if FrontendName.GRPC in settings.doors:
+            session_client = SessionClient(bus)
+            sessions = SessionManager(settings, session_client, pipeline, route_table, dispatcher, revocations)
+            await service.run(session_client.run())
+            frontends.append(GrpcFrontend(pipeline, GrpcHandler(pipeline, sessions, session_client)).classify)
+        else:
+            frontends.append(refuse_grpc_port)
         if FrontendName.VANITY in settings.doors and settings.vanity_file:
             from fnplane_invocation.frontends.vanity.file import VanityFile
             from fnplane_invocation.frontends.vanity.frontend import VanityFrontend
 
             vanity_file = VanityFile(settings.vanity_file)
-            vanity_frontend = VanityFrontend(vanity_file, http_frontend, llm_frontend, pipeline, route_table, utc_now)
+            vanity_frontend = VanityFrontend(vanity_file, http_frontend, llm_frontend, pipeline, utc_now)
             service.push_async_callback(vanity_frontend.shadows.close)
             await service.run(repeat("Reloading the vanity file", vanity_file.reload, every=1))
-            app = vanity_frontend.wrap(app, service_routes)
-        if FrontendName.GRPC in settings.doors:
-            grpc_frontend = GrpcFrontend(settings, bus, http_frontend, pipeline, route_table, dispatcher)
-            await service.run(grpc_frontend.run())
-            yield grpc_frontend.wrap(app)
-        else:
-            yield reject_grpc_port(app)
+            frontends.append(vanity_frontend.classify)
+        if FrontendName.HTTP in settings.doors:
+            frontends.append(http_frontend.classify)
+        if FrontendName.LLM in settings.doors:
+            frontends.append(llm_frontend.classify)
+        yield create_app(frontends, pipeline, service_routes)

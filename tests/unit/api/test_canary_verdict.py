@@ -20,14 +20,14 @@ from tests.support.builders import NOW
 def stats(calls, errors=0, ms=100, slow=0):
     result = CallStats()
     for number in range(calls):
-        result.record(10 if number < slow else ms / 1000, Outcome.ERROR if number < errors else Outcome.OK)
+        result.record([10 if number < slow else ms / 1000], Outcome.ERROR if number < errors else Outcome.OK)
     return result
 
 
 def with_refusals(result, calls, outcome):
     """Add calls that ended at once with this outcome."""
     for _ in range(calls):
-        result.record(0.001, outcome)
+        result.record([0.001], outcome)
     return result
 
 
@@ -84,7 +84,7 @@ def test_repeated_looks_abandon_every_bad_canary_and_no_good_one(error_rate, aba
             for version, calls, rate in ((canary, 5, error_rate), (old, 45, 0.02)):
                 for _ in range(calls):
                     seconds = generator.lognormvariate(-2, 1)
-                    version.record(seconds, Outcome.ERROR if generator.random() < rate else Outcome.OK)
+                    version.record([seconds], Outcome.ERROR if generator.random() < rate else Outcome.OK)
             if judge(canary, old).verdict is Verdict.FAIL:
                 return True
         return False

@@ -154,7 +154,7 @@ def test_recent_stats_sum_replicas_and_record_instance_counts():
     for seconds, calls in ((0.01, 90), (2, 10)):
         call_stats = CallStats()
         for _ in range(calls):
-            call_stats.record(seconds, Outcome.ERROR if seconds > 1 else Outcome.OK)
+            call_stats.record([seconds], Outcome.ERROR if seconds > 1 else Outcome.OK)
         recent.record_calls({str(id): call_stats})
         recent.record_load(id, Load(queued=calls, running=1))
     now += 5

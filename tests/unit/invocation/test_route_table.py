@@ -6,6 +6,7 @@ from uuid import uuid4
 
 from fnplane_contracts.routing import FunctionStatus, Route
 from fnplane_core.bus.memory import MemoryBus
+from fnplane_core.cache import Epoch
 from fnplane_core.identity import Principal
 from fnplane_core.loops import background
 from fnplane_invocation.pipeline.route_table import CallTarget, MovableCall, RouteTable
@@ -24,12 +25,17 @@ async def test_call_that_finds_no_worker_triggers_a_route_refresh():
         return deployed
 
     dispatcher = Dispatcher(MemoryBus(), QueueLimits())
-    route_table = RouteTable(SimpleNamespace(routes=routes), dispatcher)
-    assert await route_table.choose(caller, CallTarget(old.function_id, None)) == old
+    route_table = RouteTable(SimpleNamespace(routes=routes), dispatcher, Epoch())
+    assert await route_table.eligible_routes(caller, CallTarget(old.function_id, None)) == [old]
     deployed = [new]
     call = Call(RequestStart("", 0, b"", True, "id", "GET", b"/", [], CallMode.STREAM, 60, 60), "a")
     dispatcher.submit(old.version, call)
-    route_table.movable[call] = MovableCall(caller, None, moves.append)
+
+    async def move(route):
+        moves.append(route)
+        dispatcher.move(call, route.version)
+
+    route_table.movable[call] = MovableCall(caller, None, move)
     route_table.watch(old)
     async with background(route_table.reconciler.run()):
         assert await eventually(lambda: moves, within=15) == [new]  # Waiting for the cache to expire would take 20 s.

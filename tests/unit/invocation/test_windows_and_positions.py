@@ -5,6 +5,7 @@ from uuid import uuid4
 
 from fnplane_contracts.routing import FunctionStatus, Route
 from fnplane_core.bus.memory import MemoryBus
+from fnplane_core.cache import Epoch
 from fnplane_core.loops import background
 from fnplane_core.store import Keyspace
 from fnplane_core.store.sqlite import SqliteStore
@@ -30,7 +31,7 @@ def test_window_opens_at_its_first_call_and_refused_calls_count_in_longer_window
 async def test_a_queued_call_knows_how_many_are_ahead_of_it(tmp_path):
     bus, store = MemoryBus(), SqliteStore(tmp_path / "store.db")
     dispatcher = Dispatcher(bus, QueueLimits())
-    route_table = RouteTable(None, dispatcher)
+    route_table = RouteTable(None, dispatcher, Epoch())
     route = Route(function_id=uuid4(), version_id=uuid4(), account="a", status=FunctionStatus.ACTIVE, inference_url="/")
     route_table.watch(route)
     ids = [uuid4() for _ in range(3)]

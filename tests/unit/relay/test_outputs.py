@@ -7,6 +7,7 @@ from uuid import uuid4
 import pytest
 
 from fnplane_relay.worker.outputs import OutputDirs, ProgressFile, open_output, output_files
+from tests.support.waiting import until
 
 PROGRESS = '{"progress": 1, "partialResponse": "private"}'
 
@@ -60,4 +61,4 @@ def test_a_sweep_removes_only_the_directories_of_calls_that_have_ended(outputs):
     fill(ended)
     cache = fill(ended.with_name("cache"))
     outputs.sweep()
-    assert set(ended.parent.iterdir()) == {running, cache}
+    until(lambda: set(ended.parent.iterdir()) == {running, cache})

@@ -15,6 +15,7 @@ from fnplane_agent.instances.probe_reports import ProbeReporter
 from fnplane_agent.worker_settings import WorkerSettings
 from fnplane_contracts.agents import Assignment, RuntimeEvent
 from fnplane_contracts.base import iso_duration
+from fnplane_contracts.enums import RuntimeKind
 from fnplane_contracts.workloads import InstanceState
 from fnplane_core.bus import Bus
 from fnplane_core.loops import background
@@ -58,6 +59,7 @@ class InstanceMonitor:
         launch = assignment.launch.as_function()
         self.assignment = assignment
         self._unhealthy_timeout = settings.unhealthy_timeout
+        self._abandoned_timeout = min(settings.abandoned_call_timeout, settings.unhealthy_timeout)
         telemetries = launch.telemetries
         self.sampler = (
             OwnerSpanSampler(telemetries.sample_ratio) if telemetries and telemetries.traces_telemetry_id else None
@@ -72,10 +74,11 @@ class InstanceMonitor:
             output_dir=endpoint.output_dir,
             output_dir_in_function=endpoint.output_dir_in_function,
             max_result_bytes=settings.max_result_bytes,
+            is_own_process=launch.runtimes == {RuntimeKind.PROCESS},
             sampler=self.sampler,
         )
         self.health = HealthChecker(endpoint.host, endpoint.health_port, launch.health)
-        self.worker = Worker(bus, upstream, self.health.report_connect_failure)
+        self.worker = Worker(bus, upstream, self.health.report_connect_failure, self._abandoned_timeout.total_seconds())
         # A container engine may forward a loopback port to the container, which has a loopback interface of its own.
         shares_loopback = endpoint.host == "127.0.0.1" and endpoint.output_dir_in_function is None
         self._probe_reporter = ProbeReporter(self.health, None if shares_loopback else launch.health.port, record_event)
@@ -89,8 +92,25 @@ class InstanceMonitor:
         """Check the function's health in a loop, and accept calls only while the check passes.
 
         The loop ends if the function is not healthy within its startup timeout, or later stays unhealthy for too long.
-        It then returns a sentence that says which of these happened.
+        It also ends if the function hangs on a call that was given up. It returns a sentence that says what happened.
         """
+        async with asyncio.TaskGroup() as group:
+            checks = [
+                group.create_task(it)
+                for it in (self._check_health(set_state, started_seconds_ago), self._wait_until_stuck())
+            ]
+            done, _ = await asyncio.wait(checks, return_when=asyncio.FIRST_COMPLETED)
+            for check in checks:
+                check.cancel()
+        return done.pop().result()
+
+    async def _wait_until_stuck(self) -> str:
+        await self.worker.abandoned.stuck.wait()
+        self.worker.set_accepting(False)
+        timeout = iso_duration(self._abandoned_timeout)
+        return f"The function finished no call in the {timeout} after one timed out or lost its caller"
+
+    async def _check_health(self, set_state: Callable[[InstanceState], None], started_seconds_ago: float) -> str:
         launch, health = self.assignment.launch, self.health
         timeout = max(_MIN_STARTUP_TIMEOUT, launch.startup_timeout - timedelta(seconds=started_seconds_ago))
         timeout_reason = f"was not healthy within its startupTimeout of {iso_duration(launch.startup_timeout)}"
@@ -109,6 +129,7 @@ class InstanceMonitor:
                     result = await self._probe_reporter.explain(is_starting=not has_been_ready)
                     return f"The function {timeout_reason}: {result}"
             has_been_ready = True
+            self.worker.abandoned.server = health.server
             self.worker.set_accepting(True)
             set_state(InstanceState.RUNNING)
             await health.wait_until_unhealthy()

@@ -1,4 +1,4 @@
 """The frontends, each of which accepts function calls in one protocol.
 
-All of them pass their calls to the same pipeline, which authenticates, routes and dispatches them.
+A frontend recognizes its requests, parses them and formats their errors. The pipeline does the rest.
 """

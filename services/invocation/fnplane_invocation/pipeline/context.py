@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 
 from opentelemetry.trace import Span
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from fnplane_contracts.errors import DomainError
+from fnplane_contracts.errors import DomainError, TooLarge
 from fnplane_contracts.routing import Route
 from fnplane_core.identity import Principal
 from fnplane_core.loops import background
@@ -24,6 +24,7 @@ from fnplane_relay.protocol.link import CallAborted
 CLIENT_CLOSED_REQUEST = 499
 """The status under which metrics count a request whose client disconnected before it got a response."""
 _WEBSOCKET_CLOSE_SECONDS = 2
+_UNAUTHENTICATED_BYTES = 4096
 
 
 class CallerDisconnected(Exception):
@@ -38,52 +39,52 @@ class RequestContext:
     a poll for the result of an earlier call.
     """
 
+    # Defaults are class attributes, so that a quick call sets only what it changes.
     is_billed = True
     caller: Principal | None = None
+    identity_headers: Headers
+    """The headers that tell a function who the caller is. They are set together with `caller`."""
+    request_id = b""
+    """The request id, which is set once the call is submitted. Earlier rejections have no request id."""
+    route: Route | None = None
+    first_route: Route | None = None
+    """The version that the call was first assigned to. A later call in a sticky session has none."""
+    account = ""
+    """The caller's account. It is empty until a function version has been chosen for the call."""
     polled: tuple[CallTarget, bool] | None = None
-    """Which function version the request is about, if the request polls for the result of an earlier call.
+    """For a poll: the earlier call's version, and whether an account other than the caller's owns it."""
+    status = 0
+    """The HTTP status that was sent to the caller, or 0 if none has been sent yet.
 
-    The value is a pair: the earlier call's function version, and whether that version belongs to an account other than
-    the caller's. It is None for a request that is not a poll.
+    In two cases it is set to a status that was never sent, only for the metrics to record. If the caller disconnects
+    early, it becomes `CLIENT_CLOSED_REQUEST`. If a gRPC call fails, it becomes the HTTP status that matches the error.
+    """
+    instance_responded = False
+    failed = False
+    """Whether the request failed in a way that `status` may not show, such as an error in mid-stream."""
+    is_pending = False
+    """Whether this request started a slow call, and fnplane responded 202 because the call is still running.
+
+    The metrics then count the call's outcome later, when its result is stored, and not when this request ends. This is
+    False for a poll, and for a 202 that the function itself sent.
     """
     revoked: DomainError | None = None
     """The reason why the caller lost access during the request, if it did."""
     on_revoked: Callable[[], object] | None = None
+    on_submitted: Callable[[], object] | None = None
+    """Runs when the call has passed every check and limit, and is queued or sent to an instance."""
+    on_close: Callable[[], object] | None = None
+    span: Span | None = None
+    stream: Call | Poll
+    _attached = False
+    _watcher: asyncio.Task[None] | None = None
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, headers: dict[bytes, bytes]) -> None:
         self.scope = scope
         self.receive = receive
+        self.send = send
         self.headers = headers
         self.arrived = time.monotonic()
-        self.request_id = b""
-        """The request id, which is set once the call is submitted. Earlier rejections have no request id."""
-        self.route: Route | None = None
-        self.account = ""
-        """The caller's account. It is empty until a function version has been chosen for the call."""
-        self.instance_responded = False
-        """Whether an instance has started to respond."""
-        self.failed = False
-        """Whether the request failed in a way that `status` may not show, such as an error in mid-stream."""
-        self.names_version = True
-        self.on_close: Callable[[], object] | None = None
-        self.span: Span | None = None
-        self.status = 0
-        """The HTTP status that was sent to the caller, or 0 if none has been sent yet.
-
-        In two cases it is set to a status that was never sent, only for the metrics to record. If the caller
-        disconnects early, it becomes `CLIENT_CLOSED_REQUEST`. If a gRPC call fails, it becomes the HTTP status that
-        matches the error.
-        """
-        self.is_pending = False
-        """Whether this request started a slow call, and fnplane responded 202 because the call is still running.
-
-        The metrics then count the call's outcome later, when its result is stored, and not when this request ends. This
-        is False for a poll, and for a 202 that the function itself sent.
-        """
-        self.send = send
-        self._stream: Call | Poll
-        self._attached = False
-        self._watcher: asyncio.Task[None] | None = None
 
     @property
     def generation(self) -> int:
@@ -115,9 +116,30 @@ class RequestContext:
         elif self.revoked is None:
             self.revoked = error
             if self._attached:
-                self._stream.close(error)
+                self.stream.close(error)
             if self.on_revoked:
                 self.on_revoked()
+
+    async def read_body(
+        self, limit: int, admit: Callable[[], Awaitable[object]], *, unadmitted_bytes: int = _UNAUTHENTICATED_BYTES
+    ) -> bytes:
+        """Read the whole request body. Raises `TooLarge` if it exceeds `limit` bytes.
+
+        `admit` checks that the body is worth reading. It is skipped for a body of at most `unadmitted_bytes`, because
+        NVCF reports a malformed body before a missing credential or an unknown function.
+        """
+        parts, size, expected = [], 0, int(self.headers.get(b"content-length", 0))
+        if unadmitted_bytes < expected <= limit or b"transfer-encoding" in self.headers:
+            await admit()
+        while max(size, expected) <= limit:
+            message = await self.receive()
+            if message["type"] != "http.request":
+                raise CallerDisconnected
+            parts.append(message["body"])
+            size += len(message["body"])
+            if not message["more_body"] and size <= limit:
+                return b"".join(parts)
+        raise TooLarge(f"The body is larger than {limit} bytes (FNPLANE_MAX_BUFFERED_BYTES).")
 
     async def read_first_chunk(self) -> tuple[bytes, bool]:
         """Return the first part of the request body, and whether that part is the whole body.
@@ -143,7 +165,7 @@ class RequestContext:
         # Between polls, the watcher ends only if the caller has disconnected.
         if self._watcher and self._watcher.done():
             raise CallerDisconnected
-        self._stream, self._attached = stream, True
+        self.stream, self._attached = stream, True
 
     def detach(self) -> None:
         """Close the current attempt to call the function, but keep the client's HTTP request open for a retry.
@@ -167,13 +189,13 @@ class RequestContext:
             )
 
     async def read_response_start(self) -> ResponseStart:
-        response_start = await self._stream.read()
+        response_start = await self.stream.read()
         assert isinstance(response_start, ResponseStart)
         self.instance_responded = True
         return response_start
 
     def body(self, response_start: ResponseStart) -> AsyncIterator[bytes]:
-        return self._stream.body(response_start)
+        return self.stream.body(response_start)
 
     async def stream_response(self, response_start: ResponseStart) -> None:
         """Stream the function's response to the caller as it arrives."""
@@ -209,12 +231,13 @@ class RequestContext:
             self.on_close = None
             on_close()
         if self._attached:
-            self._stream.close()
+            self.stream.close()
         if self._watcher:
             self._watcher.cancel()
 
     async def read_chunk(self) -> Chunk:
-        return await self._stream.read()
+        self.watch_client()
+        return await self.stream.read()
 
     async def _write_and_watch(self, rest: bytes) -> None:
         """Forward the rest of the request body to the function, while watching for the caller to disconnect.
@@ -225,7 +248,7 @@ class RequestContext:
 
         async def write() -> None:
             with suppress(CallAborted, DomainError, CallerDisconnected):
-                await self._stream.write(rest, True)
+                await self.stream.write(rest, True)
 
         async with background(write()):
             await self._forward_until_disconnect()
@@ -233,6 +256,6 @@ class RequestContext:
     async def _forward_until_disconnect(self) -> None:
         with suppress(CallAborted, DomainError):
             while (message := await self.receive())["type"] == "http.request":
-                if isinstance(self._stream, Call):
-                    await self._stream.write(message["body"], not message["more_body"])
-            self._stream.close(CallerDisconnected())
+                if isinstance(self.stream, Call):
+                    await self.stream.write(message["body"], not message["more_body"])
+            self.stream.close(CallerDisconnected())

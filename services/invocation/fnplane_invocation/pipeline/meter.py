@@ -5,6 +5,7 @@ A call only updates counters in memory. A background loop saves them to the data
 
 import asyncio
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
 from uuid import UUID, uuid4
@@ -47,6 +48,8 @@ class UsageMeter:
     """Counts usage in memory, saves it in hourly `UsageBatch` records, and totals those records on request."""
 
     def __init__(self, table: Table[UsageBatch], clock: Clock) -> None:
+        self.before_save: Callable[[], None] = lambda: None
+        """Adds to the counters whatever has been recorded elsewhere and is not in them yet."""
         self._table = table
         self._clock = clock
         self._counts: dict[tuple[str, int, str], UsageCount] = {}
@@ -73,6 +76,7 @@ class UsageMeter:
 
     async def save(self) -> None:
         async with self._saving:
+            self.before_save()
             self._move_counts_to_batches()
             while to_write := list(islice(self._unsaved, _MAX_CONCURRENT_WRITES)):
                 for failure in await asyncio.gather(*map(self._write, to_write), return_exceptions=True):

@@ -1,4 +1,4 @@
-"""Records function calls in three places.
+"""Records each finished request once, and derives three things from the records.
 
 The first is the Prometheus metrics, which have the names that NVCF's dashboards use. The second is the statistics of
 recent latency and errors that are kept for each function version. The third is the usage counts of the caller's
@@ -9,6 +9,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from http import HTTPMethod
 
 from prometheus_client.metrics_core import (
     CounterMetricFamily,
@@ -29,6 +30,7 @@ from fnplane_relay.protocol.call_stats import CallStats, Outcome
 
 _VERSION_LABELS = ["function_id", "function_version_id"]
 _IDLE_TTL_SECONDS = 3600
+_METHODS = frozenset(HTTPMethod.__members__)
 
 
 @dataclass
@@ -41,46 +43,82 @@ class _VersionMetrics:
     used_at: float = field(default_factory=time.monotonic)
 
 
-@dataclass
-class HandlerMetrics:
-    """The metrics of one request handler and HTTP method: the requests in progress, and latencies by status."""
+@dataclass(slots=True)
+class _Batch:
+    """The durations of finished requests that agree in everything else that is counted."""
 
-    pending: int = 0
-    by_status: defaultdict[int, LatencyHistogram] = field(default_factory=lambda: defaultdict(LatencyHistogram))
+    endpoint: tuple[str, str]
+    status: int
+    outcome: Outcome | None
+    """None for a call that has returned 202, whose outcome is counted when its result is stored."""
+    route: Route | None
+    first_route: Route | None
+    account: str
+    generation: int
+    is_billed: bool
+    seconds: list[float] = field(default_factory=list)
+
+    @classmethod
+    def like(cls, context: RequestContext, endpoint: str) -> "_Batch":
+        outcome = Outcome.ERROR if context.failed else _outcome(context.status, context.instance_responded)
+        return cls(
+            _endpoint_labels(context, endpoint),
+            context.status,
+            None if context.is_pending else outcome,
+            context.route,
+            context.first_route,
+            context.account,
+            context.generation,
+            context.instance_responded and context.is_billed,
+        )
 
 
 class CallMetrics(Collector):
-    """A Prometheus collector of function calls, by function version and by HTTP handler.
+    """A Prometheus collector of function calls, by function version and by endpoint.
 
-    It also adds each call to its version's statistics of recent latency and errors. If an instance responded to the
-    call and the call is billed, it adds the call to the usage of the caller's account.
+    A call only appends its duration to a batch. The batches are added to the metrics, the statistics and the usage
+    whenever one of those is read.
     """
 
     def __init__(self, dispatcher: Dispatcher, meter: UsageMeter) -> None:
+        self.open: dict[RequestContext, str] = {}
+        """The requests in progress, each with the name of its endpoint."""
         self._meter = meter
-        self._stats: defaultdict[str, CallStats] = defaultdict(CallStats)
         self._dispatcher = dispatcher
+        self._batches: dict[tuple[object, ...], _Batch] = {}
+        self._stats: defaultdict[str, CallStats] = defaultdict(CallStats)
         self._versions: dict[str, _VersionMetrics] = {}
-        self._endpoints: defaultdict[tuple[str, str], HandlerMetrics] = defaultdict(HandlerMetrics)
+        self._endpoints: defaultdict[tuple[str, str, int], LatencyHistogram] = defaultdict(LatencyHistogram)
+        meter.before_save = self._add_batches
 
-    def begin(self, handler_name: str, method: str) -> HandlerMetrics:
-        endpoint = self._endpoints[method, handler_name]
-        endpoint.pending += 1
-        return endpoint
+    def record(self, context: RequestContext) -> None:
+        """Record that a request in `open` has ended."""
+        endpoint = self.open.pop(context)
+        key = (
+            endpoint,
+            context.scope["method"],
+            context.status,
+            id(context.route),  # The batch refers to both routes, so their ids are not reused while it exists.
+            id(context.first_route),
+            context.account,
+            context.generation,
+            context.instance_responded,
+            context.failed,
+            context.is_pending,
+        )
+        batch = self._batches.get(key) or self._batches.setdefault(key, _Batch.like(context, endpoint))
+        batch.seconds.append(time.monotonic() - context.arrived)
 
-    def count_call(self, route: Route, account: str) -> None:
-        self._for_route(route).calls[account] += 1
-
-    def end(self, endpoint: HandlerMetrics, context: RequestContext) -> None:
-        now = time.monotonic()
-        endpoint.pending -= 1
-        endpoint.by_status[context.status].observe(now - context.arrived)
-        if route := context.route:
-            if not context.is_pending:
-                outcome = Outcome.ERROR if context.failed else _outcome(context.status, context.instance_responded)
-                self._count_end(route.version, self._for_route(route), context.status, now - context.arrived, outcome)
-            if context.instance_responded and context.is_billed:
-                self._meter.counter(context.account, route, context.generation).requests += 1
+    def _add_batches(self) -> None:
+        batches, self._batches = self._batches, {}
+        for batch in batches.values():
+            self._endpoints[*batch.endpoint, batch.status].observe_all(batch.seconds)
+            if batch.first_route:
+                self._for_route(batch.first_route).calls[batch.account] += len(batch.seconds)
+            if (route := batch.route) and batch.outcome:
+                self._count_ends(route.version, self._for_route(route), batch.status, batch.seconds, batch.outcome)
+            if route and batch.is_billed:
+                self._meter.counter(batch.account, route, batch.generation).requests += len(batch.seconds)
 
     def end_pending(self, pending_call: PendingCall, status: int, seconds: float) -> None:
         """Record the final outcome of a slow call, whose client got a 202 response while the call was still running.
@@ -91,15 +129,15 @@ class CallMetrics(Collector):
         version = self._versions.setdefault(
             version_id, _VersionMetrics(str(pending_call.function_id), pending_call.owner or pending_call.account)
         )
-        self._count_end(version_id, version, status, seconds, _outcome(status, instance_responded=True))
+        self._count_ends(version_id, version, status, [seconds], _outcome(status, instance_responded=True))
 
-    def _count_end(
-        self, version_id: str, version: _VersionMetrics, status: int, seconds: float, outcome: Outcome
+    def _count_ends(
+        self, version_id: str, version: _VersionMetrics, status: int, seconds: list[float], outcome: Outcome
     ) -> None:
         version.used_at = time.monotonic()
-        version.latencies.observe(seconds)
+        version.latencies.observe_all(seconds)
         if status >= 400:
-            version.errors[status] += 1
+            version.errors[status] += len(seconds)
         self._stats[version_id].record(seconds, outcome)
 
     def take_stats(self) -> dict[str, CallStats]:
@@ -107,6 +145,7 @@ class CallMetrics(Collector):
 
         The result is keyed by version id.
         """
+        self._add_batches()
         stats, self._stats = self._stats, defaultdict(CallStats)
         return stats
 
@@ -119,6 +158,7 @@ class CallMetrics(Collector):
         }
 
     def collect(self) -> Iterator[Metric]:
+        self._add_batches()
         yield GaugeMetricFamily("fnplane_dispatcher_up", "Always 1, to distinguish zero load from missing data", 1)
         yield from self._collect_versions()
         yield from self._collect_endpoints()
@@ -146,9 +186,14 @@ class CallMetrics(Collector):
         running = GaugeMetricFamily(
             "fnplane_function_running_calls", "Calls running through this replica", labels=_VERSION_LABELS
         )
+        open_calls: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        for context in self.open:
+            if route := context.first_route:
+                self._for_route(route)
+                open_calls[route.version][context.account] += 1
         for version_id, version in self._versions.items():
             labels, pool = [version.function_id, version_id], self._dispatcher.pools.get(version_id)
-            for account, count in version.calls.items():
+            for account, count in (version.calls + open_calls[version_id]).items():
                 calls.add_metric([*labels, account], count)
             for status, count in version.errors.items():
                 errors.add_metric([*labels, str(status)], count)
@@ -164,12 +209,20 @@ class CallMetrics(Collector):
         duration = HistogramMetricFamily(
             f"{name}_duration_seconds", "Duration of requests at any frontend", labels=[*labels, "status"]
         )
-        for key, endpoint in self._endpoints.items():
-            pending.add_metric(key, endpoint.pending)
-            for status, latencies in endpoint.by_status.items():
-                total.add_metric([*key, str(status)], latencies.count)
-                duration.add_metric([*key, str(status)], latencies.buckets(), latencies.seconds)
+        in_progress = Counter(_endpoint_labels(context, endpoint) for context, endpoint in self.open.items())
+        for (method, endpoint, status), latencies in self._endpoints.items():
+            in_progress.setdefault((method, endpoint), 0)
+            total.add_metric([method, endpoint, str(status)], latencies.count)
+            duration.add_metric([method, endpoint, str(status)], latencies.buckets(), latencies.seconds)
+        for key, count in in_progress.items():
+            pending.add_metric(key, count)
         yield from (pending, total, duration)
+
+
+def _endpoint_labels(context: RequestContext, endpoint: str) -> tuple[str, str]:
+    # A client can invent methods, and each would add series for good.
+    method = context.scope["method"]
+    return method if method in _METHODS else "OTHER", endpoint
 
 
 def _outcome(status: int, instance_responded: bool) -> Outcome:

@@ -3,14 +3,15 @@
 import re
 import time
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 from uuid import UUID
 
 from fnplane_contracts.errors import Conflict, Forbidden, NotFound, Overloaded
 from fnplane_contracts.routing import EVERYONE, NamedFunction
 from fnplane_contracts.services import NAMED_CALL_PREFIX
-from fnplane_core.cache import Cache
+from fnplane_core.cache import Cache, Epoch
 from fnplane_core.clients.api import ApiClient
 from fnplane_core.identity import Principal
 from fnplane_core.identity.keys import digest_of
@@ -25,8 +26,7 @@ _LOOKUP_LIMIT = ((1, 20),)  # 20 in each second.
 _RECHECK_SECONDS = 1.0
 
 
-@dataclass(frozen=True, slots=True)
-class NamedTarget:
+class NamedTarget(NamedTuple):
     """The function that a call addresses by name, and the version if the caller named one."""
 
     name: str
@@ -37,7 +37,7 @@ class NamedTarget:
 @dataclass(slots=True)
 class _AccountNames:
     functions: dict[str, list[NamedFunction]]
-    checked_at: float
+    checked_at: float = field(compare=False)
     """When `api` was last asked for these names, on the monotonic clock."""
 
 
@@ -47,11 +47,11 @@ class NameTable:
     Unknown names therefore take no space. The table only finds a function: `RouteTable` still authorizes each call.
     """
 
-    def __init__(self, api: ApiClient) -> None:
+    def __init__(self, api: ApiClient, epoch: Epoch) -> None:
         self._api = api
         # A caller can ask for the shared names of any number of accounts. That must not evict accounts' own names.
-        self._own: Cache[str, _AccountNames] = Cache(size=_MAX_CACHED_ACCOUNTS)
-        self._shared: Cache[str, _AccountNames] = Cache(size=_MAX_CACHED_ACCOUNTS)
+        self._own: Cache[str, _AccountNames] = Cache(size=_MAX_CACHED_ACCOUNTS, epoch=epoch)
+        self._shared: Cache[str, _AccountNames] = Cache(size=_MAX_CACHED_ACCOUNTS, epoch=epoch)
         self._lookups = FixedWindows()
 
     async def resolve(self, caller: Principal, target: NamedTarget) -> CallTarget:
@@ -117,7 +117,7 @@ def with_named_location(headers: Headers, name: str) -> Headers:
     _, hash_sign, fragment = fields.get(b"location", b"").partition(b"#")
     # A server that has been told its prefix, for example with `--root-path`, has already added it.
     location = (path if path.startswith(prefix + b"/") else prefix + path) + hash_sign + fragment
-    return [(field, location if field == b"location" else value) for field, value in headers]
+    return [(header, location if header == b"location" else value) for header, value in headers]
 
 
 def _callable_ids(caller: Principal, functions: list[NamedFunction], shared: bool) -> list[UUID]:

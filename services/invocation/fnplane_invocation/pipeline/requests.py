@@ -4,7 +4,6 @@ This module finds which function the request calls, and parses NVCF's request op
 result. It also decides which headers the function receives.
 """
 
-import re
 from collections.abc import Iterable
 from functools import lru_cache
 from urllib.parse import quote, unquote
@@ -18,7 +17,7 @@ from fnplane_core.identity import Principal
 from fnplane_invocation.pipeline.names import NamedTarget
 from fnplane_invocation.pipeline.route_table import CallTarget
 from fnplane_relay.protocol.frames import MAX_HEADER_BYTES, Headers
-from fnplane_relay.protocol.headers import HOP_BY_HOP, end_to_end_headers
+from fnplane_relay.protocol.headers import HOP_BY_HOP, without_connection_options
 
 DEFAULT_POLL_SECONDS = 60
 MAX_POLL_SECONDS = 3600
@@ -31,11 +30,11 @@ _SET_BY_PLATFORM = b"""
     nvcf-client-id
 """.split()
 _DROPPED_HEADERS = HOP_BY_HOP | {b"authorization", b"host", b"expect", *_SET_BY_PLATFORM}
+_UNDERSCORE = ord("_")
 _MAX_ASSETS = 100
 _LLM_ROUTER_HEADERS = frozenset(
     b"x-routing-key x-model x-input-tokens x-routing-method x-cache-affinity-key x-priority".split()
 )
-_PEXEC_PATH = re.compile(rb"/v2/nvcf/pexec/functions/(.{36})(?:/versions/(.{36}))?")
 _NAMED_PREFIX = NAMED_CALL_PREFIX.encode()
 _PRINTABLE_ASCII = "".join(map(chr, range(0x20, 0x7F)))
 
@@ -55,11 +54,15 @@ def direct_target(headers: dict[bytes, bytes]) -> CallTarget | None:
     name of the form `[<version>.]<function>.<anything>`, but `function-version-id` still takes precedence. A header
     that is not a UUID is treated as absent.
     """
-    function_id = parse_uuid(headers.get(b"function-id", b"")[:37])
-    version_id = parse_uuid(headers.get(b"function-version-id", b"")[:37])
+    get = headers.get
+    return _direct_target(get(b"function-id", b"")[:37], get(b"function-version-id", b"")[:37], get(b"host", b"")[:73])
+
+
+@lru_cache(4096)
+def _direct_target(function: bytes, version: bytes, host: bytes) -> CallTarget | None:
+    function_id, version_id = parse_uuid(function), parse_uuid(version)
     if function_id:
         return CallTarget(function_id, version_id)
-    host = headers.get(b"host", b"")
     first, second = parse_uuid(host[:36]), parse_uuid(host[37:73])
     if first is None:
         return None
@@ -83,16 +86,6 @@ def direct_call(scope: Scope, headers: dict[bytes, bytes]) -> tuple[CallTarget |
 def named_target(name: str, headers: dict[bytes, bytes]) -> NamedTarget:
     """Return the target of a call to the function `name`, with any version in the `function-version-id` header."""
     return NamedTarget(name, parse_uuid(headers.get(b"function-version-id", b"")[:37]))
-
-
-def pexec_target(path: bytes) -> CallTarget | None:
-    """Return the function id in the URL path of a `pexec` call, and the version id if the path has one.
-
-    Return None if `path` is not the path of a `pexec` call.
-    """
-    match = _PEXEC_PATH.fullmatch(path)
-    function_id, version_id = (parse_uuid(match[1]), parse_uuid(match[2] or b"")) if match else (None, None)
-    return CallTarget(function_id, version_id) if match and function_id and (version_id or not match[2]) else None
 
 
 def poll_seconds(headers: dict[bytes, bytes], default: int = DEFAULT_POLL_SECONDS) -> int:
@@ -122,38 +115,31 @@ def asset_ids(references: Iterable[bytes]) -> list[UUID]:
     return [id for id in ids if id]
 
 
-def forwarded_headers(client_headers: Headers, target: bytes, caller: Principal, request_id: bytes) -> Headers:
-    """Return the request headers to send to the function.
+def forwarded_headers(client_headers: Headers, path: bytes) -> Headers:
+    """Return the client's headers that a function may get: not its credential, nor those that only fnplane sets.
 
-    The client's headers come first, without its credential and without those that a client may not set. `Content-Type`
-    defaults to JSON. The platform's headers follow, with the request id and the caller's identity. Headers that
-    describe the instance are added later, when the call reaches it.
-
-    Raises `HeadersTooLarge` if `target` (the path and query) and the client's headers together exceed
-    `MAX_HEADER_BYTES`.
+    Raises `HeadersTooLarge` if they and `path` (with the query) together exceed `MAX_HEADER_BYTES`.
     """
-    size = len(target)
-    has_type = False
-    headers = []
-    for header in end_to_end_headers(client_headers, _DROPPED_HEADERS):
-        name = header[0]
-        size += len(name) + len(header[1]) + 4
-        has_type = has_type or name == b"content-type"
+    headers, size, connection_options = [], len(path), b""
+    for header in client_headers:
+        name, value = header
         # Many servers treat an underscore as a hyphen, which would let a caller spoof the identity headers.
-        if b"_" not in name or name.replace(b"_", b"-") not in _DROPPED_HEADERS:
+        if (name.replace(b"_", b"-") if _UNDERSCORE in name else name) not in _DROPPED_HEADERS:
             headers.append(header)
-    if size > MAX_HEADER_BYTES:
+            size += len(name) + len(value) + 4
+        elif name == b"connection" and value != b"keep-alive":
+            connection_options += b"," + value
+    if size + len(connection_options) > MAX_HEADER_BYTES:
         raise HeadersTooLarge(f"The request's target and headers are larger than {MAX_HEADER_BYTES} bytes.")
-    if not has_type:
-        headers.append((b"content-type", b"application/json"))
-    headers += (
-        (b"nvcf-reqid", request_id),
-        (b"nvcf-sub", _header_value(caller.subject)),
-        (b"nvcf-ncaid", _header_value(caller.account)),
-    )
+    return without_connection_options(headers, connection_options) if connection_options else headers
+
+
+def identity_headers(caller: Principal) -> Headers:
+    """Return the headers that tell a function who its caller is."""
+    values = {b"nvcf-sub": caller.subject, b"nvcf-ncaid": caller.account}
     if caller.client_id:
-        headers.append((b"nvcf-client-id", _header_value(caller.client_id)))
-    return headers
+        values[b"nvcf-client-id"] = caller.client_id
+    return [(name, quote(value, safe=_PRINTABLE_ASCII).encode()) for name, value in values.items()]
 
 
 def llm_headers(headers: Headers, priority: int | None) -> Headers:
@@ -165,8 +151,3 @@ def llm_headers(headers: Headers, priority: int | None) -> Headers:
     """
     permitted = [header for header in headers if header[0].replace(b"_", b"-") not in _LLM_ROUTER_HEADERS]
     return permitted if priority is None else [*permitted, (b"x-priority", b"%d" % priority)]
-
-
-@lru_cache(4096)
-def _header_value(text: str) -> bytes:
-    return quote(text, safe=_PRINTABLE_ASCII).encode()

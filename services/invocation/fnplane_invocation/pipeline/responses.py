@@ -9,12 +9,13 @@ from fnplane_relay.protocol.link import CallAborted
 
 _DROPPED_HEADERS = frozenset({b"date", b"nvcf-reqid", b"nvcf-status", b"nvcf-invocation-region"})
 _BODYLESS_STATUSES = (204, 304)
+_EXPOSE_REQUEST_ID = (b"access-control-expose-headers", b"nvcf-reqid")
 
 
 def call_headers(status: int, request_id: bytes) -> Headers:
     """Return the headers that give the caller a call's request id and NVCF status."""
     outcome = b"in-progress" if status == 202 else b"fulfilled" if status < 400 else b"errored"
-    return [(b"nvcf-reqid", request_id), (b"nvcf-status", outcome), (b"access-control-expose-headers", b"nvcf-reqid")]
+    return [(b"nvcf-reqid", request_id), (b"nvcf-status", outcome), _EXPOSE_REQUEST_ID]
 
 
 def response_headers(status: int, headers: Headers, request_id: bytes) -> Headers:

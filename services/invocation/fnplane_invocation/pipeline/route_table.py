@@ -4,16 +4,18 @@ A route describes one deployed version: its status, who may call it, and its sha
 `api` service and are cached, so most calls need no request to that service.
 """
 
+import asyncio
 import random
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import NamedTuple
 from uuid import UUID
 
 from fnplane_contracts.errors import DomainError, Invalid, NotFound, Unavailable
 from fnplane_contracts.routing import FunctionStatus, Route
-from fnplane_core.cache import Cache
+from fnplane_core.cache import Cache, Epoch
 from fnplane_core.clients.api import ApiClient
 from fnplane_core.identity import Principal
 from fnplane_core.loops import Reconciler
@@ -23,8 +25,7 @@ _RECHECK_SECONDS = 1.0
 _RETRY_AFTER_FAILURE = 5
 
 
-@dataclass(frozen=True, slots=True)
-class CallTarget:
+class CallTarget(NamedTuple):
     """The function that a call is addressed to, and the version if the caller named one."""
 
     function_id: UUID
@@ -37,7 +38,8 @@ class MovableCall:
 
     caller: Principal
     model: str | None
-    move: Callable[[Route], None]
+    move: Callable[[Route], Awaitable[None]]
+    """Takes the call out of its queue, either to the queue of the given version or with an error."""
 
 
 class RouteTable:
@@ -47,7 +49,7 @@ class RouteTable:
     another version or rejected, as needed.
     """
 
-    def __init__(self, api: ApiClient, dispatcher: Dispatcher) -> None:
+    def __init__(self, api: ApiClient, dispatcher: Dispatcher, epoch: Epoch) -> None:
         self.reconciler = Reconciler(
             "Checking on queued calls", self._reconcile, self._refresh_watched, every=_RECHECK_SECONDS
         )
@@ -59,7 +61,7 @@ class RouteTable:
         """
         self._api = api
         self._dispatcher = dispatcher
-        self._routes: Cache[UUID, list[Route]] = Cache()
+        self._routes: Cache[UUID, list[Route]] = Cache(epoch=epoch)
         self._watched_versions: dict[UUID, set[UUID]] = {}
         self._has_reached_api = False
 
@@ -71,10 +73,6 @@ class RouteTable:
         if not self._has_reached_api:
             await self._api.routes(UUID(int=0))
             self._has_reached_api = True
-
-    async def choose(self, caller: Principal, target: CallTarget) -> Route:
-        eligible = await self.eligible_routes(caller, target)
-        return eligible[0] if len(eligible) == 1 else self.pick(eligible)
 
     async def eligible_routes(self, caller: Principal, target: CallTarget, model: str | None = None) -> list[Route]:
         """Return a `Route` for each deployed version of the function that could serve the call.
@@ -208,6 +206,8 @@ class RouteTable:
         warm, an instance for it might never start. So if any other version is warm, the draw is repeated among the warm
         versions. An instance is still requested for the version that was drawn first, so that it can serve later calls.
         """
+        if len(routes) == 1:
+            return routes[0]
         picked = _weighted_choice(routes)
         warm = [route for route in routes if route.is_warm(self._has_workers(route))]
         if picked in warm or not warm:
@@ -249,14 +249,14 @@ class RouteTable:
 
     async def _reconcile(self, function_id: UUID) -> None:
         with suppress(Unavailable):
-            self._move_or_fail_queued(function_id, await self._routes_of(function_id))
+            await self._move_or_fail_queued(function_id, await self._routes_of(function_id))
             watched = map(str, self._watched_versions.get(function_id, ()))
             # Calls queued for a version with no worker may be the only sign that a change notification was lost.
             if any(self._queued_calls(version) and not self._dispatcher.has_workers(version) for version in watched):
                 await self._routes.refresh(function_id, partial(self._api.routes, function_id))
-                self._move_or_fail_queued(function_id, await self._routes_of(function_id))
+                await self._move_or_fail_queued(function_id, await self._routes_of(function_id))
 
-    def _move_or_fail_queued(self, function_id: UUID, routes: list[Route]) -> None:
+    async def _move_or_fail_queued(self, function_id: UUID, routes: list[Route]) -> None:
         """Move or reject a function's queued calls, according to the current state of its versions.
 
         A call that did not ask for a particular version is moved if another version can serve it sooner. A call that is
@@ -266,14 +266,21 @@ class RouteTable:
         by_id = {route.version_id: route for route in routes}
         for version_id in list(self._watched_versions.get(function_id, ())):
             watched = CallTarget(function_id, version_id)
-            better_for = cache(partial(self._better_routes, watched, routes))
-            for call in self._queued_calls(str(version_id)) if by_id.keys() - {version_id} else ():
-                movable = self.movable.get(call) if call.pool and not call.link else None
-                if movable and (better := better_for(movable.caller, movable.model)):
-                    movable.move(self.pick(better))
+            # A move waits for a rate limit's counter, and more calls may enter the queue meanwhile.
+            while by_id.keys() - {version_id} and (moves := self._moves(watched, routes)):
+                await asyncio.gather(*moves)
             self._dispatcher.fail_queued(
                 str(version_id), partial(self._error_for_queued, watched, by_id.get(version_id))
             )
+
+    def _moves(self, watched: CallTarget, routes: list[Route]) -> list[Awaitable[None]]:
+        """Return a move for each of a version's queued calls that another version should serve."""
+        better_for, moves = cache(partial(self._better_routes, watched, routes)), []
+        for call in self._queued_calls(str(watched.version_id)):
+            call.mark_slow()
+            if (movable := self.movable.get(call)) and (better := better_for(movable.caller, movable.model)):
+                moves.append(movable.move(self.pick(better)))
+        return moves
 
     def _queued_calls(self, version: str) -> list[Call]:
         pool = self._dispatcher.pools.get(version)

@@ -19,7 +19,7 @@ from fnplane_invocation.pipeline.route_table import CallTarget, RouteTable
 from fnplane_invocation.polling.collector import ResultCollector
 from fnplane_invocation.polling.results import RESULT_RETENTION, ArchivedResult, ResultStore
 from fnplane_invocation.store import PendingCall
-from fnplane_relay.dispatcher import Call, CallRefused, Poll, PollClient
+from fnplane_relay.dispatcher import Call, CallRefused, Dispatcher, Poll, PollClient
 from fnplane_relay.protocol.frames import CALL_GONE_STATUS, CallMode, Outcome, ResponseStart
 from fnplane_relay.protocol.link import CallAborted
 from fnplane_relay.protocol.subjects import WorkerAddress
@@ -49,6 +49,7 @@ class PendingCallManager:
         collector: ResultCollector,
         pipeline: CallPipeline,
         route_table: RouteTable,
+        dispatcher: Dispatcher,
         drain: DrainState,
         clock: Clock,
     ) -> None:
@@ -58,30 +59,29 @@ class PendingCallManager:
         self._collector = collector
         self._pipeline = pipeline
         self._route_table = route_table
+        self._dispatcher = dispatcher
         self._drain = drain
         self._clock = clock
         self._waiting: set[Poll] = set()
 
-    async def first_response(self, context: RequestContext, call: Call) -> ResponseStart:
-        """Wait for the start of the response to a new call, and return it.
+    async def make_pollable(self, context: RequestContext, response: ResponseStart) -> ResponseStart:
+        """Store the record that polls need, for a new call whose response is 202. Return the response to send.
 
-        A response of 202 tells the client to poll for the result later. Before returning such a response, this stores
-        the database record that those polls need. If the function itself sent the 202, the response is returned even if
-        the record cannot be stored.
+        If the function itself sent the 202, the response is returned even if the record cannot be stored.
         """
-        collected = call.request.mode is CallMode.COLLECT
-        try:
-            response, route = await context.read_response_start(), context.route
-            assert route
-            if response.outcome is Outcome.PENDING:
-                response = await self._make_pollable(context, call, route, response)
-            elif response.status == 202 and not collected:
-                with suppress(Unavailable):  # The function's own 202 is worth delivering even if it cannot be polled.
-                    await self._insert_record(context, call, route, route.inference_url)
-        except BaseException:
-            if collected and call.worker:  # The worker may already be holding the call for a poll that will never come.
+        call, route = context.stream, context.route
+        assert isinstance(call, Call)
+        assert call.worker
+        assert route
+        if response.outcome is Outcome.PENDING:
+            try:
+                return await self._record_held_call(context, call, route, response)
+            except BaseException:  # The worker is holding the call for a poll that will never come.
                 self._polls.cancel(call.worker, call.request_id)
-            raise
+                raise
+        if call.request.mode is not CallMode.COLLECT:
+            with suppress(Unavailable):
+                await self._insert_record(context, call, route, route.inference_url)
         return response
 
     async def poll(
@@ -117,7 +117,7 @@ class PendingCallManager:
             return await self._results.load(pending_call)
         try:
             if pending_call.function_polls_at:
-                return await self._poll_function(context, caller, pending_call, timeout_seconds)
+                return await self._poll_function(context, pending_call, timeout_seconds)
             return await self._poll_worker(context, pending_call, timeout_seconds)
         except CallAborted as error:
             # Since the record was read, the result may have been stored and then discarded by its worker.
@@ -135,7 +135,7 @@ class PendingCallManager:
             if not poll.received:
                 poll.close(_PortClosing())
 
-    async def _make_pollable(
+    async def _record_held_call(
         self, context: RequestContext, call: Call, route: Route, response: ResponseStart
     ) -> ResponseStart:
         """Store the `PendingCall` record that lets a caller poll, and return the response to send to that caller.
@@ -200,7 +200,7 @@ class PendingCallManager:
         return response
 
     async def _poll_function(
-        self, context: RequestContext, caller: Principal, pending_call: PendingCall, timeout_seconds: int
+        self, context: RequestContext, pending_call: PendingCall, timeout_seconds: int
     ) -> ResponseStart:
         """Forward a caller's poll to the function, for a call to which the function itself responded 202.
 
@@ -212,9 +212,10 @@ class PendingCallManager:
         client_headers = [header for header in context.scope["headers"] if header[0] != b"content-length"]
         response, deadline = _still_running(pending_call), time.monotonic() + timeout_seconds
         while time.monotonic() < deadline:
-            self._pipeline.record_demand(str(pending_call.version_id))
+            # The autoscaler measures demand at the queue, which this poll bypasses.
+            self._dispatcher.request_instance(str(pending_call.version_id))
             request = self._pipeline.build_request(
-                caller, "GET", path, client_headers, CallMode.STREAM, timeout_seconds, context.request_id
+                context, "GET", path, client_headers, CallMode.STREAM, timeout_seconds, context.request_id
             )
             try:
                 response = await self._submit(context, pending_call.worker, Poll(request))

@@ -79,6 +79,7 @@ class Prerequisites:
             "ca_file": contract.PRIVATE_DIR / contract.CA_FILE if control_plane.trust else "",
             "allow_plaintext": settings.allow_plaintext,
             "unhealthy_timeout": iso_duration(settings.unhealthy_timeout),
+            "abandoned_call_timeout": iso_duration(settings.abandoned_call_timeout),
             "allowed_hosts": ",".join(settings.allowed_hosts),
             "max_result_bytes": settings.max_result_bytes,
         }

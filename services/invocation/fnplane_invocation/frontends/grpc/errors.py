@@ -13,11 +13,10 @@ from fnplane_contracts.errors import DomainError, NotFound
 from fnplane_core.server.connection_info import UPGRADE
 from fnplane_core.server.websocket_frames import SERVICE_RESTART
 from fnplane_core.service.problems import as_problem
+from fnplane_invocation.frontends.grpc.request import SESSION_COOKIE, is_grpc
 from fnplane_invocation.pipeline.context import RequestContext
 from fnplane_relay.protocol.frames import INSTANCE_STOPPED, Headers
 from fnplane_relay.protocol.link import CallAborted
-
-SESSION_COOKIE = "nvcf-request-id"
 
 _INTERNAL, _UNAVAILABLE = 13, 14
 _GRPC_CODE_BY_HTTP_STATUS = {400: 3, 401: 16, 403: 7, 404: 5, 409: 9, 429: 8, 431: 8, 503: _UNAVAILABLE, 504: 4}
@@ -44,23 +43,34 @@ class SessionMismatch(DomainError):
         super().__init__("The session in nvcf-reqid belongs to another function, version or account.")
 
 
-def http_status(error: CallAborted | DomainError) -> int:
+async def send_error(context: RequestContext, error: CallAborted | DomainError) -> None:
+    """Report an error. After the response's headers, a gRPC call gets it in the trailers, and any other is cut off."""
+    if not context.status:
+        await context.respond(_error_response(error, grpc=is_grpc(context)))
+    elif is_grpc(context) and context.scope["http_version"] == "2":
+        await context.send({"type": "http.response.body", "trailers": _grpc_status_headers(error)})
+    context.status, context.failed = _http_status(error), False
+
+
+def _http_status(error: CallAborted | DomainError) -> int:
     return 500 if isinstance(error, CallAborted | SessionMismatch) else as_problem(error, "").status_code
 
 
-def grpc_status_headers(error: CallAborted | DomainError) -> Headers:
+def _grpc_status_headers(error: CallAborted | DomainError) -> Headers:
     code = (
-        _UNAVAILABLE if isinstance(error, CallAborted) else _GRPC_CODE_BY_HTTP_STATUS.get(http_status(error), _INTERNAL)
+        _UNAVAILABLE
+        if isinstance(error, CallAborted)
+        else _GRPC_CODE_BY_HTTP_STATUS.get(_http_status(error), _INTERNAL)
     )
     return [(b"grpc-status", b"%d" % code), (b"grpc-message", quote(str(error), safe=_PRINTABLE).encode())]
 
 
-def error_response(error: CallAborted | DomainError, *, grpc: bool) -> Response:
+def _error_response(error: CallAborted | DomainError, *, grpc: bool) -> Response:
     if grpc:
         response = Response(media_type="application/grpc")
-        response.raw_headers += grpc_status_headers(error)
+        response.raw_headers += _grpc_status_headers(error)
     else:
-        response = PlainTextResponse(f"{error}\n", http_status(error))
+        response = PlainTextResponse(f"{error}\n", _http_status(error))
     if retry_after := getattr(error, "retry_after", None):
         response.headers["retry-after"] = str(retry_after)
     if isinstance(error, SessionExpired):

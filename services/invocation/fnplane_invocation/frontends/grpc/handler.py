@@ -6,13 +6,12 @@ import secrets
 from dataclasses import replace
 from functools import partial
 
-from starlette.types import Send
-
 from fnplane_contracts.errors import DomainError, TimedOut, Unavailable
 from fnplane_core.loops import background
 from fnplane_core.server.connection_info import CLIENT, UPGRADE
 from fnplane_invocation.frontends.grpc import errors
 from fnplane_invocation.frontends.grpc.request import (
+    SESSION_COOKIE,
     GrpcRequest,
     addressed_function,
     forwarded_metadata,
@@ -23,7 +22,7 @@ from fnplane_invocation.frontends.grpc.sessions import SessionManager, StickySes
 from fnplane_invocation.frontends.grpc.upload import UploadBuffer
 from fnplane_invocation.pipeline import responses
 from fnplane_invocation.pipeline.calls import CallPipeline
-from fnplane_invocation.pipeline.context import CLIENT_CLOSED_REQUEST, CallerDisconnected, RequestContext
+from fnplane_invocation.pipeline.context import CallerDisconnected, RequestContext
 from fnplane_relay.dispatcher import CallRefused
 from fnplane_relay.dispatcher.sessions import SessionCall, SessionClient
 from fnplane_relay.protocol.frames import CallMode, Chunk, RequestStart, ResponseStart
@@ -44,38 +43,23 @@ class GrpcHandler:
         self._sessions = sessions
         self._session_client = session_client
 
-    async def bound(self, context: RequestContext, send: Send) -> None:
-        """Serve one request on the gRPC port, on the instance to which the client's sticky session is bound.
+    async def handle(self, context: RequestContext, _: None) -> None:
+        """Serve one request on the gRPC port, on the instance to which the client's sticky session is bound."""
+        with errors.close_websocket_on_stop(context):
+            await self._call_with_deadline(context)
 
-        If a gRPC call fails after its response headers were sent, the error status goes in the trailers. If any other
-        kind of request fails at that point, its response is cut off.
-
-        Renaming this method changes the metrics, because its name is used as the `endpoint` label.
-        """
-        try:
-            with errors.close_websocket_on_stop(context):
-                await self._call_with_deadline(context, send)
-        except asyncio.CancelledError:
-            context.status = context.status or CLIENT_CLOSED_REQUEST
-            raise
-        except (CallAborted, DomainError) as error:
-            if not context.status:
-                await context.respond(errors.error_response(error, grpc=is_grpc(context)))
-            elif is_grpc(context) and context.scope["http_version"] == "2":
-                await send({"type": "http.response.body", "trailers": errors.grpc_status_headers(error)})
-            context.status = errors.http_status(error)
-
-    async def _call_with_deadline(self, context: RequestContext, send: Send) -> None:
-        caller = await self._pipeline.authenticate(context)
+    async def _call_with_deadline(self, context: RequestContext) -> None:
+        admission = self._pipeline.admission
+        caller = await admission.authenticate(context)
         target, context.scope = addressed_function(context)
-        grpc_request = GrpcRequest.parse(caller, await self._pipeline.resolve(caller, target), context.headers)
+        grpc_request = GrpcRequest.parse(caller, await admission.resolve(caller, target), context.headers)
         upload = UploadBuffer(context.receive)
         try:
             async with asyncio.timeout(seconds_left(context)) as deadline, background(upload.read_until_disconnect()):
                 context.on_revoked = partial(_expire, deadline)
                 # Yield once, so that a body that arrived with the headers is sent in the same frame.
                 await asyncio.sleep(0)
-                await self._call(context, grpc_request, upload, send)
+                await self._call(context, grpc_request, upload)
         except TimeoutError:
             raise context.revoked or TimedOut("The call's deadline has passed.") from None
         except ExceptionGroup as failures:  # The call failed at the moment when its caller disconnected.
@@ -83,7 +67,7 @@ class GrpcHandler:
         finally:
             context.on_revoked = None
 
-    async def _call(self, context: RequestContext, grpc_request: GrpcRequest, upload: UploadBuffer, send: Send) -> None:
+    async def _call(self, context: RequestContext, grpc_request: GrpcRequest, upload: UploadBuffer) -> None:
         """Send the call to the instance of the client's sticky session, and stream the response back.
 
         If that session turns out to have ended, this normally opens a new session and tries again. But if the client
@@ -97,7 +81,7 @@ class GrpcHandler:
             try:
                 self._session_client.submit(session.worker, call)
                 async with background(*([] if call.request.end else [upload.forward_to(call)])):
-                    await _stream_response(context, session, call, send)
+                    await _stream_response(context, session, call)
                     return
             except CallRefused:
                 self._sessions.release(client, session)
@@ -115,13 +99,12 @@ class GrpcHandler:
         scope, context.route, context.account = context.scope, session.route, grpc_request.caller.account
         speaks_http2 = is_grpc(context) or (scope["http_version"] == "2" and session.route.inference_url == "/grpc")
         mode = CallMode.UPGRADE if UPGRADE in scope else CallMode.HTTP2 if speaks_http2 else CallMode.STREAM
-        headers = forwarded_metadata(context, grpc_request.caller, session.id)
+        headers = forwarded_metadata(context, session.id)
         call_id, method, target = secrets.token_hex(8), scope["method"], request_target(scope)
         request = RequestStart(
             call_id, 0, body, end, session.id, method, target, headers, mode, math.inf, 0, in_session=True
         )
-        if context.span is None:
-            self._pipeline.trace_if_sampled(context, session.route, request)
+        self._pipeline.trace_if_sampled(context, session.route, request)
         return request
 
 
@@ -130,7 +113,7 @@ def _expire(deadline: asyncio.Timeout) -> None:
         deadline.reschedule(0)
 
 
-async def _stream_response(context: RequestContext, session: StickySession, call: SessionCall, send: Send) -> None:
+async def _stream_response(context: RequestContext, session: StickySession, call: SessionCall) -> None:
     response = await call.read()
     assert isinstance(response, ResponseStart)
     session_id = session.id.encode()
@@ -141,13 +124,13 @@ async def _stream_response(context: RequestContext, session: StickySession, call
     ]
     if session.is_new:
         session.is_new = False
-        headers.append((b"set-cookie", b"%b=%b; Path=/; HttpOnly" % (errors.SESSION_COOKIE.encode(), session_id)))
+        headers.append((b"set-cookie", b"%b=%b; Path=/; HttpOnly" % (SESSION_COOKIE.encode(), session_id)))
     context.status, context.instance_responded = response.status, True
-    await send({"type": "http.response.start", "status": response.status, "headers": headers})
+    await context.send({"type": "http.response.start", "status": response.status, "headers": headers})
     chunk: Chunk = response
     while not chunk.end:
-        await send({"type": "http.response.body", "body": chunk.body, "more_body": True})
+        await context.send({"type": "http.response.body", "body": chunk.body, "more_body": True})
         chunk = await call.read()
     trailers = getattr(chunk, "trailers", None)
     context.failed = not errors.SERVER_ERROR_TRAILERS.isdisjoint(trailers or response.headers)
-    await send({"type": "http.response.body", "body": chunk.body, "trailers": trailers})
+    await context.send({"type": "http.response.body", "body": chunk.body, "trailers": trailers})

@@ -10,13 +10,14 @@ from starlette.types import Scope
 
 from fnplane_contracts.errors import Invalid
 from fnplane_core.identity import Principal
-from fnplane_invocation.frontends.grpc.errors import SESSION_COOKIE
 from fnplane_invocation.pipeline import requests
 from fnplane_invocation.pipeline.context import RequestContext
 from fnplane_invocation.pipeline.names import NamedTarget
 from fnplane_invocation.pipeline.route_table import CallTarget
 from fnplane_relay.protocol.frames import Headers
 from fnplane_relay.protocol.headers import request_target
+
+SESSION_COOKIE = "nvcf-request-id"
 
 _GRPC_CONTENT_TYPE = re.compile(rb"application/grpc($|[+;])")
 _TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
@@ -90,28 +91,18 @@ def seconds_left(context: RequestContext) -> float | None:
     return int(match[1]) * _TIMEOUT_UNITS[match[2]] - (time.monotonic() - context.arrived) if match else None
 
 
-def forwarded_metadata(context: RequestContext, caller: Principal, session_id: str) -> Headers:
+def forwarded_metadata(context: RequestContext, session_id: str) -> Headers:
     """Return the gRPC metadata (request headers) to send to the function.
 
     This is the caller's metadata, without the caller's credential and without headers that only the platform may set.
     The sticky session's id is added as `nvcf-reqid`. Unlike on the main HTTP port, no header identifies the caller.
     `grpc-timeout` is reduced by the time that the call has already waited.
     """
-    forwarded = requests.forwarded_headers(
-        context.scope["headers"], request_target(context.scope), caller, session_id.encode()
-    )
+    headers = requests.forwarded_headers(context.scope["headers"], request_target(context.scope))
     if context.route and context.route.llm:
-        forwarded = requests.llm_headers(forwarded, context.route.priority_of(caller.account))
-    dropped = {
-        b"nvcf-sub",
-        b"nvcf-ncaid",
-        b"nvcf-client-id",
-        *([] if b"content-type" in context.headers else [b"content-type"]),
-    }
-    deadline = []
+        headers = requests.llm_headers(headers, context.route.priority_of(context.account))
     if (remaining := seconds_left(context)) and (
         milliseconds := max(1, math.ceil(remaining * 1000))
     ) <= _MAX_TIMEOUT_VALUE:
-        dropped.add(b"grpc-timeout")
-        deadline.append((b"grpc-timeout", b"%dm" % milliseconds))
-    return deadline + [header for header in forwarded if header[0] not in dropped]
+        headers = [(b"grpc-timeout", b"%dm" % milliseconds), *(it for it in headers if it[0] != b"grpc-timeout")]
+    return [*headers, (b"nvcf-reqid", session_id.encode())]

@@ -25,7 +25,7 @@ from fnplane_core.server.connection_info import UPGRADE, ClientConnection
 from fnplane_core.settings import Settings
 from fnplane_invocation.frontends.grpc.errors import SessionExpired, SessionMismatch
 from fnplane_invocation.frontends.grpc.request import GrpcRequest
-from fnplane_invocation.pipeline.calls import CallPipeline
+from fnplane_invocation.pipeline.calls import CallPipeline, require_no_token_limit
 from fnplane_invocation.pipeline.context import CallerDisconnected, RequestContext
 from fnplane_invocation.pipeline.revocations import RevocationMonitor
 from fnplane_invocation.pipeline.route_table import CallTarget, MovableCall, RouteTable
@@ -121,10 +121,12 @@ class SessionManager:
         The caller's access to the function is checked for every request. Only opening or rejoining a session counts
         against the function's rate limit.
         """
-        routed = await self._apply_traffic_split(grpc_request)
+        routed = await self._apply_traffic_split(context, grpc_request)
         session = self._find_existing(client, routed) or await self._acquire(client, context, grpc_request, routed)
         try:
-            session.route = await self._pipeline.reauthorize(grpc_request.caller, session.route)
+            session.route = require_no_token_limit(
+                await self._route_table.reauthorize(grpc_request.caller, session.route)
+            )
         except NotFound:  # The whole account has lost access to the function, so no other key can use the slot.
             self.release(client, session)
             raise
@@ -155,7 +157,7 @@ class SessionManager:
             self._revocations.remove(session.uses.popitem()[1])
         self._session_client.leave(session.worker, session.id, broken=broken)
 
-    async def _apply_traffic_split(self, grpc_request: GrpcRequest) -> GrpcRequest:
+    async def _apply_traffic_split(self, context: RequestContext, grpc_request: GrpcRequest) -> GrpcRequest:
         """Return the request with a version filled in, if its function splits traffic between versions by weight.
 
         The version is drawn at random by those weights. It is drawn anew for every call, even if the client already has
@@ -166,7 +168,7 @@ class SessionManager:
         """
         if not (grpc_request.may_move and await self._route_table.has_traffic_split(grpc_request.target.function_id)):
             return grpc_request
-        route = await self._route_table.choose(grpc_request.caller, grpc_request.target)
+        route = self._route_table.pick(await self._pipeline.admission.admit(context, grpc_request.target))
         # A session's id starts with the same characters as its version's id.
         session_id = (
             grpc_request.session_id
@@ -195,7 +197,7 @@ class SessionManager:
                     try:
                         return await self._acquire_under_lock(client, context, routed, may_move=grpc_request.may_move)
                     except _Moved:
-                        routed = await self._apply_traffic_split(grpc_request)
+                        routed = await self._apply_traffic_split(context, grpc_request)
         except TimeoutError:
             detail = f"The call did not run: no instance was free within {seconds} s (FNPLANE_BINDING_WAIT_SECONDS)."
             raise TimedOut(detail, retry_after=5) from None
@@ -219,10 +221,15 @@ class SessionManager:
             session = self._find_existing(client, replace(grpc_request, session_id=None))
             return session or self._register(client, await self._open_session(context, grpc_request, may_move=may_move))
 
+    async def _admit(self, context: RequestContext, target: CallTarget) -> Route:
+        route = self._route_table.pick(await self._pipeline.admission.admit(context, target))
+        await self._pipeline.assign(context, route)
+        return route
+
     async def _open_session(
         self, context: RequestContext, grpc_request: GrpcRequest, *, may_move: bool
     ) -> StickySession:
-        route = await self._pipeline.admit(context, grpc_request.caller, grpc_request.target)
+        route = await self._admit(context, grpc_request.target)
         session_id, idle_seconds = subjects.new_session_id(route.version), self._settings.binding_idle_seconds
         account = grpc_request.caller.account
         request = RequestStart(
@@ -241,8 +248,12 @@ class SessionManager:
         call = Call(request, account, priority=route.priority_of(account) or 0)
         call.on_slow = partial(self._route_table.watch, route)
         self._dispatcher.submit(route.version, call)
-        if may_move:  # The session id is tied to this version, so a move starts over.
-            self._route_table.movable[call] = MovableCall(grpc_request.caller, None, lambda _: call.close(_Moved()))
+
+        async def start_over(_: Route) -> None:  # The session id is tied to this version.
+            call.close(_Moved())
+
+        if may_move:
+            self._route_table.movable[call] = MovableCall(grpc_request.caller, None, start_over)
         try:
             await call.read()
         except BaseException:
@@ -278,7 +289,7 @@ class SessionManager:
                     session_id,
                     location.worker,
                     location.owner,
-                    await self._pipeline.admit(context, grpc_request.caller, target),
+                    await self._admit(context, target),
                 )
             elif not grpc_request.by_cookie:
                 raise SessionMismatch

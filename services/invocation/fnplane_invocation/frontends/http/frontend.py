@@ -1,117 +1,171 @@
-"""The HTTP frontend. It is written as raw ASGI, because a FastAPI route would triple the cost of a call."""
+"""Parses function calls over plain HTTP.
 
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+There are three ways to call. A direct call is proxied to the function unchanged. The other two are NVCF's `pexec` and
+`exec` APIs, which respond 202 if a call is slow. Each of those has a second endpoint, for polling for the result.
+"""
 
-from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
+import re
+from functools import lru_cache, partial
+from uuid import UUID
 
-from fnplane_contracts.errors import DomainError
-from fnplane_core.server.connection_info import CLIENT
-from fnplane_core.server.problem_details import problem_response
-from fnplane_invocation.frontends.http.handlers import HttpHandlers
-from fnplane_invocation.pipeline import requests, responses
-from fnplane_invocation.pipeline.context import CLIENT_CLOSED_REQUEST, CallerDisconnected, RequestContext
-from fnplane_invocation.pipeline.metrics import CallMetrics
-from fnplane_invocation.pipeline.names import NamedTarget
-from fnplane_invocation.pipeline.revocations import RevocationMonitor
-from fnplane_relay.protocol import tracing
-from fnplane_relay.protocol.link import CallAborted
+import msgspec
+from starlette.responses import RedirectResponse
 
-T = TypeVar("T")
+from fnplane_invocation.frontends.http import envelope
+from fnplane_invocation.pipeline import requests
+from fnplane_invocation.pipeline.admission import Target
+from fnplane_invocation.pipeline.assets import AssetResolver
+from fnplane_invocation.pipeline.calls import CallPipeline, CallSpec, Endpoint
+from fnplane_invocation.pipeline.classifier import Match
+from fnplane_invocation.pipeline.context import RequestContext
+from fnplane_invocation.pipeline.names import NamedTarget, with_named_location
+from fnplane_invocation.pipeline.route_table import CallTarget
+from fnplane_invocation.polling.archives import ArchiveStore
+from fnplane_invocation.polling.pending import PendingCallManager
+from fnplane_invocation.polling.results import ArchivedResult
+from fnplane_relay.protocol.frames import CHUNK_BYTES, CallMode, Outcome, ResponseStart
+from fnplane_relay.protocol.headers import request_target
 
-CallHandler = Callable[[RequestContext, T], Awaitable[None]]
-
-
-def with_cors(app: ASGIApp) -> ASGIApp:
-    """Wrap an app so that it allows cross-origin requests from any origin.
-
-    This does not let a web page act as the browser's user. Calls are authenticated by the `Authorization` header, which
-    a browser never adds by itself, as it would a cookie.
-    """
-    cors = CORSMiddleware(app, ["*"], ["*"], ["*"], expose_headers=["*"], max_age=86400)
-
-    async def app_with_cors(scope: Scope, receive: Receive, send: Send) -> None:
-        await (cors if b"origin" in dict(scope["headers"]) else app)(scope, receive, send)
-
-    return app_with_cors
-
-
-def reject_grpc_port(inner: ASGIApp) -> ASGIApp:
-    """Wrap an app so that requests on the gRPC port get 404. It is used when the gRPC frontend is disabled."""
-
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        rejection = CLIENT in scope and problem_response(
-            404, "This replica takes no gRPC calls (FNPLANE_DOORS).", scope["path"]
-        )
-        await (rejection or inner)(scope, receive, send)
-
-    return app
+_STREAM_POLL_SECONDS = 1200
+_ASSETS_HEADER = b"nvcf-input-asset-references"
+_EVENT_STREAM = b"text/event-stream"
+_REFUSED = re.compile(rb";\s*q=0(\.0*)?\s*(;|$)")
+_PEXEC_PATH = re.compile(rb"/v2/nvcf/pexec/functions/(.{36})(?:/versions/(.{36}))?")
+_MAX_PEXEC_PATH_BYTES = 128
 
 
 class HttpFrontend:
-    """Routes each HTTP function call to its handler.
+    """The endpoints for direct calls, `pexec` and `exec`."""
 
-    Its `serve` method runs a handler, records the request's metrics and turns errors into responses. The gRPC, LLM and
-    vanity frontends run their handlers through that method too.
-    """
+    def __init__(
+        self,
+        pipeline: CallPipeline,
+        pending: PendingCallManager,
+        archives: ArchiveStore,
+        assets: AssetResolver,
+        max_buffered_bytes: int,
+    ) -> None:
+        self._pipeline = pipeline
+        self._admission = pipeline.admission
+        self._pending = pending
+        self._archives = archives
+        self._assets = assets
+        self._max_buffered_bytes = max_buffered_bytes
+        self._direct, self._pexec = Endpoint("direct", self.direct), Endpoint("pexec", self.pexec)
 
-    def __init__(self, handlers: HttpHandlers, metrics: CallMetrics, revocations: RevocationMonitor) -> None:
-        self.handlers = handlers
-        self.revocations = revocations
-        self._metrics = metrics
-
-    def wrap(self, service_routes: ASGIApp) -> ASGIApp:
-        """Return an ASGI app that forwards function calls, and passes all other requests to `service_routes`.
+    def classify(self, context: RequestContext) -> Match | None:
+        """Recognize direct calls and `pexec` calls. Polls and `exec` calls come through the service's own routes.
 
         A request that names a function in its `function-id` header or its host name goes to that function, whatever its
         path. So does one whose path starts with `/f/NAME`.
         """
+        scope = context.scope
+        if call := requests.direct_call(scope, context.headers):
+            direct_target, context.scope = call
+            return self._direct, direct_target
+        if scope["method"] == "POST" and (target := _pexec_target(scope["raw_path"][:_MAX_PEXEC_PATH_BYTES])):
+            return self._pexec, target
+        return None
 
-        async def app(scope: Scope, receive: Receive, send: Send) -> None:
-            headers = dict(scope["headers"])
-            if call := requests.direct_call(scope, headers):
-                direct_target, scope = call
+    async def direct(self, context: RequestContext, target: Target, body: bytes | None = None) -> None:
+        """Proxy a request to the function with its own method and path, and stream the response back."""
+        scope = context.scope
+        spec = CallSpec(target, CallMode.STREAM, scope["method"], request_target(scope), scope["headers"], body)
+        response = await self._pipeline.call(context, spec)
+        if response.status == 202:
+            response = await self._pending.make_pollable(context, response)
+        elif 300 <= response.status < 400 and isinstance(target, NamedTarget):
+            response = msgspec.structs.replace(response, headers=with_named_location(response.headers, target.name))
+        await context.stream_response(response)
 
-                async def direct(scope: Scope, receive: Receive, send: Send) -> None:
-                    await self.serve(self.handlers.direct, direct_target, RequestContext(scope, receive, send, headers))
+    async def pexec(self, context: RequestContext, target: CallTarget, body: bytes | None = None) -> None:
+        """Post a request's body to the function's `inferenceUrl`, as NVCF's `pexec` API does.
 
-                # A browser's preflight request has no credential, without which a name identifies no function.
-                needs_cors = b"origin" in headers and isinstance(direct_target, NamedTarget)
-                await (with_cors(direct) if needs_cors else direct)(scope, receive, send)
-            # Bypass FastAPI for `pexec`, except for browsers, which need the CORS headers that the FastAPI app adds.
-            elif (
-                scope["method"] == "POST"
-                and b"origin" not in headers
-                and (target := requests.pexec_target(scope["raw_path"]))
-            ):
-                await self.serve(self.handlers.pexec, target, RequestContext(scope, receive, send, headers))
-            else:
-                await service_routes(scope, receive, send)
-
-        return app
-
-    async def serve(self, handler: CallHandler[T], argument: T, context: RequestContext) -> None:
-        """Run a handler for one request, record its metrics, and turn its errors into responses.
-
-        The request is ended if its caller loses access while it runs. The handler's `__name__` is used as the
-        `endpoint` metric label. A failure after the response headers were sent cuts the connection, so that a truncated
-        response cannot look complete.
+        The function's response is collected in full before it is returned, unless the caller asks for a stream.
         """
-        endpoint = self._metrics.begin(handler.__name__, context.scope["method"])
-        self.revocations.add(context)
-        try:
-            await handler(context, argument)
-        except (CallerDisconnected, ClientDisconnect):
-            context.status = context.status or CLIENT_CLOSED_REQUEST
-        except (CallAborted, DomainError) as error:
-            context.failed = bool(context.status)
-            if not context.status:
-                await context.respond(responses.error_response(error, context.scope["path"]))
-        finally:
-            self.revocations.remove(context)
-            context.close()
-            self._metrics.end(endpoint, context)
-            if context.span:
-                tracing.end_span(context.span, context.status)
+        headers = context.headers
+        spec = CallSpec(target, CallMode.COLLECT, "POST", None, context.scope["headers"], body)
+        if _accepts_event_stream(context):
+            spec.mode, spec.default_timeout_seconds = CallMode.STREAM, _STREAM_POLL_SECONDS
+        elif headers.get(requests.PASS_THROUGH_HEADER[0], b"").lower() == b"true":
+            spec.mode = CallMode.STREAM
+        if _ASSETS_HEADER in headers:
+            caller = await self._admission.authenticate(context)
+            references = b",".join(value for name, value in spec.headers if name == _ASSETS_HEADER)
+            spec.assets = await self._assets.resolve(caller.account, requests.asset_ids(references.split(b",")))
+        response = await self._pipeline.call(context, spec)
+        if response.status == 202:
+            response = await self._pending.make_pollable(context, response)
+        await self._respond_pexec(context, response)
+
+    async def pexec_status(self, context: RequestContext, request_id: UUID) -> None:
+        caller = await self._admission.authenticate(context, is_poll=True)
+        default = _STREAM_POLL_SECONDS if _accepts_event_stream(context) else requests.DEFAULT_POLL_SECONDS
+        response = await self._pending.poll(
+            context, caller, request_id, requests.poll_seconds(context.headers, default)
+        )
+        await self._respond_pexec(context, response)
+
+    async def exec(self, context: RequestContext, target: CallTarget) -> None:
+        """Post a request to the function's `inferenceUrl`, through NVCF's deprecated `exec` API.
+
+        The caller wraps the request in a JSON envelope, and gets the response in one. Its other headers are dropped.
+        """
+        caller = await self._admission.authenticate(context)
+        admit = partial(self._admission.admit, context, target)
+        spec = CallSpec(target, CallMode.COLLECT, "POST", None, [])
+        spec.body, seconds, asset_ids = envelope.unwrap(
+            await context.read_body(self._max_buffered_bytes, admit, unadmitted_bytes=CHUNK_BYTES)
+        )
+        spec.headers.append((b"content-length", b"%d" % len(spec.body)))
+        spec.assets = await self._assets.resolve(caller.account, asset_ids)
+        context.headers[b"nvcf-poll-seconds"] = b"%d" % seconds
+        response = await self._pipeline.call(context, spec)
+        if response.status == 202:
+            response = await self._pending.make_pollable(context, response)
+        await self._respond_exec(context, response)
+
+    async def exec_status(self, context: RequestContext, request_id: UUID) -> None:
+        caller = await self._admission.authenticate(context, is_poll=True)
+        timeout_seconds = requests.poll_seconds(context.headers)
+        await self._respond_exec(
+            context, await self._pending.poll(context, caller, request_id, timeout_seconds, collected=True)
+        )
+
+    async def _respond_pexec(self, context: RequestContext, response: ResponseStart | ArchivedResult) -> None:
+        if isinstance(response, ArchivedResult) or response.outcome is Outcome.ARCHIVE:
+            await context.respond(RedirectResponse(await self._download_link(context, response), 302))
+        else:
+            await context.stream_response(response)
+
+    async def _respond_exec(self, context: RequestContext, response: ResponseStart | ArchivedResult) -> None:
+        request_id = context.request_id.decode()
+        if isinstance(response, ArchivedResult) or response.outcome is Outcome.ARCHIVE:
+            await context.respond(envelope.wrap_link(request_id, await self._download_link(context, response)))
+        else:
+            body = response.body if response.end else b"".join([chunk async for chunk in context.body(response)])
+            await context.respond(envelope.wrap(request_id, response, body))
+
+    async def _download_link(self, context: RequestContext, response: ResponseStart | ArchivedResult) -> str:
+        if isinstance(response, ArchivedResult):
+            return self._archives.link(context, response.token)
+        return await self._archives.store(context, response)
+
+
+@lru_cache(4096)
+def _pexec_target(path: bytes) -> CallTarget | None:
+    """Return the ids in the path of a `pexec` call, or None if `path` is not one."""
+    if not (match := _PEXEC_PATH.fullmatch(path)):
+        return None
+    function_id, version_id = requests.parse_uuid(match[1]), requests.parse_uuid(match[2] or b"")
+    return CallTarget(function_id, version_id) if function_id and (version_id or not match[2]) else None
+
+
+def _accepts_event_stream(context: RequestContext) -> bool:
+    """Return whether an `Accept` header lists server-sent events, alone or among other types."""
+    if b"accept" not in context.headers:
+        return False
+    accepted = b",".join([value for name, value in context.scope["headers"] if name == b"accept"]).lower()
+    return _EVENT_STREAM in accepted and any(
+        item.partition(b";")[0].strip() == _EVENT_STREAM and not _REFUSED.search(item) for item in accepted.split(b",")
+    )

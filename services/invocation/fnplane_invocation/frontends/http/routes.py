@@ -3,6 +3,7 @@
 The routes for calls and polls hand the connection to the HTTP frontend without reading the request body.
 """
 
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Generic, TypeVar
 from uuid import UUID
 
@@ -18,7 +19,8 @@ from fnplane_contracts.usage import USAGE_PATH, UsageLines, UsagePeriod
 from fnplane_core.identity import Principal
 from fnplane_core.service import Guard, get_component, provided, requires, router
 from fnplane_core.service.openapi import INVOCATION_RESPONSES
-from fnplane_invocation.frontends.http.frontend import CallHandler, HttpFrontend
+from fnplane_invocation.frontends.http.frontend import HttpFrontend
+from fnplane_invocation.pipeline.calls import CallPipeline, Endpoint
 from fnplane_invocation.pipeline.context import RequestContext
 from fnplane_invocation.pipeline.meter import UsageMeter
 from fnplane_invocation.pipeline.names import NamedTarget, NameTable
@@ -41,16 +43,18 @@ RequestId = Annotated[UUID, Path(alias="requestId")]
 
 
 class HandlerResponse(Response, Generic[T]):
-    """A response that delegates the whole request to a handler of the HTTP frontend."""
+    """A response that passes the whole request to the pipeline, with a handler of the HTTP frontend.
 
-    def __init__(self, frontend: HttpFrontend, handler: CallHandler[T], argument: T) -> None:
+    The handler's name is the `endpoint` label in the metrics.
+    """
+
+    def __init__(self, handler: Callable[[RequestContext, T], Awaitable[None]], argument: T) -> None:
         super().__init__()
-        self._frontend, self._handler, self._argument = frontend, handler, argument
+        self._endpoint, self._argument = Endpoint(handler.__name__, handler), argument
 
     async def __call__(self, scope: AsgiScope, receive: Receive, send: Send) -> None:
-        await self._frontend.serve(
-            self._handler, self._argument, RequestContext(scope, receive, send, dict(scope["headers"]))
-        )
+        context = RequestContext(scope, receive, send, dict(scope["headers"]))
+        await get_component(Request(scope), CallPipeline).serve(self._endpoint, context, self._argument)
 
 
 @routes.post("/v2/nvcf/pexec/functions/{functionId}", dependencies=CAN_INVOKE)
@@ -60,7 +64,7 @@ async def pexec_function(function_id: FunctionId, frontend: HttpFrontendDep) -> 
     The body is posted to the version's `inferenceUrl`. If a call that is not streamed is still running after
     `NVCF-POLL-SECONDS`, the response is 202, and its `NVCF-REQID` header has the request id to poll.
     """
-    return HandlerResponse(frontend, frontend.handlers.pexec, CallTarget(function_id, None))
+    return HandlerResponse(frontend.pexec, CallTarget(function_id, None))
 
 
 @routes.post("/v2/nvcf/pexec/functions/{functionId}/versions/{versionId}", dependencies=CAN_INVOKE)
@@ -70,7 +74,7 @@ async def pexec_version(function_id: FunctionId, version_id: VersionId, frontend
     The body is posted to the version's `inferenceUrl`. If a call that is not streamed is still running after
     `NVCF-POLL-SECONDS`, the response is 202, and its `NVCF-REQID` header has the request id to poll.
     """
-    return HandlerResponse(frontend, frontend.handlers.pexec, CallTarget(function_id, version_id))
+    return HandlerResponse(frontend.pexec, CallTarget(function_id, version_id))
 
 
 @routes.get("/v2/nvcf/pexec/status/{requestId}", dependencies=CAN_INVOKE)
@@ -79,7 +83,7 @@ async def pexec_status(request_id: RequestId, frontend: HttpFrontendDep) -> Resp
 
     The response is another 202 while the call is running, and then the final result, which stays available for an hour.
     """
-    return HandlerResponse(frontend, frontend.handlers.pexec_status, request_id)
+    return HandlerResponse(frontend.pexec_status, request_id)
 
 
 @routes.post("/v2/nvcf/exec/functions/{functionId}", dependencies=CAN_INVOKE, deprecated=True)
@@ -88,19 +92,19 @@ async def exec_function(function_id: FunctionId, frontend: HttpFrontendDep) -> R
 
     The call goes to any version that accepts calls.
     """
-    return HandlerResponse(frontend, frontend.handlers.exec, CallTarget(function_id, None))
+    return HandlerResponse(frontend.exec, CallTarget(function_id, None))
 
 
 @routes.post("/v2/nvcf/exec/functions/{functionId}/versions/{versionId}", dependencies=CAN_INVOKE, deprecated=True)
 async def exec_version(function_id: FunctionId, version_id: VersionId, frontend: HttpFrontendDep) -> Response:
     """Call a specific version, with the request and the response wrapped in JSON. Deprecated: use `pexec`."""
-    return HandlerResponse(frontend, frontend.handlers.exec, CallTarget(function_id, version_id))
+    return HandlerResponse(frontend.exec, CallTarget(function_id, version_id))
 
 
 @routes.get("/v2/nvcf/exec/status/{requestId}", dependencies=CAN_INVOKE, deprecated=True)
 async def exec_status(request_id: RequestId, frontend: HttpFrontendDep) -> Response:
     """Poll for the result of a call that returned 202, and get it wrapped in JSON. Deprecated: use `pexec`."""
-    return HandlerResponse(frontend, frontend.handlers.exec_status, request_id)
+    return HandlerResponse(frontend.exec_status, request_id)
 
 
 class ResolvedName(ApiModel):

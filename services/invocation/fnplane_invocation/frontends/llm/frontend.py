@@ -1,20 +1,19 @@
-"""Serves the routes of the OpenAI API. Like the HTTP frontend, it is written as raw ASGI."""
+"""Serves the routes of the OpenAI API."""
 
 import asyncio
 import random
 import time
-
-from starlette.types import ASGIApp, Receive, Scope, Send
+from functools import partial
 
 from fnplane_contracts.errors import DomainError, Invalid, NotFound, TimedOut
 from fnplane_contracts.hosts import host_name
 from fnplane_core.clients.api import ApiClient
 from fnplane_core.identity import Principal
-from fnplane_invocation.frontends.http.frontend import HttpFrontend, with_cors
 from fnplane_invocation.frontends.llm import errors, prompts, response_writer
 from fnplane_invocation.frontends.llm.prompts import SESSION_HEADER, OpenAiEndpoint
 from fnplane_invocation.frontends.llm.proxy import LlmProxy, LlmRequest
-from fnplane_invocation.pipeline.calls import CallPipeline
+from fnplane_invocation.pipeline.calls import CallPipeline, Endpoint
+from fnplane_invocation.pipeline.classifier import NOT_A_CALL, Match
 from fnplane_invocation.pipeline.context import CLIENT_CLOSED_REQUEST, RequestContext
 from fnplane_invocation.pipeline.route_table import CallTarget
 from fnplane_relay.protocol.link import CallAborted
@@ -41,31 +40,22 @@ def models_response_body(path: str, models: dict[str, dict[str, object]]) -> byt
 class LlmFrontend:
     """Parses and authenticates OpenAI API requests, and passes them to the `LlmProxy`."""
 
-    def __init__(
-        self, http: HttpFrontend, pipeline: CallPipeline, proxy: LlmProxy, api: ApiClient, max_body_bytes: int
-    ) -> None:
-        self._http = http
-        self._pipeline = pipeline
+    def __init__(self, pipeline: CallPipeline, proxy: LlmProxy, api: ApiClient, max_body_bytes: int) -> None:
+        self._admission = pipeline.admission
         self._proxy = proxy
         self._api = api
         self._max_body_bytes = max_body_bytes
+        self._endpoint = Endpoint("llm", self.llm)
 
-    def wrap(self, inner: ASGIApp) -> ASGIApp:
-        """Return an app that serves the OpenAI routes, and passes all other requests to `inner`."""
-
-        async def serve_llm(scope: Scope, receive: Receive, send: Send) -> None:
-            await self._http.serve(self.llm, None, RequestContext(scope, receive, send, dict(scope["headers"])))
-
-        serve_with_cors = with_cors(serve_llm)
-
-        async def app(scope: Scope, receive: Receive, send: Send) -> None:
-            path = scope["path"]
-            if path in ENDPOINTS or (path.startswith("/v1/") and (path.startswith(MODELS_PATH) or _is_llm_host(scope))):
-                await serve_with_cors(scope, receive, send)
-            else:
-                await inner({**scope, "path": _PROBE_ALIASES[path]} if path in _PROBE_ALIASES else scope, receive, send)
-
-        return app
+    def classify(self, context: RequestContext) -> Match | None:
+        """Recognize OpenAI's routes, and the paths at which NVCF's LLM gateway has its health checks."""
+        path = context.scope["path"]
+        if path in ENDPOINTS or (path.startswith("/v1/") and (path.startswith(MODELS_PATH) or _is_llm_host(context))):
+            return self._endpoint, None
+        if path in _PROBE_ALIASES:
+            context.scope = {**context.scope, "path": _PROBE_ALIASES[path]}
+            return NOT_A_CALL
+        return None
 
     async def llm(self, context: RequestContext, resolved: tuple[bytes, CallTarget, str] | None) -> None:
         """Handle one request to the OpenAI-compatible API.
@@ -105,12 +95,13 @@ class LlmFrontend:
         request_id: bytes,
         headers: list[tuple[bytes, bytes]],
     ) -> LlmRequest:
-        body = resolved[0] if resolved else await self._pipeline.read_body(context, self._max_body_bytes)
+        authenticate = partial(self._authenticate, context)
+        body = resolved[0] if resolved else await context.read_body(self._max_body_bytes, authenticate)
         if not context.headers.get(b"content-type", b"").lower().startswith(b"application/json"):
             raise Invalid("The request must have the Content-Type application/json.")
         fields, model = prompts.parse_fields(body)
         target, name = resolved[1:] if resolved else prompts.split_model(model)
-        caller = await self._authenticate(context)
+        caller = await authenticate()
         if b"x-priority" in context.headers:
             raise Invalid("X-Priority cannot be sent: the function's llmInvocationConfig decides it.")
         prompt = prompts.parse_prompt(endpoint, body, fields, name, context.headers.get(SESSION_HEADER, b""))
@@ -122,9 +113,11 @@ class LlmFrontend:
         Authentication is slow only if this replica has not cached the credential. After a timeout, the lookup continues
         in the background and fills the cache, so that the caller's retry can succeed.
         """
+        if caller := self._admission.cached_caller(context):
+            return caller
         try:
             async with asyncio.timeout(_AUTH_TIMEOUT_SECONDS):
-                return await self._pipeline.authenticate(context)
+                return await self._admission.authenticate(context)
         except TimeoutError:
             raise TimedOut(f"The credential could not be checked within {_AUTH_TIMEOUT_SECONDS} s.") from None
 
@@ -140,5 +133,5 @@ class LlmFrontend:
         return models_response_body(context.scope["path"], models)
 
 
-def _is_llm_host(scope: Scope) -> bool:
-    return host_name(dict(scope["headers"]).get(b"host", b"").decode("latin-1")).startswith("llm.")
+def _is_llm_host(context: RequestContext) -> bool:
+    return host_name(context.headers.get(b"host", b"").decode("latin-1")).startswith("llm.")

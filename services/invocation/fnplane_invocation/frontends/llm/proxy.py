@@ -1,6 +1,8 @@
 """Proxies one LLM request to an instance, with load balancing, token limits, retries and usage metering."""
 
+import asyncio
 import time
+from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -15,7 +17,7 @@ from fnplane_invocation.frontends.llm.routing import LlmBalancingPolicy, Routing
 from fnplane_invocation.frontends.llm.stream_parsers import TokenUsage
 from fnplane_invocation.frontends.llm.token_limits import TokenCharge, TokenLimiter
 from fnplane_invocation.pipeline import requests
-from fnplane_invocation.pipeline.calls import CallPipeline
+from fnplane_invocation.pipeline.calls import CallPipeline, CallSpec
 from fnplane_invocation.pipeline.context import CallerDisconnected, RequestContext
 from fnplane_invocation.pipeline.meter import UsageMeter
 from fnplane_invocation.pipeline.route_table import CallTarget, RouteTable
@@ -73,21 +75,27 @@ class LlmProxy:
         If the model has a token rate limit, the request's estimated tokens are first reserved against that limit.
         """
         prompt, timeout_seconds = llm_request.prompt, requests.poll_seconds(context.headers, _POLL_SECONDS)
-        routes = await self._route_table.eligible_routes(
-            llm_request.caller, llm_request.target, llm_request.server_model
-        )
+        routes = await self._pipeline.admission.admit(context, llm_request.target, llm_request.server_model)
         model, function_id = self._served_model(routes[0], llm_request), routes[0].function
         pool = f"{function_id}/{llm_request.server_model}"
         policy = LlmBalancingPolicy(self._routing_state, self._routing_method(model), pool, prompt)
         route = await self._choose_version(routes, policy)
-        await self._pipeline.admit_to_route(context, llm_request.caller, llm_request.target, route)
         if prompt.session:
             llm_request.response_headers.append((SESSION_HEADER, prompt.session))
         reservation = None
-        if model.token_limit:
-            bucket, tokens = f"{account_key(llm_request.caller)}/{pool}", prompt.input_tokens + prompt.output_tokens
-            reservation = await self._token_limiter.reserve(TokenCharge(bucket, model.token_limit, tokens))
-            llm_request.response_headers += reservation.headers
+
+        async def reserve_tokens(route: Route) -> None:
+            nonlocal reservation
+            if not reservation and (limit := self._served_model(route, llm_request).token_limit):
+                bucket, tokens = f"{account_key(llm_request.caller)}/{pool}", prompt.input_tokens + prompt.output_tokens
+                reservation = await self._token_limiter.reserve(TokenCharge(bucket, limit, tokens))
+                llm_request.response_headers += reservation.headers
+
+        def send(route: Route) -> Awaitable[ResponseStart]:
+            spec = _call_spec(context, llm_request)
+            spec.policy, spec.charge = policy, reserve_tokens
+            return self._pipeline.call(context, spec, route)
+
         endpoint_metrics, settled = self.metrics.for_endpoint(prompt.endpoint, function_id), False
 
         def on_first_token() -> None:
@@ -117,18 +125,19 @@ class LlmProxy:
             on_complete,
         )
         try:
-            response = await self._send(context, llm_request, route, policy, timeout_seconds)
+            response = await send(route)
             for _ in range(_MAX_RETRIES):
                 if response.status in (429, 503) and (RETRYABLE_HEADER, b"true") in response.headers:
                     context.detach()
                     policy.exclude_last_worker()
                     route = await self._choose_version(await self._untried_routes(routes, policy), policy)
                     seconds_left = max(1, round(context.arrived + timeout_seconds - time.monotonic()))
-                    response = await self._send(context, llm_request, route, policy, seconds_left)
+                    context.headers[b"nvcf-poll-seconds"] = b"%d" % seconds_left
+                    response = await send(route)
             await writer.send(response)
-        except (CallerDisconnected, DomainError) as error:
+        except (CallerDisconnected, asyncio.CancelledError, DomainError) as error:
             # Charge an estimate, or disconnecting before the usage report would make the response free.
-            if isinstance(error, CallerDisconnected) or context.revoked:
+            if context.revoked or not isinstance(error, DomainError):
                 on_complete(writer.parser.usage, writer.parser.events)
             raise
         finally:
@@ -193,28 +202,19 @@ class LlmProxy:
         versions = {worker.address.version for worker in policy.untried(workers)}
         return [route for route in routes if route.version in versions] or routes
 
-    async def _send(
-        self,
-        context: RequestContext,
-        llm_request: LlmRequest,
-        route: Route,
-        policy: LlmBalancingPolicy,
-        timeout_seconds: int,
-    ) -> ResponseStart:
-        prompt = llm_request.prompt
-        headers = [
-            header for header in context.scope["headers"] if header[0].replace(b"_", b"-") not in _DROPPED_HEADERS
-        ]
-        target = prompt.endpoint.encode()
-        if query := context.scope["query_string"]:
-            target += b"?" + query
-        headers.append((b"x-request-id", llm_request.request_id))
-        request = self._pipeline.build_request(
-            llm_request.caller, "POST", target, headers, CallMode.STREAM, timeout_seconds
-        )
-        request.headers.append((b"content-length", b"%d" % len(prompt.body)))
-        context.route = route
-        await self._pipeline.submit(
-            context, llm_request.caller, route, request, prompt.body, policy, model=llm_request.server_model
-        )
-        return await context.read_response_start()
+
+def _call_spec(context: RequestContext, llm_request: LlmRequest) -> CallSpec:
+    prompt, scope = llm_request.prompt, context.scope
+    headers = [header for header in scope["headers"] if header[0].replace(b"_", b"-") not in _DROPPED_HEADERS]
+    headers += ((b"x-request-id", llm_request.request_id), (b"content-length", b"%d" % len(prompt.body)))
+    path = prompt.endpoint.encode() + (b"?" + query if (query := scope["query_string"]) else b"")
+    return CallSpec(
+        llm_request.target,
+        CallMode.STREAM,
+        "POST",
+        path,
+        headers,
+        prompt.body,
+        _POLL_SECONDS,
+        model=llm_request.server_model,
+    )

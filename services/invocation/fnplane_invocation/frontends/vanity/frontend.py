@@ -5,16 +5,17 @@ call.
 """
 
 import asyncio
+from functools import partial
 
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Scope
 
 from fnplane_contracts.errors import DomainError, Invalid, NotFound, TooLarge
 from fnplane_contracts.hosts import host_name
 from fnplane_core.clock import Clock
 from fnplane_core.server.problem_details import problem_response
 from fnplane_core.service.problems import STATUS_BY_ERROR
-from fnplane_invocation.frontends.http.frontend import HttpFrontend, with_cors
+from fnplane_invocation.frontends.http.frontend import HttpFrontend
 from fnplane_invocation.frontends.llm.frontend import (
     ENDPOINTS,
     MODELS_PATH,
@@ -27,9 +28,9 @@ from fnplane_invocation.frontends.vanity.file import VanityFile, VirtualHost
 from fnplane_invocation.frontends.vanity.model import JsonEntry, ModelEntry, VanityEntry
 from fnplane_invocation.frontends.vanity.response_overrides import with_overrides
 from fnplane_invocation.pipeline import requests
-from fnplane_invocation.pipeline.calls import CallPipeline
+from fnplane_invocation.pipeline.calls import CallPipeline, Endpoint
+from fnplane_invocation.pipeline.classifier import NOT_A_CALL, Match
 from fnplane_invocation.pipeline.context import CallerDisconnected, RequestContext
-from fnplane_invocation.pipeline.route_table import RouteTable
 from fnplane_invocation.polling import archives
 
 _POLL_SECONDS = 300
@@ -49,7 +50,6 @@ class VanityFrontend:
         http: HttpFrontend,
         llm: LlmFrontend,
         pipeline: CallPipeline,
-        route_table: RouteTable,
         clock: Clock,
     ) -> None:
         self.shadows = shadows.ShadowRunner()
@@ -57,31 +57,15 @@ class VanityFrontend:
         self._http = http
         self._llm = llm
         self._pipeline = pipeline
-        self._route_table = route_table
         self._clock = clock
+        self._endpoint, self._shadow = Endpoint("vanity", self.vanity), Endpoint("shadow", self.shadow)
 
-    def wrap(self, inner: ASGIApp, service_routes: ASGIApp) -> ASGIApp:
-        """Return an app that serves the custom (vanity) host names, and passes requests for other hosts to `inner`.
-
-        Health checks and result downloads on a vanity host are not function calls, and go to `service_routes`.
-        """
-
-        async def serve_vanity(scope: Scope, receive: Receive, send: Send) -> None:
-            context = shadows.PrimaryContext(scope, receive, send, dict(scope["headers"]))
-            await self._http.serve(self.vanity, scope["fnplane.site"], context)
-
-        serve_with_cors = with_cors(serve_vanity)
-
-        async def app(scope: Scope, receive: Receive, send: Send) -> None:
-            host = self._file.hosts.get(host_name(dict(scope["headers"]).get(b"host", b"").decode("latin-1")))
-            if host is None:
-                await inner(scope, receive, send)
-            elif scope["path"] in _SERVICE_PATHS or scope["path"].startswith(archives.PATH):
-                await service_routes(scope, receive, send)
-            else:
-                await serve_with_cors({**scope, "fnplane.site": host}, receive, send)
-
-        return app
+    def classify(self, context: RequestContext) -> Match | None:
+        """Recognize requests to a vanity host. Health checks and result downloads there are not function calls."""
+        if not (host := self._file.hosts.get(host_name(context.headers.get(b"host", b"").decode("latin-1")))):
+            return None
+        path = context.scope["path"]
+        return NOT_A_CALL if path in _SERVICE_PATHS or path.startswith(archives.PATH) else (self._endpoint, host)
 
     async def vanity(self, context: RequestContext, host: VirtualHost) -> None:
         """Handle one request to a custom (vanity) host name.
@@ -96,7 +80,7 @@ class VanityFrontend:
             and (request_id := requests.parse_uuid(path[len(_STATUS_PATH) :][:37].encode()))
         ):
             context.headers.setdefault(b"nvcf-poll-seconds", b"%d" % _POLL_SECONDS)
-            await self._http.handlers.pexec_status(context, request_id)
+            await self._http.pexec_status(context, request_id)
             return
         try:
             if method == "GET" and host.models and (path == MODELS_PATH or path.startswith(f"{MODELS_PATH}/")):
@@ -121,12 +105,16 @@ class VanityFrontend:
             return
         shadow_tasks: list[asyncio.Task[None]] = []
         if body and isinstance(entry, JsonEntry) and entry.shadow_model_names:
-            assert isinstance(context, shadows.PrimaryContext)
             original_scope = context.scope
-            context.on_admitted = lambda: shadow_tasks.extend(self._start_shadows(original_scope, host, entry, body))
+
+            def start_shadows() -> None:
+                context.on_submitted = None  # A retry starts no further copies.
+                shadow_tasks.extend(self._start_shadows(original_scope, host, entry, body))
+
+            context.on_submitted = start_shadows
         try:
             await self._forward(context, entry, body)
-        except (CallerDisconnected, DomainError):
+        except (CallerDisconnected, asyncio.CancelledError, DomainError):
             # Keep the shadow calls once the response has started: a client may disconnect as soon as it has the last
             # event.
             for task in () if context.status else shadow_tasks:
@@ -145,7 +133,7 @@ class VanityFrontend:
         if method != "POST" or path not in host.models:
             raise NotFound(f"There is no route {method} {path}.")
         try:
-            body = await self._pipeline.read_body(context, _MAX_BODY_BYTES)
+            body = await context.read_body(_MAX_BODY_BYTES, partial(self._pipeline.admission.authenticate, context))
         except TooLarge:
             raise Invalid(f"The body is larger than {_MAX_BODY_BYTES} bytes.") from None
         if model := host.models[path].get(bodies.read_model(body, context.headers.get(b"content-type", b""))):
@@ -168,7 +156,9 @@ class VanityFrontend:
             return []
         shadow_entries = (host.models[scope["path"]][name] for name in entry.shadow_model_names)
         return [
-            self.shadows.start(self._http.serve(self.shadow, (shadow_entry, body), _shadow_context(scope)), len(body))
+            self.shadows.start(
+                self._pipeline.serve(self._shadow, _shadow_context(scope), (shadow_entry, body)), len(body)
+            )
             for shadow_entry in shadow_entries
             if not (shadow_entry.offline_message or shadow_entry.is_past_eol(self._clock()))
             and self.shadows.has_capacity(len(body))
@@ -202,9 +192,9 @@ class VanityFrontend:
         if body and isinstance(entry, ModelEntry) and (name := await self._llm_model(context, entry)):
             await self._llm.llm(context, (body, entry.target, name))
         elif entry.use_pexec:
-            await self._http.handlers.pexec(context, entry.target, body)
+            await self._http.pexec(context, entry.target, body)
         else:
-            await self._http.handlers.direct(context, entry.target, body)
+            await self._http.direct(context, entry.target, body)
 
     async def _llm_model(self, context: RequestContext, entry: ModelEntry) -> str | None:
         """If a vanity host's request is for an LLM function, return the model's name in that function. Else None.
@@ -215,7 +205,7 @@ class VanityFrontend:
         """
         if (path := context.scope["path"]) not in ENDPOINTS:
             return None
-        route, *_ = await self._route_table.eligible_routes(await self._pipeline.authenticate(context), entry.target)
+        route, *_ = await self._pipeline.admission.admit(context, entry.target)
         if route.llm is None:
             return None
         if entry.use_pexec or entry.outgoing_path_override not in (None, path):
@@ -231,4 +221,6 @@ def _shadow_context(scope: Scope) -> RequestContext:
 
     No client is attached, so the context never reports a disconnect, and it discards the response.
     """
-    return shadows.ShadowContext(scope, shadows.receive_nothing, shadows.discard_message, dict(scope["headers"]))
+    context = RequestContext(scope, shadows.receive_nothing, shadows.discard_message, dict(scope["headers"]))
+    context.is_billed = False  # The administrator asked for the copy, not the client.
+    return context

@@ -4,15 +4,13 @@ import asyncio
 import hashlib
 import logging
 import random
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
 from starlette.types import Message
 
 from fnplane_invocation.frontends.vanity.model import JsonEntry
-from fnplane_invocation.pipeline.context import RequestContext
-from fnplane_relay.protocol.frames import ResponseStart
 
 log = logging.getLogger(__name__)
 
@@ -40,37 +38,6 @@ async def receive_nothing() -> Message:
 
 async def discard_message(message: Message) -> None:
     pass
-
-
-class PrimaryContext(RequestContext):
-    """The context of a client's request to a vanity host, which may be copied to other (shadow) models.
-
-    This context serves the original request, whose response goes to the client. It starts any copies only once the
-    original has passed every check and limit.
-    """
-
-    on_admitted: Callable[[], None] | None = None
-
-    async def read_response_start(self) -> ResponseStart:
-        """Start any configured copies of this request to other (shadow) models, then wait for its own response.
-
-        The `on_admitted` callback starts the copies. A request reaches this method only once it has been queued or sent
-        to an instance, so a request that is rejected before then is never copied. If the request is retried, the copies
-        are not started again.
-        """
-        on_admitted, self.on_admitted = self.on_admitted, None
-        if on_admitted:
-            on_admitted()
-        return await super().read_response_start()
-
-
-class ShadowContext(RequestContext):
-    """The context of a shadow call, which is a copy of a client's request that is sent to another model.
-
-    The client is not billed for the copy, because the platform's administrator configured it.
-    """
-
-    is_billed = False
 
 
 class ShadowRunner:
