@@ -23,7 +23,6 @@ from urllib.parse import unquote, urlsplit
 
 from nats import errors
 from nats.aio.client import Client
-from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from fnplane_contracts.errors import DomainError, Misconfigured, Unavailable
@@ -38,7 +37,6 @@ _CONNECT_SECONDS = 3  # Longer than the 2 s that a server waits for its auth cal
 _TOKEN_SECONDS = 10
 _PING_SECONDS = 2
 _OUTBOX_BYTES = 64 * 1024 * 1024
-_INBOX_BYTES = 256 * 1024 * 1024
 _MAX_SUBJECT_CHARACTERS = 1000  # The server closes the connection on a protocol line of 4096 bytes.
 _SUBJECT_PATTERN = re.compile(r"((\*|[^\s.*>]+)\.)*(\*|>|[^\s.*>]+)")
 # A `DomainError` is the token source's refusal, such as `NotFound` for an instance that was just deleted.
@@ -53,18 +51,44 @@ class _Server:
 
 
 class _Connection(Client):
-    """A nats-py client that is used for one connection, and discards unsent messages when it closes."""
+    """A nats-py client that is used for one connection, and discards unsent messages when it closes.
+
+    It sends and delivers messages itself, as nats-py's layers of coroutines and queues would cost much of a call.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.lost = asyncio.Event()
         self.finished = asyncio.Event()
+        self.receivers: dict[int, _Subscription] = {}
+        """The subscriptions, by the id that the server knows them by."""
 
     @property
     def is_connected(self) -> bool:
         # The socket closes a loop turn or two before nats-py notices. Under uvloop, a write in that gap raises.
         writer = getattr(self._transport, "_bare_io_writer", None)
         return super().is_connected and not (writer and writer.transport.is_closing())
+
+    def send(self, subject: str, data: bytes, reply: str) -> bool:
+        """Append a message to the outbox, unless that is full."""
+        if self._pending_data_size > _OUTBOX_BYTES:
+            return False
+        names = f"{subject} {reply}" if reply else subject
+        if len(names.split()) != 1 + bool(reply):
+            raise ValueError(f"{subject!r} or its reply {reply!r} is not a subject.")
+        assert self._flush_queue
+        self._pending.append(command := b"PUB %b %d\r\n%b\r\n" % (names.encode(), len(data), data))
+        self._pending_data_size += len(command)
+        if self._flush_queue.empty():
+            self._flush_queue.put_nowait(asyncio.Future())
+        return True
+
+    async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
+        if subscription := self.receivers.get(sid):
+            try:
+                subscription.handler(Message(subject.decode(), data, reply.decode()))
+            except Exception:
+                log.exception("A subscriber failed", extra={"subject": subject.decode(errors="replace")})
 
     async def confirm_sent(self) -> bool:
         """Wait until the server has received everything sent so far. Return False if that cannot be confirmed."""
@@ -101,27 +125,22 @@ class _Subscription:
     group: str
     on_cancel: Callable[["_Subscription"], None]
     active: bool = True
-    attached: Subscription | None = None
+    attached: tuple[_Connection, Subscription] | None = None
 
-    def attach(self, connection: Client) -> None:
-        self.attached = _run_without_waiting(
-            connection.subscribe(self.subject, self.group, self._deliver, pending_bytes_limit=_INBOX_BYTES)
-        )
+    def attach(self, connection: _Connection) -> None:
+        subscription = _run_without_waiting(connection.subscribe(self.subject, self.group))
+        connection.receivers[subscription._id] = self
+        self.attached = connection, subscription
 
     def cancel(self) -> None:
         if self.active:
             self.active = False
             self.on_cancel(self)
             if self.attached:
+                connection, subscription = self.attached
+                del connection.receivers[subscription._id]
                 with suppress(errors.ConnectionClosedError):
-                    _run_without_waiting(self.attached.unsubscribe())
-
-    async def _deliver(self, message: Msg) -> None:
-        if self.active:
-            try:
-                self.handler(Message(message.subject, message.data, message.reply))
-            except Exception:
-                log.exception("A subscriber failed", extra={"subject": message.subject})
+                    _run_without_waiting(subscription.unsubscribe())
 
 
 class NatsBus:
@@ -165,13 +184,7 @@ class NatsBus:
         if len(subject) + len(reply) > _MAX_SUBJECT_CHARACTERS:
             raise ValueError(f"A subject and its reply hold at most {_MAX_SUBJECT_CHARACTERS} characters.")
         connection = self._live_connection()
-        if connection is None or connection.pending_data_size > _OUTBOX_BYTES:
-            return False
-        try:
-            _run_without_waiting(connection.publish(subject, data, reply))
-        except errors.BadSubjectError as error:
-            raise ValueError(f"{subject!r} or its reply {reply!r} is not a subject.") from error
-        return True
+        return connection is not None and connection.send(subject, data, reply)
 
     def subscribe(self, subject: str, handler: Handler, *, group: str = "") -> _Subscription:
         # Validate now. A bad subscription made while the bus is down would make every later connection fail.

@@ -267,3 +267,23 @@ def test_an_exec_caller_that_leaves_cancels_its_call_queued_or_running(plane):
     until(lambda: function.journal("closed"))
     ok(function.call())
     assert len(function.journal("began")) == 2
+
+
+@pytest.mark.parametrize(
+    "accept",
+    [
+        ["application/json, text/event-stream"],
+        ["Text/Event-Stream; charset=utf-8"],
+        ["application/json", "text/event-stream;q=0.5"],
+    ],
+)
+@pytest.mark.also_distributed
+def test_pexec_streams_whenever_its_caller_accepts_events(plane, accept):
+    function = plane.probe(inferenceUrl="/events").deploy()
+    with plane.http.stream("POST", function.pexec_path, headers=[("accept", it) for it in accept]) as response:
+        assert next(response.iter_raw()) == b"data: event 000000\n\n"
+
+
+def test_pexec_collects_if_its_caller_refuses_events(plane):
+    function = plane.probe(inferenceUrl="/events", files=["event-1", "event-2"]).deploy()
+    assert function.pexec(headers={"accept": "*/*, text/event-stream;q=0.0"}).headers["content-length"] == "60"

@@ -113,3 +113,21 @@ def test_long_limits_survive_the_loss_of_their_owner_replica(distributed, cassan
 )
 def test_invalid_rate_limit_is_refused(plane, limit):
     refused(plane.http.post("/v2/nvcf/functions", json=CONTAINER | {"rateLimit": limit}), 400, "rateLimit")
+
+
+@pytest.mark.also_distributed
+def test_a_queued_call_that_moves_to_another_version_counts_against_its_limit(plane):
+    old = plane.probe().deploy()
+    running = old.call_soon("/hold")
+    until(lambda: old.journal("began"))
+    queued = [old.call_soon() for _ in range(3)]
+    old.until_queued(3)
+    new = plane.probe(version_of=old, rateLimit={"rateLimit": "1-H"}).deploy()
+    old.undeploy(graceful=True)
+
+    served, *limited = sorted((call.result() for call in queued), key=lambda it: it.status_code)
+    assert ok(served)["pid"] in new.pids()
+    for response in limited:
+        refused(response, 429, "rateLimit")
+    old.touch("go")
+    ok(running.result())

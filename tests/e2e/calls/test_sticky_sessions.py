@@ -414,3 +414,15 @@ def test_grpc_port_in_use_stops_start_up_only_if_it_was_set_explicitly(tmp_path,
         stack.enter_context(up)
         ok(httpx.get(grpc_url(up).join("/health"), trust_env=False, timeout=DEADLINE))
         assert "Port 10081 is taken" in up.output
+
+
+@pytest.mark.also_distributed
+def test_invented_methods_share_one_label_in_the_metrics(plane, frontends):
+    with httpx.Client(base_url=frontends[0], http1=False, http2=True, trust_env=False, timeout=DEADLINE) as http:
+        for method in ("BREW", "STEEP", "POUR"):
+            assert http.request(method, "/any").status_code == 401
+
+    def scrape():
+        return plane.http.get("/metrics", headers={"host": "invocation.localhost"}).text
+
+    assert "BREW" not in until(lambda: 'endpoint="bound",method="OTHER"' in (text := scrape()) and text)

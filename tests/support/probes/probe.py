@@ -192,6 +192,21 @@ class Probe(BaseHTTPRequestHandler):
             remaining -= size
         self.chunk(b"")
 
+    def on_crumbs(self):
+        """Send as many bytes as the option `bytes` says, each in a chunk of its own."""
+        list(self.pieces())
+        self.begin_stream()
+        self.wfile.write(b"1\r\nx\r\n" * int(self.options["bytes"]) + b"0\r\n\r\n")
+
+    def on_litter(self):
+        """Leave as many files as the option `files` says in the output directory, and respond with its path."""
+        list(self.pieces())
+        directory = Path(self.headers["nvcf-large-output-dir"])
+        for number in range(int(self.options["files"])):
+            (directory / str(number)).touch()
+        note("output", directory=str(directory))
+        self.reply(str(directory).encode())
+
     def on_report(self):
         """Log the call's output directory in the file `journal`, and then wait for the test before responding.
 

@@ -271,3 +271,17 @@ async def test_call_pinned_to_one_worker_does_not_block_another_worker(rig):
     rig.gate.set()
     assert [await response_size(call) for call in calls] == [1, 1, 1]
     assert [call.worker for call in calls] == [busy.address, busy.address, idle.address]
+
+
+async def test_a_worker_that_ignores_flow_control_loses_the_call(rig):
+    await rig.worker()
+    dispatcher = await rig.dispatcher()
+    rig.gate.clear()
+    call = submit(dispatcher)
+    await eventually(lambda: rig.began)
+    chunks = [Data(call.id, number, bytes(CHUNK_BYTES), False) for number in range(1, 20)]
+    for frame in (ResponseStart(call.id, 0, b"", False, 200, []), *chunks):
+        rig.bus.publish(subjects.to_dispatcher(dispatcher.name, call.worker), frames.encode(frame))
+    await eventually(lambda: call.error)
+    with pytest.raises(CallAborted, match="flow control"):
+        await response_size(call)

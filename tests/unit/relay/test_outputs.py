@@ -1,6 +1,7 @@
 """Tests that the worker safely reads an output directory which a container can change at any moment."""
 
 import os
+import shutil
 from pathlib import Path
 from uuid import uuid4
 
@@ -62,3 +63,34 @@ def test_a_sweep_removes_only_the_directories_of_calls_that_have_ended(outputs):
     cache = fill(ended.with_name("cache"))
     outputs.sweep()
     until(lambda: set(ended.parent.iterdir()) == {running, cache})
+
+
+@pytest.mark.skipif(shutil.disk_usage("/dev/shm").free < 2 * 1024**3, reason="/dev/shm is too small to be used")
+def test_a_process_gets_directories_in_memory_until_it_leaves_a_file(tmp_path):
+    outputs = OutputDirs(tmp_path, str(uuid4()))
+    for _ in range(100):
+        outputs.remove(outputs.create(str(uuid4())))
+    in_memory = Path(outputs.create(str(uuid4())))
+    assert in_memory.is_relative_to("/dev/shm")
+    assert in_memory.parent.stat().st_mode & 0o777 == 0o700
+
+    (in_memory / "image").touch()
+    outputs.remove(str(in_memory))
+    assert Path(outputs.create(str(uuid4()))).parent == tmp_path
+    outputs.close()
+    until(lambda: not in_memory.parent.exists())
+
+
+def test_a_link_planted_in_shared_memory_is_neither_used_nor_followed(tmp_path):
+    link, bait = Path(f"/dev/shm/fnplane-{(name := uuid4())}"), fill(tmp_path / "bait" / str(uuid4()))
+    link.symlink_to(bait.parent)
+    try:
+        outputs = OutputDirs(tmp_path, str(name))
+        for _ in range(101):
+            outputs.remove(directory := outputs.create(str(uuid4())))
+        outputs.sweep()
+        outputs.close()
+        assert Path(directory).parent == tmp_path
+        assert (bait / "progress").exists()
+    finally:
+        link.unlink()

@@ -37,6 +37,8 @@ def service_for(scope: Scope, domain: str | None) -> str | None:
     path: str = scope["path"]
     if path.startswith(NAMED_CALL_PREFIX) or b"function-id" in (headers := dict(scope["headers"])):
         return "invocation"
+    if scope["method"] == "OPTIONS" and b"function-id" in headers.get(b"access-control-request-headers", b"").lower():
+        return "invocation"  # A browser's preflight request only lists the headers that its call will have.
     service, label = _classify_host(headers.get(b"host", b"")[:_MAX_HOST_BYTES], domain)
     if service:
         return service
