@@ -64,7 +64,7 @@ class PlacementModel:
             await self.report(cluster, id, InstanceState.ENDED, Failure(cause="It crashed."))
 
     async def lose(self, index):
-        await self.icms.pass_time(130, *(it for n, it in enumerate(self.clusters) if n != index % len(self.clusters)))
+        await self.icms.pass_time(150, *(it for n, it in enumerate(self.clusters) if n != index % len(self.clusters)))
 
     async def report(self, cluster, id, state, failure=None):
         await self.icms.agents.record_report(cluster, id, InstanceReport(state=state, failure=failure))

@@ -37,7 +37,7 @@ async def test_a_silent_cluster_is_lost_neither_sooner_nor_later(icms, step):
     cluster = await icms.cluster("a", 1)
     await icms.pass_time(60)
     icms.step_clock(step)
-    await icms.pass_time(60)
+    await icms.pass_time(80)  # The timeout, and the 20 s for which a heartbeat may go unstored.
     assert not (await icms.clusters.get(cluster.id)).lost
     await icms.pass_time(10)
     assert (await icms.clusters.get(cluster.id)).lost

@@ -47,7 +47,7 @@ async def test_a_backup_is_neither_kept_nor_used_on_a_cluster_that_was_not_accep
     own = await icms.cluster("own", 2)
     offered = await icms.cluster("offered", 2, account="rival", approved_accounts=[])
     await icms.reserve(own, "team", 2)
-    await icms.pass_time(130, offered)
+    await icms.pass_time(150, offered)
     waiting = await icms.view(await icms.deploy(1))
     assert (waiting.instances, waiting.all_failed) == ([], False)
     assert "offered by rival, but this account has not accepted it" in waiting.failure.cause

@@ -30,7 +30,7 @@ async def test_instances_spread_over_clusters_and_unplaced_ones_report_why(icms)
 
 async def test_a_silent_cluster_gets_nothing(icms):
     await icms.cluster("a", 2)
-    await icms.pass_time(130)
+    await icms.pass_time(150)
     ids = await icms.put(workload_spec(1))
     await icms.settle(ids)
     (view,) = await icms.workloads.fleet(ids.version)
@@ -99,7 +99,7 @@ async def test_only_a_silent_clusters_instances_are_written_off(icms):
     await icms.settle(await icms.put(workload_spec(1)))
     await icms.agents.end_abandoned_instances(cluster)
     assert len(await icms.claims(cluster)) == 1
-    await icms.pass_time(130)
+    await icms.pass_time(150)
     await icms.agents.end_abandoned_instances(await icms.clusters.get(cluster.id))
     assert await icms.claims(cluster) == set()
 

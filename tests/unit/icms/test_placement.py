@@ -86,6 +86,18 @@ async def test_silence_counts_only_while_a_replica_is_able_to_receive_heartbeats
     assert await statuses() == ["UNHEALTHY", "READY"]
 
 
+async def test_heartbeats_that_only_another_replica_heard_do_not_count_as_silence(icms):
+    cluster = await icms.cluster("a", 1)
+    other = LivenessMonitor(icms.clusters, icms.replica(lambda: icms.now), timedelta(seconds=120))
+    await other.check()
+    for second in range(1, 19 + 120):  # The last heartbeat comes at 19 s, and is too recent to be stored.
+        icms.now += timedelta(seconds=1)
+        if second <= 19:
+            await icms.liveness.record_heartbeat(cluster)
+        await other.check()
+    assert not (await icms.clusters.get(cluster.id)).lost
+
+
 async def test_frequent_heartbeats_are_not_each_written_to_the_store(icms):
     cluster, revisions = await icms.cluster("a", 1), set()
     for _ in range(11):
@@ -98,7 +110,7 @@ async def test_frequent_heartbeats_are_not_each_written_to_the_store(icms):
 async def test_a_lost_clusters_instance_is_replaced_and_holds_its_gpus_until_it_is_gone(icms):
     lost, other = await icms.cluster("a", 2), await icms.cluster("b", 1)
     ids = await icms.deploy(1, on=[lost])
-    await icms.pass_time(130, other)
+    await icms.pass_time(150, other)
     assert await icms.placements(ids) == "a:UNHEALTHY b:PENDING"
     await icms.report_all(other, RUNNING)
     assert await icms.placements(ids) == "a:TERMINATING b:RUNNING"
@@ -112,7 +124,7 @@ async def test_a_lost_clusters_instance_is_replaced_and_holds_its_gpus_until_it_
 async def test_with_nowhere_to_go_a_lost_clusters_instances_are_kept_for_its_return(icms):
     lost = await icms.cluster("a", 2)
     ids = await icms.deploy(2, on=[lost])
-    await icms.pass_time(130)
+    await icms.pass_time(150)
     view = await icms.view(ids)
     assert ("not connected" in view.failure.cause, view.stalled, view.all_failed) == (True, False, False)
     other = await icms.cluster("b", 1)
@@ -124,7 +136,7 @@ async def test_with_nowhere_to_go_a_lost_clusters_instances_are_kept_for_its_ret
 async def test_an_undeploy_reaches_the_instances_of_a_lost_cluster(icms):
     lost = await icms.cluster("a", 1)
     ids = await icms.deploy(1, on=[lost])
-    await icms.pass_time(130)
+    await icms.pass_time(150)
     await icms.settle(ids)
     await icms.workloads.remove(ids.version, ids.workload)
     assert await icms.placements(ids) == "a:TERMINATING"

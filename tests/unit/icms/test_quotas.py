@@ -57,7 +57,7 @@ async def test_an_account_at_its_quota_gets_a_lost_clusters_instances_replaced_a
     first = await icms.cluster("a", 8)
     await icms.gpu_quotas.set("team", GpuLimit(serial=1, gpus=1))
     ids = await icms.deploy(1, on=[first])
-    await icms.pass_time(140, await icms.cluster("b", 8))
+    await icms.pass_time(160, await icms.cluster("b", 8))
     assert await icms.placements(await icms.deploy(1)) == ""
     assert await icms.placements(ids) == "a:UNHEALTHY b:PENDING"
 

@@ -78,7 +78,7 @@ async def test_while_its_cluster_is_lost_a_reservation_is_backed_up_elsewhere(ic
     home, other = await icms.cluster("a", 2), await icms.cluster("b", 4)
     await icms.reserve(home, "team", 2)
     reserved = await icms.deploy(1, on=[home])
-    await icms.pass_time(130, other)
+    await icms.pass_time(150, other)
     unreserved = await icms.deploy(4, "other")
     assert await icms.placements(reserved) == "a:UNHEALTHY b:PENDING"
     assert any("as backup" in event.message for event in await icms.workloads.events(reserved.version))
@@ -92,7 +92,7 @@ async def test_a_reservation_that_opts_out_holds_nothing_elsewhere_and_its_insta
     await icms.reserve(home, "team", 2, reservation_back_up_disabled=True)
     reserved = await icms.deploy(3, on=[home])
     other = await icms.cluster("b", 4)
-    await icms.pass_time(130, other)
+    await icms.pass_time(150, other)
     assert await icms.placements(reserved) == "a:UNHEALTHY a:UNHEALTHY a:UNHEALTHY b:PENDING"
     assert "opted out of backup; cluster a is not connected" in (await icms.view(reserved)).failure.cause
     await icms.report_all(other, InstanceState.RUNNING)

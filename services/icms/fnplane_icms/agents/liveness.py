@@ -81,7 +81,9 @@ class LivenessMonitor:
         self._silent_for = {
             key: self._silent_for[key] + elapsed if key in self._silent_for else timedelta(0) for key in connected
         }
-        for cluster in [connected[key] for key, silent in self._silent_for.items() if silent >= self._timeout]:
+        # Another replica may have heard from the agent for up to `_renew_after` without storing a heartbeat.
+        limit = self._timeout + self._renew_after
+        for cluster in [connected[key] for key, silent in self._silent_for.items() if silent >= limit]:
             if await self._clusters.replace(cluster.changed(lost=True)):
                 log.warning("Cluster %s is lost, as it has been silent since %s", cluster.name, cluster.seen_at)
                 await self._controller.cluster_changed(cluster.id)
