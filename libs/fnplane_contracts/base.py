@@ -22,7 +22,12 @@ class ApiModel(BaseModel):
     """The base class of JSON objects with camelCase names. Unknown fields are ignored, and null means absent."""
 
     model_config = ConfigDict(
-        alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True, frozen=True, allow_inf_nan=False
+        alias_generator=to_camel,
+        validate_by_name=True,
+        serialize_by_alias=True,
+        frozen=True,
+        allow_inf_nan=False,
+        defer_build=True,
     )
 
     @model_validator(mode="before")

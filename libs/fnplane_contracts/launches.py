@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Annotated, Any, ClassVar
 from uuid import UUID
 
-from pydantic import ConfigDict, Discriminator, Field, GetJsonSchemaHandler, GetPydanticSchema, Tag
+from pydantic import Discriminator, Field, GetJsonSchemaHandler, GetPydanticSchema, Tag
 from pydantic_core import CoreSchema
 
 from fnplane_contracts.artifacts import Artifact
@@ -24,9 +24,6 @@ from fnplane_contracts.workloads import PROCESS_SCHEME, Mount, Timeout, chart_se
 
 class Timeouts(ExtensibleModel):
     """How long an instance may take to start and to stop."""
-
-    # A launch's OpenAPI schema is merged from those of its two kinds, so their fields carry their own descriptions.
-    model_config = ConfigDict(use_attribute_docstrings=True)
 
     startup_timeout: Timeout = timedelta(hours=1)
     """The time that an instance has to pass its first health check, as an ISO 8601 duration."""
@@ -287,6 +284,7 @@ def _merged_schema(schema: CoreSchema, handler: GetJsonSchemaHandler) -> dict[st
     function, task = (handler.resolve_ref_schema(kind) for kind in handler(schema)["oneOf"])
     return function | {
         "title": "Launch",
+        "x-merged-from": [function["title"], task["title"]],  # The models whose docstrings describe the fields.
         "description": "Everything that an agent needs to start an instance. It never holds a secret's value.",
         "properties": function["properties"] | task["properties"],
         "required": ["account", "functionId", "versionId", "functionName", "image", "drainTimeout"],

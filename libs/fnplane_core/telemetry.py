@@ -2,9 +2,10 @@
 
 import logging
 import os
-import pkgutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Literal
 
 from opentelemetry import trace
@@ -56,6 +57,6 @@ def _configure_logs(name: str, settings: TelemetrySettings) -> None:
     # Libraries stay at WARNING, because at lower levels some of them log addresses and credentials.
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("cassandra").setLevel(logging.CRITICAL)  # It logs a traceback for every failed connection.
-    for package in pkgutil.iter_modules():  # This includes packages that are not imported yet.
-        if package.name.startswith("fnplane"):
-            logging.getLogger(package.name).setLevel(settings.log_level.upper())
+    # This includes packages that are not imported yet. `pkgutil` would also open every other package's directory.
+    for package in (path for directory in sys.path for path in Path(directory).glob("fnplane*")):
+        logging.getLogger(package.name).setLevel(settings.log_level.upper())

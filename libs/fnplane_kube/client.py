@@ -18,6 +18,7 @@ from lightkube.core.resource_registry import resource_registry
 from lightkube.types import PatchType
 
 from fnplane_contracts.errors import Conflict, DomainError, Invalid, Misconfigured, NotFound, Unavailable
+from fnplane_core.net.uvloop_resets import report_early_resets
 from fnplane_kube.objects import Object
 
 O = TypeVar("O", bound=Object)  # noqa: E741
@@ -44,6 +45,7 @@ async def connect(field_manager: str) -> AsyncIterator["KubernetesClient"]:
         raise Misconfigured(f"This is not a pod, and there is no usable kube config: {error}") from error
     if config is None:
         raise Misconfigured("This is not a pod, and the kube config has no current context.")
+    report_early_resets()
     client = AsyncClient(config, field_manager=field_manager, trust_env=False)
     try:
         new_http = partial(client_adapter.AsyncClient, config, client_adapter.ConnectionParams(trust_env=False))

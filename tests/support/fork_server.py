@@ -41,6 +41,7 @@ _PRELOADED = (
     "fnplane_core.store.sqlite",
     "fnplane_core.vault.openbao",
     "fnplane_launcher.cluster.agent",
+    "fnplane_launcher.cluster.agent_startup",
     "fnplane_launcher.control_plane.serve",
     "fnplane_launcher.control_plane.up",
     *(f"fnplane_{name}.app" for name in CORE_SERVICES),

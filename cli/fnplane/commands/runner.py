@@ -50,10 +50,6 @@ def run_async(command: Coroutine[Any, Any, None]) -> None:
 
     if sys.platform == "linux":
         from uvloop import run
-
-        from fnplane_core.net.uvloop_resets import report_early_resets
-
-        report_early_resets()
     else:
         from asyncio import run
 

@@ -3,8 +3,9 @@
 They are `up`, `serve` and `agent`, and some commands that run only inside pods and are hidden from `--help`.
 """
 
+import gc
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -37,7 +38,18 @@ from fnplane_contracts.services import ALL_SERVICES
 app = typer.Typer()
 
 
-@app.command(cls=LinuxCommand)
+class _ServerCommand(LinuxCommand):
+    """A command that collects next to no garbage until `warm_up_until` says that it has started.
+
+    A start creates half a million objects, and almost no garbage. Scanning them would take a tenth of its time.
+    """
+
+    def invoke(self, ctx: Any) -> Any:
+        gc.set_threshold(1_000_000)
+        return super().invoke(ctx)
+
+
+@app.command(cls=_ServerCommand)
 def up(
     context: typer.Context,
     data_dir: DataDir = None,
@@ -68,7 +80,7 @@ def up(
     run_async(run(context.params))
 
 
-@app.command(cls=LinuxCommand)
+@app.command(cls=_ServerCommand)
 def serve(
     context: typer.Context,
     service: Annotated[
@@ -95,7 +107,7 @@ def serve(
     run_async(serve(service, params_except("service", context)))
 
 
-@app.command(cls=LinuxCommand)
+@app.command(cls=_ServerCommand)
 def agent(
     context: typer.Context,
     runtime: Annotated[str | None, option(f"How instances run: {either(RuntimeKind)}.", "KIND")] = None,
@@ -119,7 +131,7 @@ def agent(
     allow_plaintext: AllowPlaintext = None,
 ) -> None:
     """Run a registered cluster's agent. Outside Kubernetes, FNPLANE_CLUSTER_KEY identifies the cluster."""
-    from fnplane_launcher.cluster.agent import run
+    from fnplane_launcher.cluster.agent_startup import run
 
     run_async(run(context.params))
 

@@ -11,9 +11,10 @@ from pydantic import AfterValidator
 
 from fnplane_contracts.errors import Misconfigured
 from fnplane_contracts.hosts import is_exposed
-from fnplane_core.clients.transports import ReplicaTransport
+from fnplane_core.clients.transports import DeferredTransport, ReplicaTransport
 from fnplane_core.net.trust import ReloadingTrustContext
 from fnplane_core.settings import Settings
+from fnplane_core.warmup import postpone
 
 _TIMEOUT = httpx.Timeout(8, connect=2)
 
@@ -62,9 +63,19 @@ class ClientSettings(Settings):
 
         `services` maps each name to a transport, or to the comma-separated URLs of the service's replicas.
         """
-        network = httpx.AsyncHTTPTransport(verify=self.trust, limits=httpx.Limits(max_keepalive_connections=32))
+        if self.ca_file:
+            _ = self.trust  # Refuse an unusable file now, and not at the first request.
+        network = DeferredTransport(self._open_network)
+        postpone(network.open)
         mounts = {
             f"http://{name}": ReplicaTransport(target.split(","), network) if isinstance(target, str) else target
             for name, target in services.items()
         }
         return httpx.AsyncClient(transport=network, mounts=mounts, timeout=_TIMEOUT, trust_env=False)
+
+    def _open_network(self) -> httpx.AsyncBaseTransport:
+        """Return the transport to other machines. It is slow to import and create, and `up` starts without it."""
+        from fnplane_core.net.uvloop_resets import report_early_resets
+
+        report_early_resets()
+        return httpx.AsyncHTTPTransport(verify=self.trust, limits=httpx.Limits(max_keepalive_connections=32))

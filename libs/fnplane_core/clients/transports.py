@@ -25,6 +25,25 @@ class InProcessTransport(httpx.AsyncBaseTransport):
         return await httpx.ASGITransport(app).handle_async_request(request)
 
 
+class DeferredTransport(httpx.AsyncBaseTransport):
+    """An httpx transport that hands its requests to the one that `create` returns, which is called on first use."""
+
+    def __init__(self, create: Callable[[], httpx.AsyncBaseTransport]) -> None:
+        self._create = create
+        self._transport: httpx.AsyncBaseTransport | None = None
+
+    def open(self) -> httpx.AsyncBaseTransport:
+        self._transport = self._transport or self._create()
+        return self._transport
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        return await self.open().handle_async_request(request)
+
+    async def aclose(self) -> None:
+        if self._transport:
+            await self._transport.aclose()
+
+
 class ReplicaTransport(httpx.AsyncBaseTransport):
     """An httpx transport that round-robins over one service's replicas, and fails over on connection errors.
 

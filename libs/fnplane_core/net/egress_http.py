@@ -10,6 +10,7 @@ import httpcore2 as httpcore
 import httpx2 as httpx
 
 from fnplane_core.net.egress import EgressGuard
+from fnplane_core.net.uvloop_resets import report_early_resets
 
 
 def guarded_client(guard: EgressGuard, *, http2: bool = False) -> httpx.AsyncClient:
@@ -19,6 +20,7 @@ def guarded_client(guard: EgressGuard, *, http2: bool = False) -> httpx.AsyncCli
     any redirects that are followed. The client keeps no cookies. It uses no proxy, because a proxy would resolve host
     names itself and so bypass the check.
     """
+    report_early_resets()
     no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
     return httpx.AsyncClient(transport=_GuardedTransport(guard, http2=http2), cookies=no_cookies, trust_env=False)
 

@@ -68,8 +68,9 @@ def describe_fields(document: dict[str, Any], app: FastAPI) -> None:
     for key, schema in document["components"]["schemas"].items():
         # Pydantic adds a suffix where a name has one schema in requests and another in responses.
         models = {"Input": inputs, "Output": outputs}.get(key.rpartition("-")[2], inputs | outputs)
-        if model := _model_of(key, schema, models):
-            _describe(schema.get("properties", {}), model)
+        for title in schema.pop("x-merged-from", [schema.get("title")]):
+            if model := _model_of(key, title, models):
+                _describe(schema.get("properties", {}), model)
     for route in iter_route_contexts(app.routes):
         if isinstance(route.original_route, APIRoute) and route.include_in_schema:
             for method in route.methods or ():
@@ -96,13 +97,13 @@ def _collect_models(annotation: Any, models: set[type]) -> None:
         _collect_models(field_type, models)
 
 
-def _model_of(key: str, schema: dict[str, Any], models: set[type]) -> type | None:
+def _model_of(key: str, title: str | None, models: set[type]) -> type | None:
     """Return the class in `models` from which an OpenAPI schema was generated, or None.
 
     The schema's title is the class's name. If several classes have that name, the module decides between them. In that
     case pydantic has put the module's name at the start of `key`, the schema's name in the OpenAPI document.
     """
-    named = [model for model in models if model.__name__ == schema.get("title")]
+    named = [model for model in models if model.__name__ == title]
     if len(named) > 1:
         named = [model for model in named if key.startswith(f"{model.__module__}.{model.__name__}".replace(".", "__"))]
     return named[0] if named else None

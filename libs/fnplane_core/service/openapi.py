@@ -8,6 +8,7 @@ from typing import Any
 
 from fastapi import FastAPI
 
+from fnplane_core.service.deferred_routes import build_now
 from fnplane_core.service.descriptions import describe_fields, describe_path_ids
 
 _ANY_CONTENT: dict[str, Any] = {"*/*": {}}
@@ -40,6 +41,7 @@ def install(app: FastAPI) -> None:
 
     @cache
     def complete_document() -> dict[str, Any]:
+        build_now(app.router)
         document = generate()
         describe_fields(document, app)
         describe_path_ids(document)

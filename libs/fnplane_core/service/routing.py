@@ -17,6 +17,7 @@ from fnplane_core.service.admin_routes import SCOPES_EXTENSION, admin_route_of
 from fnplane_core.service.audit_log import AuditLog
 from fnplane_core.service.auditing import UNAUDITED_SCOPES, run_audited
 from fnplane_core.service.bodies import BodyLimits, JsonRequest, read_body
+from fnplane_core.service.deferred_routes import DeferredRoute
 from fnplane_core.service.guards import SENDER, Guard, ScopeGuard, allow_anyone
 
 T = TypeVar("T")
@@ -102,7 +103,8 @@ def _dependencies(dependant: Dependant) -> Iterator[object]:
 
 def router(prefix: str = "", *, responses: dict[int | str, dict[str, Any]] | None = None) -> APIRouter:
     """Return a router in which each route must declare a guard (an authorization check) or be marked `PUBLIC`."""
-    return APIRouter(prefix=prefix, route_class=GuardedRoute, responses=responses)
+    route_class: Any = partial(DeferredRoute, GuardedRoute)
+    return APIRouter(prefix=prefix, route_class=route_class, responses=responses)
 
 
 def get_component(request: Request, kind: type[T]) -> T:

@@ -37,6 +37,7 @@ from fnplane_core.server.metrics import MetricsMiddleware
 from fnplane_core.service import admin_routes, audit_routes, caller_routes, metrics_routes, openapi, probes, problems
 from fnplane_core.service.audit_log import AuditLog, AuditRow
 from fnplane_core.service.bodies import BodyLimits
+from fnplane_core.service.deferred_routes import build_later, include
 from fnplane_core.settings import Settings
 from fnplane_core.store import Keyspace, Schema, Store
 from fnplane_core.vault import Vault
@@ -246,18 +247,19 @@ class Service(AsyncExitStack):
         if Authenticator not in app.state.components:
             app.state.components[Authenticator] = self.authenticator(api_keys=False)
         for router in (probes.routes, metrics_routes.routes, *routers):
-            app.include_router(router)
+            include(app.router, router)
         if self.audit_log:
             app.state.components[AuditLog] = self.audit_log
-            app.include_router(audit_routes.routes)
+            include(app.router, audit_routes.routes)
         if root := admin_routes.API_ROOTS.get(self.name):
             app.state.accounts = self.accounts
-            app.include_router(caller_routes.router_under(root))
+            include(app.router, caller_routes.router_under(root))
             admin_routes.install(app, root)
         if self._settings.debug_routes:
             from fnplane_core.service import debug
 
-            app.include_router(debug.routes)
+            include(app.router, debug.routes)
+        build_later(app.router)
         problems.install(app)
         openapi.install(app)
         app.add_middleware(MetricsMiddleware, self.metrics)

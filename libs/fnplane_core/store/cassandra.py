@@ -110,7 +110,11 @@ class CassandraStore:
         self._expiry = ExpiryClock()
         self._partition_locks: WeakValueDictionary[Key, asyncio.Lock] = WeakValueDictionary()
 
-    async def ensure(self, layout: TableLayout) -> None:
+    async def ensure(self, *layouts: TableLayout) -> None:
+        for layout in layouts:
+            await self._ensure_table(layout)
+
+    async def _ensure_table(self, layout: TableLayout) -> None:
         match_nothing = f"WHERE token({_names(layout.partition_key)}) = 0"
         try:  # Unlike system_schema, a query proves that the server can already use the columns.
             await self._session.run(f"SELECT {_names(layout.columns)} FROM {self._table(layout)} {match_nothing}")

@@ -73,8 +73,8 @@ class Store(Protocol):
     not have been applied.
     """
 
-    async def ensure(self, layout: TableLayout) -> None:
-        """Create the table, or add its missing columns. Safe to repeat.
+    async def ensure(self, *layouts: TableLayout) -> None:
+        """Create the tables, or add their missing columns. Safe to repeat.
 
         If two processes do this at once, one of them may fail and have to call it again.
         """

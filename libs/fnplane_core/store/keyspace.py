@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fnplane_contracts.errors import Misconfigured
 from fnplane_core.store.interface import Store
-from fnplane_core.store.record import R, Record, RecordCodec
+from fnplane_core.store.record import R, Record, codec_of
 from fnplane_core.store.table import Table
 
 
@@ -75,7 +75,7 @@ class Keyspace:
         self._versions = self.table(SchemaVersion)
 
     def table(self, record: type[R]) -> Table[R]:
-        return Table(self._store, RecordCodec(self._schema.service, record), self.migrate)
+        return Table(self._store, codec_of(self._schema.service, record), self.migrate)
 
     async def migrate(self) -> None:
         """Apply any pending migrations. After the first success, this does nothing."""
@@ -109,24 +109,29 @@ class Keyspace:
     async def _apply_pending_migrations(self) -> None:
         await self._ensure(SchemaVersion)
         version = await self._usable_version()
-        for migration in self._schema.migrations:
-            if migration.number > version:
-                await self._apply(migration)
+        pending = [migration for migration in self._schema.migrations if migration.number > version]
+        applied: list[Migration] = []
+        # Migrations without a backfill between them are applied together, which saves a new store most of its writes.
+        for migration in pending:
+            applied.append(migration)
+            if migration.backfill or migration is pending[-1]:
+                await self._apply(applied)
+                applied.clear()
 
-    async def _apply(self, migration: Migration) -> None:
-        for record in migration.adds:
-            await self._ensure(record)
-        if migration.backfill:
-            await migration.backfill(self)
+    async def _apply(self, migrations: list[Migration]) -> None:
+        """Apply consecutive migrations, of which only the last may have a backfill."""
+        await self._ensure(*dict.fromkeys(record for migration in migrations for record in migration.adds))
+        if backfill := migrations[-1].backfill:
+            await backfill(self)
 
         def advance(stored: SchemaVersion | None) -> SchemaVersion:
             stored = stored or SchemaVersion(service=self._schema.service)
             return stored.changed(
-                version=max(stored.version, migration.number),
-                oldest_code=max(stored.oldest_code, migration.oldest_code),
+                version=max(stored.version, migrations[-1].number),
+                oldest_code=max(stored.oldest_code, *(migration.oldest_code for migration in migrations)),
             )
 
         await self._versions.update((self._schema.service,), advance)
 
-    async def _ensure(self, record: type[Record]) -> None:
-        await self._store.ensure(RecordCodec(self._schema.service, record).layout)
+    async def _ensure(self, *records: type[Record]) -> None:
+        await self._store.ensure(*(codec_of(self._schema.service, record).layout for record in records))

@@ -1,8 +1,10 @@
 """The base class of stored records, and their conversion to and from rows of plain columns."""
 
 import zlib
+from collections.abc import Callable
 from datetime import datetime
 from enum import StrEnum
+from functools import cache, partial
 from types import NoneType, UnionType
 from typing import Any, ClassVar, Generic, Self, TypeVar, Union, get_args, get_origin
 from uuid import UUID
@@ -11,6 +13,7 @@ from pydantic import TypeAdapter
 from sqlmodel import SQLModel
 
 from fnplane_core.store.interface import ColumnType, Key, Row, TableLayout
+from fnplane_core.warmup import postpone
 
 BUCKETS = range(16)
 """All the bucket numbers that `bucket_of` can return.
@@ -46,7 +49,7 @@ class Record(SQLModel):
     default.
     """
 
-    model_config = {"frozen": True}
+    model_config = {"frozen": True, "defer_build": True}
 
     table_name: ClassVar[str]
     """The name of the table within its service's keyspace. It is part of the storage format, so it never changes."""
@@ -74,13 +77,15 @@ class RecordCodec(Generic[R]):
 
     def __init__(self, keyspace: str, record: type[R]) -> None:
         self._record = record
-        self._nested: dict[str, TypeAdapter[Any]] = {}
+        self._nested: dict[str, Callable[[], TypeAdapter[Any]]] = {}
+        """For each field that is stored as JSON, a function that returns its adapter, which is slow to build."""
         columns = {}
         for name, field in record.model_fields.items():
             annotation: Any = field.annotation
             column_type = _column_type_of(annotation)
             if column_type is None:
-                self._nested[name] = TypeAdapter(annotation)
+                self._nested[name] = cache(partial(TypeAdapter, annotation))
+                postpone(self._nested[name])
             columns[name] = column_type or ColumnType.TEXT
         self.layout = TableLayout(keyspace, record.table_name, columns, record.partition_key, record.clustering_key)
 
@@ -92,17 +97,23 @@ class RecordCodec(Generic[R]):
         for name in self.layout.columns:
             value = getattr(record, name)
             if value is not None and name in self._nested:
-                value = self._nested[name].dump_json(value, exclude_none=True).decode()
+                value = self._nested[name]().dump_json(value, exclude_none=True).decode()
             row[name] = value.value if isinstance(value, StrEnum) else value
         return row
 
     def decode(self, row: Row) -> R:
         fields: dict[str, Any] = {
-            name: self._nested[name].validate_json(str(cell)) if name in self._nested else cell
+            name: self._nested[name]().validate_json(str(cell)) if name in self._nested else cell
             for name, cell in row.items()
             if cell is not None
         }
         return self._record(**fields)
+
+
+@cache
+def codec_of(keyspace: str, record: type[R]) -> RecordCodec[R]:
+    """Return the process's one codec for a table. Backends keep their prepared statements by the codec's layout."""
+    return RecordCodec(keyspace, record)
 
 
 def _column_type_of(annotation: Any) -> ColumnType | None:

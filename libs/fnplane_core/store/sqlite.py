@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -56,27 +56,68 @@ _TYPES: dict[ColumnType, sql.types.TypeEngine[Any]] = {
 
 
 class _Statements:
-    """The SQL statements of one table. They are built once, as building one takes longer than running it.
+    """The SQL statements of one table. Each is built once, on first use, as that takes longer than running it.
 
     The statements have placeholders for a row's key, whose values come from `_key_parameters`.
     """
 
     def __init__(self, layout: TableLayout) -> None:
-        self.table = table = sql.Table(
-            f"{layout.keyspace}_{layout.name}",
+        self._layout = layout
+        self._selects: dict[int, sql.Select[Any]] = {}
+
+    @cached_property
+    def table(self) -> sql.Table:
+        return sql.Table(
+            _table_name(self._layout),
             sql.MetaData(),
-            *(sql.Column(name, _TYPES[kind]) for name, kind in layout.columns.items()),
-            sql.PrimaryKeyConstraint(*layout.key),
+            *(sql.Column(name, _TYPES[kind]) for name, kind in self._layout.columns.items()),
+            sql.PrimaryKeyConstraint(*self._layout.key),
         )
-        unexpired = table.c[KEEP_UNTIL].is_(None) | (table.c[KEEP_UNTIL] > sql.bindparam("_now"))
-        parts = [table.c[name] == sql.bindparam(f"_key_{n}") for n, name in enumerate(layout.key)]
-        page = table.select().where(unexpired).order_by(*table.primary_key)
-        self.select = [page.where(*parts[:n]).limit(layout.page_rows(layout.key[:n])) for n in range(len(parts) + 1)]
-        """The table's SELECT statements. The one at index `n` filters on the first `n` columns of the primary key."""
-        unchanged = [unexpired, *parts, table.c[REVISION] == sql.bindparam("_revision")]
-        self.insert = table.insert().prefix_with("OR IGNORE")
-        self.update = table.update().where(*unchanged)
-        self.delete = table.delete().where(*unchanged)
+
+    def select(self, count: int) -> sql.Select[Any]:
+        """Return the SELECT statement that filters on the first `count` columns of the primary key."""
+        if count not in self._selects:
+            page = self.table.select().where(*self._matching(count)).order_by(*self.table.primary_key)
+            self._selects[count] = page.limit(self._layout.page_rows(self._layout.key[:count]))
+        return self._selects[count]
+
+    @cached_property
+    def insert(self) -> sql.Insert:
+        return self.table.insert().prefix_with("OR IGNORE")
+
+    @cached_property
+    def update(self) -> sql.Update:
+        return self.table.update().where(*self._unchanged())
+
+    @cached_property
+    def delete(self) -> sql.Delete:
+        return self.table.delete().where(*self._unchanged())
+
+    def _matching(self, count: int) -> list[sql.ColumnElement[bool]]:
+        columns, key = self.table.c, self._layout.key[:count]
+        unexpired = columns[KEEP_UNTIL].is_(None) | (columns[KEEP_UNTIL] > sql.bindparam("_now"))
+        return [unexpired, *(columns[name] == sql.bindparam(f"_key_{n}") for n, name in enumerate(key))]
+
+    def _unchanged(self) -> list[sql.ColumnElement[bool]]:
+        return [*self._matching(len(self._layout.key)), self.table.c[REVISION] == sql.bindparam("_revision")]
+
+
+def _table_name(layout: TableLayout) -> str:
+    return f"{layout.keyspace}_{layout.name}"
+
+
+def _create_or_extend(connection: sqlite3.Connection, layout: TableLayout, dialect: sql.Dialect) -> None:
+    """Create a table, or add its missing columns. SQLAlchemy's reflection would take several times as long."""
+    name, key = _table_name(layout), ", ".join(f'"{column}"' for column in layout.key)
+    columns = {
+        column: f'"{column}" {_TYPES[kind].compile(dialect)}{" NOT NULL" if column in layout.key else ""}'
+        for column, kind in layout.columns.items()
+    }
+    connection.execute(f'CREATE TABLE IF NOT EXISTS "{name}" ({", ".join(columns.values())}, PRIMARY KEY ({key}))')
+    present = {row[0] for row in connection.execute("SELECT name FROM pragma_table_info(?)", [name])}
+    for column, definition in columns.items():
+        if column not in present:
+            connection.execute(f'ALTER TABLE "{name}" ADD COLUMN {definition}')
 
 
 def _key_parameters(prefix: Key) -> Row:
@@ -123,38 +164,33 @@ class SqliteStore:
         finally:
             await reader.close()
 
-    async def ensure(self, layout: TableLayout) -> None:
-        table = self._statements_for(layout).table
-
-        def create_or_extend(connection: sql.Connection) -> None:
-            connection.exec_driver_sql("BEGIN IMMEDIATE")  # Another process may be doing the same.
+    async def ensure(self, *layouts: TableLayout) -> None:
+        def create_or_extend(connection: sqlite3.Connection) -> None:
+            # Another process may be doing the same. One transaction also syncs the disk once, not for each table.
+            connection.execute("BEGIN IMMEDIATE")
             try:
-                table.create(connection, checkfirst=True)
-                present = {column["name"] for column in sql.inspect(connection).get_columns(table.name)}
-                for column in table.columns:
-                    if column.name not in present:
-                        definition = sql.schema.CreateColumn(column).compile(connection)
-                        connection.exec_driver_sql(f'ALTER TABLE "{table.name}" ADD COLUMN {definition}')
-                connection.exec_driver_sql("COMMIT")
+                for layout in layouts:
+                    _create_or_extend(connection, layout, self._engine.dialect)
+                connection.execute("COMMIT")
             finally:
-                connection.connection.rollback()
+                connection.rollback()
 
-        await self._run(create_or_extend)
+        await self._run_on_driver(create_or_extend)
         self._purging = self._purging or asyncio.create_task(self._keep_purging())
 
     async def columns(self, layout: TableLayout) -> set[str]:
         if not self.path.exists():  # Connecting would create the file.
             return set()
-        table_info = sql.func.pragma_table_info(self._statements_for(layout).table.name).table_valued("name")
+        table_info = sql.func.pragma_table_info(_table_name(layout)).table_valued("name")
         return {str(row["name"]) for row in await self._read(sql.select(table_info.c.name), {})}
 
     async def get(self, layout: TableLayout, key: Key) -> Row | None:
-        rows = await self._read(self._statements_for(layout).select[len(key)], _key_parameters(key))
+        rows = await self._read(self._statements_for(layout).select(len(key)), _key_parameters(key))
         return rows[0] if rows else None
 
     async def select(self, layout: TableLayout, prefix: Key) -> AsyncIterator[list[Row]]:
         table = self._statements_for(layout).table
-        order, first_page = [table.c[name] for name in layout.key], self._statements_for(layout).select[len(prefix)]
+        order, first_page = [table.c[name] for name in layout.key], self._statements_for(layout).select(len(prefix))
         rows = await self._read(first_page, _key_parameters(prefix))
         yield rows
         while len(rows) == layout.page_rows(prefix):

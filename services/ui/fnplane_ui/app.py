@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 from starlette.types import ASGIApp
 
-from fnplane_core.service import Service, Wiring
+from fnplane_core.service import Service, Wiring, include
 from fnplane_ui import pages, sessions
 from fnplane_ui.control_plane import ControlPlaneApi
 from fnplane_ui.cookies import CookieJar
@@ -25,5 +25,5 @@ async def start(settings: Settings, wiring: Wiring, control_plane: ControlPlaneA
         )
         for prefix in ("/ui/api", "/ui/call"):
             app.mount(prefix, ApiProxy(control_plane))
-        app.include_router(pages.routes)  # Added last, because these routes match every remaining path.
+        include(app.router, pages.routes)  # Added last, because these routes match every remaining path.
         yield pages.with_security_headers(app)

@@ -19,6 +19,7 @@ from fnplane_contracts.services import SERVICE_SCOPES
 from fnplane_core.files import write_atomically
 from fnplane_core.identity import tokens
 from fnplane_core.service import router
+from fnplane_core.service.deferred_routes import build_now
 from tests.support.commands import Up
 from tests.support.fake_agent import FakeCluster
 from tests.support.grpc_helpers import GrpcClient, grpc_url, rpc_error
@@ -208,6 +209,7 @@ def test_every_route_not_listed_as_public_refuses_an_unauthenticated_caller(plan
         assert plane.anonymous.request(route.method, path, headers=host, content=b"{").status_code in expected, route
 
 
-def test_a_route_without_a_guard_cannot_be_declared():
+def test_a_route_without_a_guard_cannot_be_built():
+    (routes := router()).get("/open")(lambda: None)
     with pytest.raises(TypeError, match="must name one guard"):
-        router().get("/open")(lambda: None)
+        build_now(routes)

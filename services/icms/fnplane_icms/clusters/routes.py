@@ -24,7 +24,7 @@ from fnplane_contracts.fleet import KnownWorkers, TrustedWorkersResponse
 from fnplane_contracts.scopes import Scope
 from fnplane_core.identity import Principal
 from fnplane_core.identity.clusters import ClusterKeys, ClusterRegistration
-from fnplane_core.service import provided, requires, router
+from fnplane_core.service import include, provided, requires, router
 from fnplane_icms.agents.guards import AgentOrManagerGuard
 from fnplane_icms.agents.service import AgentService
 from fnplane_icms.clusters.dependencies import ClusterServiceDep
@@ -226,5 +226,5 @@ async def list_trusted_workers(
     return TrustedWorkersResponse(clusters=await workers.trusted(body))
 
 
-routes.include_router(account_routes, prefix="/v1")
-routes.include_router(account_routes, prefix="/v1/si")
+include(routes, account_routes, prefix="/v1")
+include(routes, account_routes, prefix="/v1/si")

@@ -5,7 +5,7 @@ from uuid import UUID
 
 from fastapi import Depends, Response
 
-from fnplane_core.service import provided, router
+from fnplane_core.service import include, provided, router
 from fnplane_icms.clusters.dependencies import ClusterServiceDep
 from fnplane_icms.dependencies import ACCOUNT_PATH, CallerIsAdmin, ManagedAccount
 from fnplane_icms.inventory.store import Cluster
@@ -65,5 +65,5 @@ async def list_held_reservations(account: ManagedAccount, reservations: Reservat
     return ReservationList(reservations=await reservations.held_by(account))
 
 
-routes.include_router(account_routes, prefix="/v1")
-routes.include_router(account_routes, prefix="/v1/si")
+include(routes, account_routes, prefix="/v1")
+include(routes, account_routes, prefix="/v1/si")

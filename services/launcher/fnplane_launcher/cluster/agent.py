@@ -1,4 +1,4 @@
-"""Starts `fnplane agent`, which runs a registered cluster's instances.
+"""Assembles the process of `fnplane agent`, which runs a registered cluster's instances.
 
 The agent needs no inbound connections. It listens on a port only if one is configured for health probes and metrics.
 """
@@ -30,10 +30,9 @@ from fnplane_contracts.errors import DomainError, Misconfigured, NotFound, Unava
 from fnplane_contracts.hosts import is_loopback
 from fnplane_core import datadir
 from fnplane_core.bus import auth_callout
-from fnplane_core.clients.credentials import Credential, ServerClock
+from fnplane_core.clients.credentials import Credential
 from fnplane_core.clients.icms import IcmsAgentClient
 from fnplane_core.clients.registration import HostIdentity
-from fnplane_core.identity.clusters import sign_host_token
 from fnplane_core.loops import retry_while_unavailable
 from fnplane_core.net.trust import ReloadingTrustContext
 from fnplane_core.server.listeners import bind, serving, stop_requested
@@ -42,6 +41,7 @@ from fnplane_core.service.metrics_routes import on_private_port
 from fnplane_core.service.problems import as_problem
 from fnplane_core.settings import load
 from fnplane_core.telemetry import telemetry
+from fnplane_core.warmup import warm_up_until
 from fnplane_launcher.cluster.connection_settings import ConnectionSettings, no_backend, projected_token
 
 log = logging.getLogger(__name__)
@@ -99,8 +99,8 @@ class _ClusterSetup:
     disks: Sequence[Path] = ()
 
 
-async def run(options: Mapping[str, Any]) -> None:
-    """Run the agent until it receives a stop signal."""
+async def run(options: Mapping[str, Any], on_started: Callable[[], None]) -> None:
+    """Run the agent until it receives a stop signal. Call `on_started` once the agent sends its own heartbeats."""
     common_options = {name: value for name, value in options.items() if name in AgentCommandSettings.model_fields}
     settings, stop = load(AgentCommandSettings, **common_options), stop_requested()
     async with AsyncExitStack() as stack:
@@ -109,7 +109,7 @@ async def run(options: Mapping[str, Any]) -> None:
         setup = (
             _kubernetes_setup(settings, options)
             if settings.runtime == RuntimeKind.KUBERNETES
-            else _host_setup(options, settings.server_clock, stack)
+            else _host_setup(options, settings.host_token, stack)
         )
         icms, probes = IcmsAgentClient(http, setup.token), _ProbeApp()
         if settings.port is not None:
@@ -130,11 +130,14 @@ async def run(options: Mapping[str, Any]) -> None:
         wiring = Wiring(no_backend, lambda: bus, no_backend, http, disks=setup.disks)
         agent = fnplane_agent.app.start(settings, wiring, membership, driver)
         probes.app = await stack.enter_async_context(agent)
+        on_started()
         log.info("The agent of cluster %s has started", setup.cluster_id)
-        await stop.wait()
+        await warm_up_until(stop)
 
 
-def _host_setup(options: Mapping[str, Any], server_clock: ServerClock, stack: AsyncExitStack) -> _ClusterSetup:
+def _host_setup(
+    options: Mapping[str, Any], token_of: Callable[[HostIdentity], Credential], stack: AsyncExitStack
+) -> _ClusterSetup:
     """Prepare an agent that runs on a single host, without Kubernetes.
 
     The agent's data directory stays locked until the exit stack `stack` closes.
@@ -145,13 +148,9 @@ def _host_setup(options: Mapping[str, Any], server_clock: ServerClock, stack: As
         identity.cluster_id
     )
     stack.enter_context(datadir.lock_data_dir(data_dir))
-
-    async def token() -> str:
-        return sign_host_token(identity.key, identity.cluster_id, server_clock.now())
-
     return _ClusterSetup(
         identity.cluster_id,
-        token,
+        token_of(identity),
         lambda http, membership, _: host_driver(settings, http, membership, data_dir, runtimes),
         disks=[data_dir],
     )

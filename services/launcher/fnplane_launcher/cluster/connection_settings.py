@@ -12,10 +12,11 @@ import httpx2 as httpx
 from fnplane_contracts.agents import AssertionPurpose, Assignment
 from fnplane_contracts.errors import Unavailable
 from fnplane_core.bus import Bus, auth_callout
-from fnplane_core.bus.nats import NatsBus
 from fnplane_core.clients.credentials import Credential, RenewingCredential, ServerClock
 from fnplane_core.clients.icms import IcmsAgentClient
+from fnplane_core.clients.registration import HostIdentity
 from fnplane_core.clients.settings import ClientSettings, Origins
+from fnplane_core.identity.clusters import sign_host_token
 from fnplane_core.telemetry import TelemetrySettings
 
 
@@ -42,6 +43,14 @@ class ConnectionSettings(ClientSettings, TelemetrySettings):
         """
         return ServerClock()
 
+    def host_token(self, identity: HostIdentity) -> Credential:
+        """Return an async function that signs a token for a host's agent, dated by the control plane's clock."""
+
+        async def sign() -> str:
+            return sign_host_token(identity.key, identity.cluster_id, self.server_clock.now())
+
+        return sign
+
     def control_plane_client(self) -> httpx.AsyncClient:
         """Return an HTTP client for the control plane's services.
 
@@ -64,6 +73,7 @@ class ConnectionSettings(ClientSettings, TelemetrySettings):
         The login token consists of the prefix `role`, followed by the token that `credential()` returns. The prefix
         tells the control plane whether an agent or a worker is connecting.
         """
+        from fnplane_core.bus.nats import NatsBus  # It is slow to import, and an agent's first report does not need it.
 
         async def token() -> str:
             return role + await credential()

@@ -21,6 +21,7 @@ from fnplane_core.service import Wiring
 from fnplane_core.service.problems import as_problem
 from fnplane_core.settings import load
 from fnplane_core.telemetry import TelemetrySettings, telemetry
+from fnplane_core.warmup import warm_up_until
 from fnplane_launcher import catalog
 from fnplane_launcher.backends import Backends, BackendSettings
 from fnplane_launcher.gateway.proxy import ServiceProxy
@@ -100,7 +101,7 @@ async def serve(service: str, options: Mapping[str, Any]) -> None:
         if grpc_listener:
             log.info("gRPC and WebSocket are at %s", settings.url_of(grpc_listener, grpc=True))
         log.info("%s is up at %s", service, settings.url_of(listener))
-        await stop.wait()
+        await warm_up_until(stop)
 
 
 class _FailingTransport(httpx.AsyncBaseTransport):

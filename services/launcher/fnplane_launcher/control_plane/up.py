@@ -42,6 +42,7 @@ from fnplane_core.service.problems import as_problem
 from fnplane_core.settings import load
 from fnplane_core.store import Keyspace
 from fnplane_core.telemetry import TelemetrySettings, telemetry
+from fnplane_core.warmup import warm_up_until
 from fnplane_ess.envelope import EnvelopeCipher
 from fnplane_launcher import catalog
 from fnplane_launcher.backends import Backends, BackendSettings
@@ -169,7 +170,7 @@ async def run(options: Mapping[str, Any]) -> None:
         async with background(
             *([tour.run_demo(gateway_app, admin_token, url, token_command)] if settings.demo else [])
         ):
-            await stop.wait()
+            await warm_up_until(stop)
         print("Stopping once the calls under way have ended. Ctrl-C leaves at once.", flush=True)
 
 
