@@ -1,21 +1,35 @@
-"""Measures how long `fnplane up` and `fnplane --help` take to start, and what an idle `up` uses.
+"""Measures how long `fnplane up`, `serve`, `agent` and `--help` take to start, and what an idle `up` uses.
 
 Run `python -m benchmarks.startup`.
 """
 
+import os
 import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from http.client import HTTPConnection
+from pathlib import Path
+from secrets import token_urlsafe
+from subprocess import DEVNULL
+from uuid import uuid4
 
 import psutil
 
-ROUNDS = 5
+from fnplane_core.clients.registration import HostIdentity
+from fnplane_core.identity.tokens import new_signing_key
+
+ROUNDS = 7
 IDLE_SECONDS = 5
 MIB = 1024 * 1024
+BASELINE = "import fastapi, sqlmodel, uvicorn, httpx2"
+"""The imports that any service on these libraries must pay for. fnplane's httpx is the package `httpx2`."""
+FNPLANE = (sys.executable, "-m", "fnplane")
 
 
 def is_healthy(port: int) -> bool:
@@ -29,46 +43,96 @@ def is_healthy(port: int) -> bool:
         connection.close()
 
 
-def measure_up(*options: str) -> tuple[float, float, float, float]:
-    """Start `fnplane up` on an empty data directory, and return four measurements.
-
-    They are the seconds until it is healthy, the idle RSS and PSS of all its processes in MiB, and the main process's
-    idle CPU use in percent.
-    """
+@contextmanager
+def running(*arguments: str, **settings: str) -> Iterator[tuple[psutil.Popen, float]]:
+    """Run an `fnplane` command on a free port, and yield its process and the seconds until it was healthy."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as data_dir:
-        command = [sys.executable, "-m", "fnplane", "up", "--data-dir", data_dir, "--port", str(port), *options]
-        started = time.monotonic()
-        with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as up:
+    command, started = [*FNPLANE, *arguments, "--port", str(port)], time.monotonic()
+    with psutil.Popen(command, env=os.environ | settings, stdout=DEVNULL, stderr=DEVNULL) as process:
+        try:
             while not is_healthy(port):
-                if up.poll() is not None:
-                    sys.exit("fnplane up did not start")
+                if process.poll() is not None:
+                    sys.exit(f"fnplane {arguments[0]} did not start")
                 time.sleep(0.01)
-            seconds = time.monotonic() - started
-            time.sleep(2)
-            cpu = up.cpu_percent(IDLE_SECONDS)
-            memory = [process.memory_full_info() for process in (up, *up.children(recursive=True))]
-            up.terminate()
-    return seconds, sum(usage.rss for usage in memory) / MIB, sum(usage.pss for usage in memory) / MIB, cpu
+            yield process, time.monotonic() - started
+        finally:
+            process.terminate()
+
+
+def time_up(data_dir: Path) -> float:
+    with running("up", "--data-dir", str(data_dir)) as (_, seconds):
+        return seconds
+
+
+def time_serve(service: str, directory: Path) -> float:
+    """Return the seconds until a service is alive. It needs no other service for that, so none is running."""
+    options = ("--store", f"sqlite:///{directory}/{service}.db", "--bus", "nats://127.0.0.1:1")
+    with running("serve", service, *options, FNPLANE_CLIENT_SECRET=token_urlsafe()) as (process, seconds):
+        process.kill()  # It would keep serving for 3 s.
+        return seconds
+
+
+def time_agent(directory: Path) -> tuple[float, float]:
+    """Return the seconds until an agent first connects to its control plane, and until it has loaded its code."""
+    with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor(1) as thread:
+
+        def first_connection() -> float:
+            with server:
+                server.settimeout(60)
+                server.accept()[0].close()
+                return time.monotonic()
+
+        options = ("--server", f"http://127.0.0.1:{server.getsockname()[1]}", "--data-dir", str(directory / "agent"))
+        key = HostIdentity(uuid4(), new_signing_key()).encode()
+        connected, started = thread.submit(first_connection), time.monotonic()
+        with running("agent", "--runtime", "process", *options, FNPLANE_CLUSTER_KEY=key) as (_, seconds):
+            return connected.result() - started, seconds
+
+
+def start_times() -> dict[str, float]:
+    """Time the baseline and each kind of start once."""
+    with tempfile.TemporaryDirectory() as name:
+        directory = Path(name)
+        times = {
+            f'`python -c "{BASELINE}"`': time_python("-c", BASELINE),
+            "`fnplane up` is healthy, on an empty data directory": time_up(directory / "data"),
+            "`fnplane up` is healthy, after a restart": time_up(directory / "data"),
+            **{f"`fnplane serve {it}` is alive": time_serve(it, directory) for it in ("api", "invocation")},
+        }
+        reported, loaded = time_agent(directory)
+        return times | {"`fnplane agent` sends its first heartbeat": reported, "`fnplane agent` is alive": loaded}
+
+
+def measure_idle(*options: str) -> tuple[float, float, float]:
+    """Return the RSS and PSS of an idle `fnplane up`'s processes in MiB, and its main process's CPU percentage."""
+    with tempfile.TemporaryDirectory() as data_dir, running("up", "--data-dir", data_dir, *options) as (up, _):
+        time.sleep(3)
+        cpu = up.cpu_percent(IDLE_SECONDS)
+        memory = [process.memory_full_info() for process in (up, *up.children(recursive=True))]
+    return sum(usage.rss for usage in memory) / MIB, sum(usage.pss for usage in memory) / MIB, cpu
 
 
 def time_python(*arguments: str) -> float:
     """Run Python with these arguments, and return the seconds that it took."""
     started = time.monotonic()
-    subprocess.run([sys.executable, *arguments], stdout=subprocess.DEVNULL, check=True)
+    subprocess.run([sys.executable, *arguments], stdout=DEVNULL, check=True)
     return time.monotonic() - started
 
 
 def main() -> None:
-    print(f"| Median of {ROUNDS} | Start to healthy | RSS | PSS | CPU |\n|---|---|---|---|---|")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    start_times()  # This compiles the source, and fills the file cache.
+    rounds = [start_times() for _ in range(ROUNDS)]
+    baseline = next(iter(rounds[0]))
+    print(f"| Median of {ROUNDS} | Takes | Over the baseline of the same round |\n|---|---|---|")
+    for name in rounds[0]:
+        seconds = statistics.median(times[name] for times in rounds)
+        print(f"| {name} | {seconds:.2f} s | {statistics.median(it[name] / it[baseline] for it in rounds):.2f} |")
+    print("\n| Idle | RSS | PSS | CPU |\n|---|---|---|---|")
     for options in ([], ["--demo"]):
-        seconds, rss, pss, cpu = map(
-            statistics.median, zip(*(measure_up(*options) for _ in range(ROUNDS)), strict=True)
-        )
-        print(
-            f"| `{' '.join(['fnplane up', *options])}` | {seconds:.2f} s | {rss:.0f} MiB | {pss:.0f} MiB | {cpu:.1f}% |"
-        )
+        rss, pss, cpu = measure_idle(*options)
+        print(f"| `{' '.join(['fnplane up', *options])}` | {rss:.0f} MiB | {pss:.0f} MiB | {cpu:.1f}% |")
     print(f"\n| Median of {ROUNDS} | Takes | Against a bare Python |\n|---|---|---|")
     bare = statistics.median(time_python("-c", "") for _ in range(ROUNDS))
     for name, arguments in {

@@ -21,13 +21,15 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
-from nats import errors
-from nats.aio.client import Client
-from nats.aio.subscription import Subscription
-
 from fnplane_contracts.errors import DomainError, Misconfigured, Unavailable
 from fnplane_core.bus.interface import MAX_PAYLOAD, Handler, Message
+from fnplane_core.imports import hidden
 from fnplane_core.loops import backoff
+
+with hidden("aiohttp"):  # nats-py needs it only for WebSocket URLs, and it takes a tenth of a service's start.
+    from nats import errors
+    from nats.aio.client import Client
+    from nats.aio.subscription import Subscription
 
 log = logging.getLogger(__name__)
 

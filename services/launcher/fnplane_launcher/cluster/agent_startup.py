@@ -52,9 +52,7 @@ async def run(options: Mapping[str, Any]) -> None:
     """Run the agent until it receives a stop signal."""
     tried, started = asyncio.Event(), asyncio.Event()
     async with background(_report_until(started, options, tried)):
-        # The first report would compete with the imports for the interpreter, so it goes first.
-        with suppress(TimeoutError):
-            await asyncio.wait_for(tried.wait(), _REPORT_SECONDS)
+        await tried.wait()  # The first report goes first, as the imports would compete with it for the interpreter.
         await asyncio.to_thread(import_module, "fnplane_core.bus.nats")
         agent = await asyncio.to_thread(import_module, "fnplane_launcher.cluster.agent")
         await agent.run(options, on_started=started.set)
