@@ -13,12 +13,13 @@ from functools import cache, partial
 from typing import NamedTuple
 from uuid import UUID
 
-from fnplane_contracts.errors import DomainError, Invalid, NotFound, Unavailable
+from fnplane_contracts.errors import DomainError, Invalid, NotFound, Overloaded, Unavailable
 from fnplane_contracts.routing import FunctionStatus, Route
 from fnplane_core.cache import Cache, Epoch
 from fnplane_core.clients.api import ApiClient
 from fnplane_core.identity import Principal
 from fnplane_core.loops import Reconciler
+from fnplane_invocation.pipeline.lookup_limit import LookupLimit
 from fnplane_relay.dispatcher import Call, Dispatcher
 
 _RECHECK_SECONDS = 1.0
@@ -63,6 +64,7 @@ class RouteTable:
         self._dispatcher = dispatcher
         self._routes: Cache[UUID, list[Route]] = Cache(epoch=epoch)
         self._watched_versions: dict[UUID, set[UUID]] = {}
+        self._lookups = LookupLimit()
         self._has_reached_api = False
 
     async def check(self) -> None:
@@ -79,13 +81,20 @@ class RouteTable:
 
         If no version can, raise an error that says why. If `model` is given, only versions that serve that LLM qualify.
         """
-        routes = await self._routes_of(target.function_id)
-        try:
+        function_id = target.function_id
+        if function_id in self._routes:
+            routes = await self._routes_of(function_id)
+            with suppress(DomainError):
+                return self._filter_eligible(caller, target, routes, model)
+        async with self._lookups.turn(caller.account) as may_look_up:
+            if may_look_up:
+                # The caller may have seen a change, such as ACTIVE, before its notification reached this replica.
+                routes = await self._routes.get_latest(function_id, partial(self._api.routes, function_id))
+            elif function_id in self._routes:
+                routes = await self._routes_of(function_id)
+            else:
+                raise Overloaded("Your calls have named too many unknown functions in one second.")
             return self._filter_eligible(caller, target, routes, model)
-        except DomainError:
-            # The caller may have seen a change, such as ACTIVE, before its notification reached this replica.
-            routes = await self._routes.get_latest(target.function_id, partial(self._api.routes, target.function_id))
-        return self._filter_eligible(caller, target, routes, model)
 
     async def has_traffic_split(self, function_id: UUID) -> bool:
         return any(route.weight is not None for route in await self._routes_of(function_id))
