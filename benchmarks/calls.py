@@ -77,10 +77,7 @@ def requests(harness: Harness, control_planes: list[BenchmarkedControlPlane]) ->
             maxRequestConcurrency=64,
         )
         targets[control_plane.name] = control_plane.target_for(function)
-        if control_plane is control_planes[0]:
-            targets[f"{control_plane.name}, pexec"] = control_plane.target_for(
-                function, function.pexec_path, direct=False
-            )
+        targets[f"{control_plane.name}, pexec"] = control_plane.target_for(function, function.pexec_path, direct=False)
     runs = run_interleaved(harness, targets, [1, 64, 640])
     print_table(
         ["1 KiB POST", "req/s at 64", "over nginx", "CPU µs each", "median ms at 1", "over nginx", "640 over 64"],
@@ -96,6 +93,10 @@ def requests(harness: Harness, control_planes: list[BenchmarkedControlPlane]) ->
             ]
             for name in targets
         ),
+    )
+    print_table(
+        ["pexec at 64", "over a direct call"],
+        *([it.name, f"{median_ratio(runs[f'{it.name}, pexec', 64], runs[it.name, 64]):.2f}"] for it in control_planes),
     )
 
 

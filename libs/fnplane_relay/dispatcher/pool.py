@@ -110,10 +110,8 @@ class WorkerPool:
         if call.link is None:
             if call.arrived - self._finished_at > _MOVING_QUEUE_SECONDS:
                 call.mark_slow()
-            self._dispatch()
-            if call.link is None and self._worker_with_most_free_slots():
-                position = self.queue.position(call)
-                self._scan(position, position + (position >= _MAX_SKIPPED))
+            if self._dispatch() and call.link is None and (position := self.queue.position(call)) >= _MAX_SKIPPED:
+                self._scan(position, position + 1)
 
     def record_demand(self) -> bool:
         """Make the autoscaler see demand for this function version, so that it starts an instance.
@@ -232,11 +230,13 @@ class WorkerPool:
         now = time.monotonic()
         return now, self._finished_call_seconds + sum(now - call.arrived for call in self.calls.values())
 
-    def _dispatch(self) -> None:
+    def _dispatch(self) -> bool:
         """Send queued calls to the workers that appear to have a free slot (capacity for one more call).
 
         Other dispatchers may be using the same workers, and could take each slot as it becomes free. So if calls remain
         queued, ask each full worker that is shared in this way to reserve its next free slot for this dispatcher.
+
+        Return whether a call was skipped, because its balancing policy wants a worker that is full.
         """
         calls, position = self.queue.calls, self._scan(0, _MAX_SKIPPED)
         if position == _MAX_SKIPPED:  # Scan the rest of the queue one slice per pass, to bound the cost of a pass.
@@ -248,6 +248,7 @@ class WorkerPool:
             for worker in self.worker_states.values():
                 if worker.accepting and worker.used_by_others and worker.free <= 0 and not worker.slot_requested:
                     worker.slot_requested = worker.send(self._slot_request())
+        return position > 0
 
     def _scan(self, position: int, end: int) -> int:
         """Send the queued calls from index `position` up to `end` to workers, while any worker has capacity.

@@ -7,15 +7,21 @@ worker appears to be gone.
 """
 
 from collections.abc import Callable, Container
-from functools import partial
+from functools import lru_cache, partial
 
 from fnplane_core.bus import Bus, Message, Subscription
 from fnplane_core.bus.interface import Handler
 from fnplane_relay.protocol import subjects
-from fnplane_relay.protocol.subjects import ANY_WORKER
+from fnplane_relay.protocol.subjects import ANY_WORKER, WorkerAddress
 
 _TO_WORKER = subjects.to_worker(ANY_WORKER, "*").partition("*")[0]
 _FROM_WORKER = f".{ANY_WORKER}"
+
+
+@lru_cache(16384)
+def _recipient(subject: str) -> str | None:
+    """Return the instance whose worker a subject addresses, if it addresses one."""
+    return subject.rsplit(".", 3)[1] if subject.startswith(_TO_WORKER) else None
 
 
 class TrustedWorkerBus:
@@ -30,7 +36,7 @@ class TrustedWorkerBus:
         self._on_untrusted = on_untrusted
 
     def publish(self, subject: str, data: bytes, reply: str = "") -> bool:
-        if subject.startswith(_TO_WORKER) and subject.rsplit(".", 3)[1] not in self._trusted:
+        if (instance := _recipient(subject)) and instance not in self._trusted:
             # Report the message as undeliverable, which tells a dispatcher that the call is safe to send elsewhere.
             return self._bus.publish(reply, b"") if reply else True
         return self._bus.publish(subject, data, reply)
@@ -46,7 +52,7 @@ class TrustedWorkerBus:
         await self._bus.close()
 
     def _deliver_if_trusted(self, handler: Handler, message: Message) -> None:
-        if message.subject.rsplit(".", 2)[1] in self._trusted:
+        if WorkerAddress.from_subject(message.subject).instance in self._trusted:
             handler(message)
         else:
             self._on_untrusted()

@@ -7,6 +7,7 @@ Each worker and each dispatcher also picks a random id when it starts, which app
 process never receives messages that were meant for its predecessor.
 """
 
+from functools import lru_cache
 from typing import NamedTuple
 from uuid import uuid4
 
@@ -29,13 +30,14 @@ class WorkerAddress(NamedTuple):
     def __str__(self) -> str:
         return ".".join(self)
 
-    @classmethod
-    def from_subject(cls, subject: str) -> "WorkerAddress":
+    @staticmethod
+    @lru_cache(16384)
+    def from_subject(subject: str) -> "WorkerAddress":
         """Parse a worker's address from the last three dot-separated parts of a bus subject.
 
         They are its version id, its instance id, and a random id that it picked when it started.
         """
-        return cls(*subject.rsplit(".", 3)[1:])
+        return WorkerAddress(*subject.rsplit(".", 3)[1:])
 
 
 ANY_WORKER = WorkerAddress("*", "*", "*")

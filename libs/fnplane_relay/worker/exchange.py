@@ -22,18 +22,17 @@ class Exchange(CallStream):
     task that `spawn` started.
     """
 
-    is_answered = False
-    """Whether the function's whole response has been read."""
-    is_unreachable = False
-    """Whether the exchange ended because the function accepted no connection."""
-    status = 0
-    task: asyncio.Task[None] | None = None
-
     def __init__(self, request: RequestStart, link: Link, on_end: Callable[["Exchange"], None] | None = None) -> None:
         super().__init__(request.call, WINDOW_BYTES, 0)
         self.received = 1
         self.request = request
         self.started_at = time.monotonic()
+        self.status = 0
+        self.task: asyncio.Task[None] | None = None
+        self.is_answered = False
+        """Whether the function's whole response has been read."""
+        self.is_unreachable = False
+        """Whether the exchange ended because the function accepted no connection."""
         self._on_end = on_end
         self.attach(link)
 

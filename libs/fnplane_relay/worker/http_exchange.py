@@ -14,9 +14,9 @@ from uuid import UUID
 from opentelemetry.trace import Span
 
 from fnplane_relay.protocol import tracing
-from fnplane_relay.protocol.frames import CHUNK_BYTES, TIMED_OUT_STATUS, Abort, CallMode, Chunk, Headers
+from fnplane_relay.protocol.frames import CHUNK_BYTES, TIMED_OUT_STATUS, Abort, CallMode, Chunk, Headers, RequestStart
 from fnplane_relay.protocol.http1_client import ConnectionBroken, ConnectionPool, HttpConnection
-from fnplane_relay.protocol.link import CallAborted
+from fnplane_relay.protocol.link import CallAborted, Link
 from fnplane_relay.worker.exchange import Exchange
 from fnplane_relay.worker.redirects import with_redirect_path
 from fnplane_relay.worker.results import with_content_length
@@ -28,26 +28,35 @@ _QUICK_SECONDS = 0.1
 class HttpExchange(Exchange):
     """A call that streams the function's response back as it arrives, as fast as the dispatcher's credit allows."""
 
-    connection: HttpConnection | None = None
-    output_dir = ""
-    """The directory for the call's output files. A call in a sticky session has none."""
-    timed_out = False
-    """Whether the call was given up because it took too long, and not because its caller left."""
-    on_abandoned: Callable[["HttpExchange"], None] | None = None
-    """Runs if the call is given up before the function has begun to respond. It must see to it that `release` runs."""
-    on_slow_result: Callable[["HttpExchange"], None] | None = None
-    """Set for `pexec`. It takes over the response, unless that is small, successful, without files and quick."""
-    _upstream: Upstream
-    _pool: ConnectionPool
-    _has_assets = _has_ended = False
-    _upload: asyncio.Task[None] | None = None
-    _timer: asyncio.TimerHandle | None = None
-    _span: Span | None = None
-    _owner_span: tracing.OwnerSpan | None = None
+    def __init__(
+        self,
+        request: RequestStart,
+        link: Link,
+        upstream: Upstream,
+        pool: ConnectionPool,
+        on_end: Callable[[Exchange], None],
+    ) -> None:
+        super().__init__(request, link, on_end)
+        self.connection: HttpConnection | None = None
+        self.output_dir = ""
+        """The directory for the call's output files. A call in a sticky session has none."""
+        self.timed_out = False
+        """Whether the call was given up because it took too long, and not because its caller left."""
+        self.on_abandoned: Callable[[HttpExchange], None] = HttpExchange.release
+        """Runs if the call is given up before the function has begun to respond. It must lead to `release`."""
+        self.on_slow_result: Callable[[HttpExchange], None] | None = None
+        """Set for `pexec`. It takes over the response, unless that is small, successful, without files and quick."""
+        self._upstream = upstream
+        self._pool = pool
+        self._has_assets = self._has_ended = False
+        self._upload: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._span: Span | None = None
+        self._owner_span: tracing.OwnerSpan | None = None
 
-    def start(self, upstream: Upstream, pool: ConnectionPool, assets: Sequence[tuple[UUID, int]] = ()) -> None:
+    def start(self, assets: Sequence[tuple[UUID, int]] = ()) -> None:
         """Send the request to the function."""
-        self._upstream, self._pool, request = upstream, pool, self.request
+        request, upstream = self.request, self._upstream
         try:
             if request.trace:
                 self._span, request.headers = tracing.start_span(
@@ -55,7 +64,7 @@ class HttpExchange(Exchange):
                 )
             if upstream.sampler:
                 self._owner_span = upstream.sampler.start_span(request)
-            if not assets and (connection := pool.take_idle()):
+            if not assets and (connection := self._pool.take_idle()):
                 self._send(connection)
             else:
                 self.spawn(self._connect_and_send(assets))
@@ -78,7 +87,7 @@ class HttpExchange(Exchange):
             self._timer.cancel()
         connection = self.connection
         if connection and not connection.status and not connection.error and connection.request_sent:
-            (self.on_abandoned or HttpExchange.release)(self)
+            self.on_abandoned(self)
         else:
             self.release()
 

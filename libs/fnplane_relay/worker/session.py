@@ -82,8 +82,8 @@ class WorkerSession:
             self._calls.add(exchange := Exchange(request, link, self._on_end))
             exchange.spawn(grpc.forward(exchange, self._channel, self._upstream.sampler))
         else:
-            self._calls.add(http_exchange := HttpExchange(request, link, self._on_end))
-            http_exchange.start(self._upstream, self._pool)
+            self._calls.add(http_exchange := HttpExchange(request, link, self._upstream, self._pool, self._on_end))
+            http_exchange.start()
 
     async def run(self) -> None:
         """Wait until this sticky session ends or reaches its idle timeout.

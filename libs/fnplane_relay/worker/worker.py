@@ -209,11 +209,12 @@ class Worker:
             self._holders[opening := Exchange(request, link, self._on_end)] = dispatcher
             opening.spawn(self._run_session(opening))
         else:
-            self._holders[exchange := HttpExchange(request, link, self._on_end)] = dispatcher
+            exchange = HttpExchange(request, link, self._upstream, self._pool, self._on_end)
+            self._holders[exchange] = dispatcher
             exchange.on_abandoned = self._on_abandoned
             if request.mode is CallMode.COLLECT:
                 exchange.on_slow_result = self._collect_slowly
-            exchange.start(self._upstream, self._pool, assets)
+            exchange.start(assets)
 
     def _on_poll(self, link: Link, request: RequestStart) -> None:
         exchange = Exchange(request, link)

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from opentelemetry.trace import Span
 from starlette.responses import Response
@@ -31,6 +32,7 @@ class CallerDisconnected(Exception):
     """Raised when the client disconnects before its response is complete."""
 
 
+@dataclass(slots=True, eq=False)
 class RequestContext:
     """The state of one client request while it is being served.
 
@@ -39,30 +41,34 @@ class RequestContext:
     a poll for the result of an earlier call.
     """
 
-    # Defaults are class attributes, so that a quick call sets only what it changes.
-    is_billed = True
+    scope: Scope
+    receive: Receive
+    send: Send
+    headers: dict[bytes, bytes]
+    arrived: float = field(default_factory=time.monotonic)
+    is_billed: bool = True
     caller: Principal | None = None
-    identity_headers: Headers
+    identity_headers: Headers = field(init=False)
     """The headers that tell a function who the caller is. They are set together with `caller`."""
-    request_id = b""
+    request_id: bytes = b""
     """The request id, which is set once the call is submitted. Earlier rejections have no request id."""
     route: Route | None = None
     first_route: Route | None = None
     """The version that the call was first assigned to. A later call in a sticky session has none."""
-    account = ""
+    account: str = ""
     """The caller's account. It is empty until a function version has been chosen for the call."""
     polled: tuple[CallTarget, bool] | None = None
     """For a poll: the earlier call's version, and whether an account other than the caller's owns it."""
-    status = 0
+    status: int = 0
     """The HTTP status that was sent to the caller, or 0 if none has been sent yet.
 
     In two cases it is set to a status that was never sent, only for the metrics to record. If the caller disconnects
     early, it becomes `CLIENT_CLOSED_REQUEST`. If a gRPC call fails, it becomes the HTTP status that matches the error.
     """
-    instance_responded = False
-    failed = False
+    instance_responded: bool = False
+    failed: bool = False
     """Whether the request failed in a way that `status` may not show, such as an error in mid-stream."""
-    is_pending = False
+    is_pending: bool = False
     """Whether this request started a slow call, and fnplane responded 202 because the call is still running.
 
     The metrics then count the call's outcome later, when its result is stored, and not when this request ends. This is
@@ -75,16 +81,9 @@ class RequestContext:
     """Runs when the call has passed every check and limit, and is queued or sent to an instance."""
     on_close: Callable[[], object] | None = None
     span: Span | None = None
-    stream: Call | Poll
-    _attached = False
+    stream: Call | Poll = field(init=False)
+    _attached: bool = False
     _watcher: asyncio.Task[None] | None = None
-
-    def __init__(self, scope: Scope, receive: Receive, send: Send, headers: dict[bytes, bytes]) -> None:
-        self.scope = scope
-        self.receive = receive
-        self.send = send
-        self.headers = headers
-        self.arrived = time.monotonic()
 
     @property
     def generation(self) -> int:
