@@ -187,11 +187,11 @@ class SeededAccount:
             "functionName": "echo@lab",
         }
 
-    def send(self, route, credential, *, account="lab", naming_owner=False):
+    def send(self, route, credential, *, account="lab", naming_owner=False, body=None):
         """Send a request to `route` that targets this account's resources, and return the response.
 
-        `credential` is the bearer token to send, or None to send none. Raise `KeyError` if the route has a path
-        parameter for which this class has no value.
+        `credential` is the bearer token to send, or None to send none. `body` replaces the route's valid body. Raise
+        `KeyError` if the route has a path parameter for which this class has no value.
         """
         parameters = self.words | self.ids | dict.fromkeys(("ncaId", "nca_id", "account"), account)
         # The host name is not a local one, so open admin does not apply.
@@ -199,7 +199,7 @@ class SeededAccount:
         headers = {name: value for name, value in headers.items() if "ess" not in name or route.host == "ess"}
         headers |= {name: value for name, value in self.team.owner.items() if naming_owner or "Account" not in name}
         headers |= {"authorization": f"Bearer {credential}"} if credential else {}
-        body = self.bodies.get(route.name, {} if route.has_body else None)
+        body = body or self.bodies.get(route.name, {} if route.has_body else None)
         return self.plane.anonymous.request(
             route.method, route.template.format(**parameters), json=body, headers=headers
         )

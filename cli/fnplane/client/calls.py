@@ -158,7 +158,9 @@ class CallMethods(FunctionMethods):
         request: dict[str, Any] = {"content": call.body, "headers": call.headers}
         try:
             while True:
-                async with self._session.open_stream(method, path, timeout=timeout, **request) as response:
+                async with self._session.open_stream(
+                    method, path, timeout=timeout, retry_429=False, **request
+                ) as response:
                     request_id = response.headers.get("nvcf-reqid", request_id)
                     if response.is_error:
                         await response.aread()

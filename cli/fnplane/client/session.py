@@ -1,6 +1,7 @@
 """The client's HTTP session with a control plane. It adds the credential, and converts failures to errors."""
 
 import json
+import random
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -16,6 +17,7 @@ from fnplane.client.http import discarding_cookie_jar, http_options, translate_h
 CONNECT_TIMEOUT_SECONDS = 10
 _RESPONSE_TIMEOUT_SECONDS = 90
 _ADMIN_TOKEN_SECONDS = 3600
+_THROTTLED_SECONDS = 60
 _ERRORS_BY_STATUS: dict[int, type[errors.Error]] = {
     400: errors.Invalid,
     401: errors.Unauthenticated,
@@ -46,6 +48,17 @@ def error_from_response(response: httpx.Response, kind: type[errors.Error] | Non
         request_id=response.headers.get("nvcf-reqid"),
         retry_after=int(retry_after) if retry_after.isdecimal() else None,
     )
+
+
+def _throttling_pause(response: httpx.Response) -> float:
+    """Return the seconds to wait after a 429 that says when to retry, or 0 for any other response.
+
+    The pause has a random part, so that clients which were refused together do not return together.
+    """
+    retry_after = response.headers.get("retry-after", "")
+    if response.status_code != 429 or not retry_after.isdecimal():
+        return 0
+    return max(1, int(retry_after)) * random.uniform(1, 2)
 
 
 async def require_success(response: httpx.Response) -> None:
@@ -125,11 +138,12 @@ class ApiSession:
 
     @asynccontextmanager
     async def open_stream(
-        self, method: str, path: str, *, anonymous: bool = False, **options: Any
+        self, method: str, path: str, *, anonymous: bool = False, retry_429: bool = True, **options: Any
     ) -> AsyncIterator[httpx.Response]:
         """Send a request, and yield the response before its body is read. An error status does not raise.
 
         The request carries the bearer token unless `anonymous` is true. Query parameters that are None are omitted.
+        A request that gets status 429 has had no effect, and is sent again for up to a minute if `retry_429` is true.
         """
         params = {name: value for name, value in options.pop("params", {}).items() if value is not None}
         try:
@@ -141,7 +155,11 @@ class ApiSession:
         if not anonymous:
             request.headers["authorization"] = f"Bearer {await self.token()}"
         with translate_http_errors(self.context.server):
-            response = await self.http.send(request, stream=True)
+            response, waited = await self.http.send(request, stream=True), 0.0
+            while retry_429 and (pause := _throttling_pause(response)) and waited + pause <= _THROTTLED_SECONDS:
+                await response.aclose()
+                await self.sleep(pause)
+                response, waited = await self.http.send(request, stream=True), waited + pause
             try:
                 yield response
             finally:

@@ -20,6 +20,7 @@ from fnplane_core.clients.credentials import Credential, RenewingCredential
 M = TypeVar("M", bound=BaseModel)
 
 _DEADLINE_SECONDS = 10
+_PARSE_ON_LOOP_BYTES = 128 * 1024
 _ERROR_BY_STATUS: dict[int, type[DomainError]] = {
     400: Invalid,
     404: NotFound,
@@ -67,7 +68,11 @@ class ServiceClient:
         self, response_type: type[M], method: str, path: str, body: BaseModel | None = None, **options: Any
     ) -> M:
         """Send a request, and parse the response's body as `response_type`."""
-        return response_type.model_validate_json((await self._send(method, path, body, **options)).content)
+        content = (await self._send(method, path, body, **options)).content
+        if len(content) <= _PARSE_ON_LOOP_BYTES:
+            return response_type.model_validate_json(content)
+        # The models' validators are Python code, so the thread lets go of the interpreter's lock as it runs.
+        return await asyncio.to_thread(response_type.model_validate_json, content)
 
     async def _send(self, method: str, path: str, body: BaseModel | None = None, **options: Any) -> httpx.Response:
         """Send a request and return its successful response, or raise the matching `DomainError`.

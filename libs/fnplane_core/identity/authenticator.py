@@ -15,9 +15,11 @@ from fnplane_core.identity.external_issuers import ExternalIssuer
 from fnplane_core.identity.issuers import TokenIssuer
 from fnplane_core.identity.keys import KEY_PREFIX, digest_of, reference_of
 from fnplane_core.identity.principal import AccountDirectory, CredentialSource, Principal
+from fnplane_core.identity.refusals import KeyLookupLimiter, RefusalCache
 from fnplane_core.identity.tokens import ASSERTION_ISSUER, UnverifiedToken
 
 KEY_EXPIRED = "The API key has expired."
+_MAX_CREDENTIAL_LENGTH = 32 * 1024
 
 
 class ApiKeyChecker(Protocol):
@@ -44,6 +46,8 @@ def parse_bearer(authorization: str | None) -> str:
     scheme, _, credential = (authorization or "").partition(" ")
     if scheme.lower() != "bearer" or not credential.strip():
         raise Unauthenticated("Send an API key or a token in the header 'Authorization: Bearer ...'.")
+    if len(credential) > _MAX_CREDENTIAL_LENGTH:
+        raise Unauthenticated("The credential is too long to be an API key or a token.")
     return credential.strip()
 
 
@@ -51,7 +55,7 @@ class Authenticator:
     """Verifies API keys and tokens.
 
     Results are cached briefly under the credential's hash, so verifying the same credential again usually needs no
-    network request.
+    network request. That includes refusals.
     """
 
     def __init__(
@@ -78,6 +82,8 @@ class Authenticator:
         Each cache key is a `CredentialSource`, which names those three. Only the presence of a key matters, not its
         value.
         """
+        self._refusals = RefusalCache()
+        self._key_lookups = KeyLookupLimiter()
         self._notary: TokenIssuer | None = None
 
     def accept_delegated(self, notary: TokenIssuer) -> None:
@@ -98,7 +104,8 @@ class Authenticator:
         credential = parse_bearer(authorization)
         is_key = credential.startswith(KEY_PREFIX)
         check = self._authenticate_key if is_key else self._authenticate_token
-        principal = await self._principals.get(digest_of(credential), lambda: check(credential))
+        digest = digest_of(credential)
+        principal = await self._principals.get(digest, lambda: self._refusals.check(digest, lambda: check(credential)))
         if principal.expires_at <= time.time():
             raise Forbidden(KEY_EXPIRED) if is_key else Unauthenticated("The token has expired.")
         if principal.client_id and (key := await self.recheck(principal.origin)):
@@ -115,7 +122,9 @@ class Authenticator:
         """
         if source.key:
             return await self._key_by_reference(source.account, source.subject, source.key)
-        await self._valid_sources.get(source, partial(self._check_account, source))
+        await self._valid_sources.get(
+            source, lambda: self._refusals.check(source, partial(self._check_account, source))
+        )
         return None
 
     async def require_key(self, account: str, subject: str, reference: str) -> Principal:
@@ -134,6 +143,8 @@ class Authenticator:
         """Evict the API key with this digest from the caches."""
         self._principals.invalidate(digest)
         self._keys_by_reference.invalidate(reference_of(digest))
+        self._refusals.invalidate(digest, reference_of(digest))
+        self._key_lookups.mark_known(digest)
 
     def forget_account(self, digest: str) -> None:
         """Evict one account's credentials from the caches. `digest` is the SHA-256 digest of the account's id."""
@@ -144,6 +155,7 @@ class Authenticator:
         """Evict the cached tokens of external issuers."""
         for cache in (self._principals, self._valid_sources):
             cache.invalidate_where(lambda it: bool(it.issuer))
+        self._refusals.clear()
 
     async def close(self) -> None:
         for cache in (self._principals, self._keys_by_reference, self._valid_sources):
@@ -155,8 +167,9 @@ class Authenticator:
         return self._keys
 
     async def _authenticate_key(self, key: str) -> Principal:
-        if principal := await self._key_checker().principal_of_key(key, self._namespace):
-            return replace(principal, key=reference_of(digest_of(key)))
+        digest, fetch = digest_of(key), partial(self._key_checker().principal_of_key, key, self._namespace)
+        if principal := await self._key_lookups.look_up(digest, fetch):
+            return replace(principal, key=reference_of(digest))
         raise Forbidden("The API key is unknown, expired, suspended or revoked, or has no policy for this service.")
 
     async def _key_by_reference(self, account: str, subject: str, reference: str) -> Principal:
@@ -167,7 +180,7 @@ class Authenticator:
                 return replace(key, key=reference)
             raise Forbidden("The API key behind this has been suspended or revoked, or has no policy for this service.")
 
-        return await self._keys_by_reference.get(reference, fetch)
+        return await self._keys_by_reference.get(reference, partial(self._refusals.check, reference, fetch))
 
     async def _check_account(self, source: CredentialSource) -> CredentialSource:
         """Raise `Forbidden` if a token must no longer be accepted because its account or issuer has changed.

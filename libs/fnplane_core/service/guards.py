@@ -37,10 +37,18 @@ class Guard(SecurityBase):
 
     model: SecurityScheme = HTTPBearer()
     scheme_name = "bearer"
+    needs_credential = True
 
     async def admit(self, request: Request) -> object:
         """Return the caller if the request is allowed. Otherwise raise an error such as `Forbidden`."""
         raise NotImplementedError
+
+    def owner_of(self, request: Request, caller: Any) -> str:
+        """Return whose share of the process's memory and time a request uses, given the caller that `admit` returned.
+
+        By default, all the callers of one kind of guard share.
+        """
+        return f"/{type(self).__name__}"
 
     async def __call__(self, request: Request) -> object:
         return request.scope["fnplane.caller"]
@@ -73,6 +81,16 @@ class ScopeGuard(Guard):
         ):
             raise NotFound(f"There is no account {admin_route.account}.")
         return admin_route.acting_principal(principal)
+
+
+def owner_of_principal(principal: Principal) -> str:
+    """Return whose limits a user's or a service's request counts against.
+
+    Admins have limits apart from their account's, so that they can still act when the account is at its limits.
+    """
+    if not principal.account:
+        return f"/{principal.subject}"
+    return f"{principal.account}/admin" if principal.is_admin else principal.account
 
 
 def is_account_id(text: object) -> TypeGuard[str]:

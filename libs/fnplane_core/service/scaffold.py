@@ -37,7 +37,9 @@ from fnplane_core.server.metrics import MetricsMiddleware
 from fnplane_core.service import admin_routes, audit_routes, caller_routes, metrics_routes, openapi, probes, problems
 from fnplane_core.service.audit_log import AuditLog, AuditRow
 from fnplane_core.service.bodies import BodyLimits
+from fnplane_core.service.budget import process_budget
 from fnplane_core.service.deferred_routes import build_later, include
+from fnplane_core.service.throttle import Throttle
 from fnplane_core.settings import Settings
 from fnplane_core.store import Keyspace, Schema, Store
 from fnplane_core.vault import Vault
@@ -71,6 +73,23 @@ class ServiceSettings(Settings):
     """The maximum size of a management request's body, in bytes. A larger one gets status 413."""
     max_json_depth: int = Field(64, ge=8, le=128)
     """The maximum nesting depth of a management request's JSON. A deeper one gets status 400."""
+    max_json_items: int = Field(2000, ge=2000)
+    """The maximum number of items in an array or object of a management request. More get status 400.
+
+    The whole body may have ten times as many values.
+    """
+    max_body_memory_bytes: int = Field(512 * 1024 * 1024, ge=4 * 1024 * 1024)
+    """The memory for all the bodies that one process buffers, in bytes.
+
+    One account can use half of it, and less when others need it. A request that does not fit gets status 429.
+    """
+    max_management_rate: PositiveInt = 100
+    """The management requests per second that an account may send to one replica of a service.
+
+    It may send ten times as many in a burst. Further requests get status 429.
+    """
+    max_management_concurrency: PositiveInt = 128
+    """The management requests that an account may have in progress on one replica of a service. More get status 429."""
     trusted_issuers: TrustedIssuers = Field(default_factory=list)
     """The external token issuers to trust, as a JSON list."""
     allow_plaintext: bool = False
@@ -126,6 +145,7 @@ class Service(AsyncExitStack):
         for directory in wiring.disks:
             self.add_readiness_check(partial(check_disk_space, directory))
         self.audit_log: AuditLog | None = None
+        self.body_budget = process_budget(settings.max_body_memory_bytes)
 
     def keyspace(self, schema: Schema, *, needed: bool = True) -> Keyspace:
         """Return the service's keyspace, which is its set of tables in the store.
@@ -239,10 +259,12 @@ class Service(AsyncExitStack):
             redirect_slashes=False,
             telemetry={"logs": False, "metrics": False, "operation_spans": False, "exclude": _is_untraced},
         )
-        limits = BodyLimits(self._settings.max_body_bytes, self._settings.max_json_depth)
+        settings = self._settings
+        limits = BodyLimits(settings.max_body_bytes, settings.max_json_depth, settings.max_json_items, self.body_budget)
+        throttle = Throttle(settings.max_management_rate, settings.max_management_concurrency)
         metrics = metrics_routes.MetricsSource(self.metrics, self._settings.metrics_token)
         app.state.components = {
-            type(component): component for component in (self._probes, metrics, limits, *components)
+            type(component): component for component in (self._probes, metrics, limits, throttle, *components)
         }
         if Authenticator not in app.state.components:
             app.state.components[Authenticator] = self.authenticator(api_keys=False)

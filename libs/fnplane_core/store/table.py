@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Generic, TypeVar
 
 from fnplane_contracts.errors import Unavailable
+from fnplane_core.pacing import paced
 from fnplane_core.store import revisions
 from fnplane_core.store.interface import REVISION, Cell, Key, Row, Store
 from fnplane_core.store.record import R, RecordCodec
@@ -103,7 +104,7 @@ class Table(Generic[R]):
     async def _select(self, prefix: Key) -> AsyncIterator[R]:
         await self._ensure_migrated()
         async for page in self._store.select(self._layout, prefix):
-            for row in page:
+            async for row in paced(page):
                 yield self._codec.decode(row)
 
 
@@ -142,7 +143,7 @@ class CachedProjection(Generic[R, V]):
         uncached_indexes = [index for index, row in enumerate(rows) if row[REVISION] not in cached]
         if len(uncached_indexes) * _ROWS_PER_GET > len(rows):
             pages = store.select(layout, partition)
-            return {row[REVISION]: self._project_row(row, cached) async for page in pages for row in page}
+            return {row[REVISION]: self._project_row(row, cached) async for page in pages async for row in paced(page)}
         for index in uncached_indexes:
             rows[index] = await store.get(layout, tuple(rows[index][name] for name in layout.key)) or {}
         return {row[REVISION]: self._project_row(row, cached) for row in rows if row}

@@ -94,6 +94,8 @@ async def _require_live(request: Request, session: SessionCookie | None) -> Sess
 class SameOriginGuard(Guard):
     """Admits any request from the console's own page, signed in or not."""
 
+    needs_credential = False
+
     async def admit(self, request: Request) -> None:
         require_same_origin(request)
 

@@ -25,8 +25,8 @@ from tests.support.fake_agent import FakeCluster
 from tests.support.grpc_helpers import GrpcClient, grpc_url, rpc_error
 from tests.support.identity_provider import IdentityProvider
 from tests.support.llms import CHAT, HELLO, NAME
-from tests.support.plane import bearer
-from tests.support.seeded_account import SeededAccount, routes_of
+from tests.support.plane import bearer, ok
+from tests.support.seeded_account import HOSTS, SeededAccount, routes_of
 from tests.support.teams import Team
 from tests.support.waiting import DEADLINE
 
@@ -199,6 +199,42 @@ def test_no_route_shows_or_changes_what_an_account_has_to_anyone_without_the_rig
     assert walker.seeded.team.ask("GET", poll, **{"nvcf-poll-seconds": "0"}).status_code in (202, 504)
     assert writes <= {entry["operation"] for entry in walker.rival.audit(limit=1000)["entries"]}
     assert "rival" not in str(walker.seeded.team.audit(limit=1000))
+
+
+def oversized_bodies(schema, components):
+    """Yield, for each list and map that a JSON schema allows, a document in which only that one has too many items."""
+    if "$ref" in schema:
+        schema = components[schema["$ref"].rpartition("/")[2]]
+    for choice in (*schema.get("anyOf", ()), *schema.get("oneOf", ())):
+        yield from oversized_bodies(choice, components)
+    if schema.get("type") == "array":
+        yield [{}] * 2001
+        yield from ([inner] for inner in oversized_bodies(schema.get("items", {}), components))
+    elif schema.get("type") == "object":
+        yield {str(n): {} for n in range(2001)}
+        for name, field in schema.get("properties", {}).items():
+            yield from ({name: inner} for inner in oversized_bodies(field, components))
+
+
+@pytest.mark.slow
+def test_every_list_and_map_of_every_route_is_bounded(walker):
+    """Send each list and map of each route too many items. A route that reads its own body must be listed here."""
+    plane, seeded, unchecked, checked = walker.plane, walker.seeded, set(), 0
+    documents = {host: ok(plane.anonymous.get("/v3/openapi", headers={"host": host})) for host in HOSTS}
+    for route in (it for it in walker.routes if it.has_body and not it.is_admin_route):
+        document = documents[route.host]
+        content = document["paths"][route.template][route.method.lower()]["requestBody"]["content"]
+        schema = content.get("application/json", {}).get("schema", {})
+        credential = seeded.cluster.token() if "/agent/" in route.template else plane.token
+        for body in oversized_bodies(schema, document["components"]["schemas"]):
+            response = seeded.send(route, credential, body=body)
+            if response.status_code == 400 and "more than 2000 items" in response.text:
+                checked += 1
+            else:
+                unchecked.add(route.name)
+    assert checked > 150
+    # The first counts a manifest's values itself. The second takes only a token that is issued to a running task.
+    assert unchecked == {"begin_upload", "hear_from_worker"}
 
 
 @pytest.mark.also_distributed

@@ -48,6 +48,9 @@ class LinkGuard(Guard):
             await get_component(request, Authenticator).require_key(link.account, link.key_owner, link.key)
         return asset
 
+    def owner_of(self, request: Request, caller: Asset) -> str:
+        return caller.account
+
 
 async def _asset_scope(caller: Annotated[Principal, requires(Scope.INVOKE_FUNCTION)], request: Request) -> AssetScope:
     """Return a filter for the assets that the caller may use.

@@ -21,7 +21,7 @@ from fnplane_contracts.scopes import Scope
 from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.identity import Principal
 from fnplane_core.service import provided, requires, router
-from fnplane_core.service.routing import unaudited
+from fnplane_core.service.routing import unaudited, unmetered
 
 routes = router("/v2/nvcf")
 internal = router("/internal/v1/accounts/{account}/bundles/{digest}")
@@ -61,6 +61,7 @@ async def begin_upload(digest: Digest, caller: CanLaunch, request: Request, uplo
     openapi_extra=_raw_body(_CHUNK, "The chunk, of at most 8 MiB."),
 )
 @unaudited
+@unmetered
 async def upload_chunk(digest: Digest, sha256: ChunkHash, caller: CanLaunch, request: Request, chunks: Chunks) -> None:
     """Upload one chunk of a bundle's files. Returns 400, with the file's name, if the content has another hash."""
     await chunks.put(caller.account, digest, sha256, request.stream())

@@ -84,6 +84,7 @@ class KeyService:
         if not (await self._store.get_account(key.account)).is_current(key):
             await self.revoke(stored)
             raise Invalid(f"Account {key.account} has been deleted.")
+        KEY_CHANGED.send(self._bus, key.digest)  # Its first lookup then does not wait behind those of made-up keys.
         return stored, value
 
     async def list_keys(self, scope: OwnerScope) -> list[ApiKey]:

@@ -32,6 +32,9 @@ class AgentGuard(Guard):
             _require_cluster_in_path(request, cluster)
         )
 
+    def owner_of(self, request: Request, caller: Cluster) -> str:
+        return f"/clusters/{caller.id}"
+
 
 class InstanceGuard(AgentGuard):
     """Accepts a request from a cluster's agent, or from the worker of the instance that the URL names.
@@ -76,6 +79,9 @@ class AgentOrManagerGuard(Guard):
             return await AgentGuard().admit(request)
         except TokenMismatch as error:
             raise Conflict(str(error)) from error
+
+    def owner_of(self, request: Request, caller: Cluster) -> str:
+        return AgentGuard().owner_of(request, caller)
 
 
 def _token(request: Request) -> str:

@@ -32,6 +32,9 @@ class WorkerGuard(Guard):
         except ValidationError as error:
             raise Unauthenticated("The assertion names no task.") from error
 
+    def owner_of(self, request: Request, caller: TaskAssertion) -> str:
+        return f"/tasks/{caller.account}"
+
 
 WorkerAssertion = Annotated[TaskAssertion, Depends(WorkerGuard())]
 ReportServiceDep = Annotated[TaskReportService, provided(TaskReportService)]

@@ -27,9 +27,20 @@ export async function requireOk(response) {
   throw new HttpError(response.status, body?.detail ?? `The response had status ${response.status}.`, body);
 }
 
-/** Sends a JSON request with the function `through`, and returns the parsed response or throws an HttpError. */
+const THROTTLED_RETRIES = 5;
+
+/**
+ * Sends a JSON request with the function `through`, and returns the parsed response or throws an HttpError.
+ * A request that is throttled is sent again after the pause that the server asks for, and a random extra.
+ */
 export async function requestJson(method, path, { body, headers, through = send } = {}) {
   const options = { method, body: JSON.stringify(body), headers: { ...headers, "content-type": "application/json" } };
-  const text = await (await requireOk(await through(path, options))).text();
+  let response = await through(path, options);
+  for (let retry = 0; retry < THROTTLED_RETRIES && response.status === 429; retry++) {
+    const seconds = (Number(response.headers.get("retry-after")) || 1) * (1 + Math.random());
+    await new Promise((resolve) => setTimeout(resolve, seconds * 1000));
+    response = await through(path, options);
+  }
+  const text = await (await requireOk(response)).text();
   return text ? JSON.parse(text) : null;
 }
