@@ -86,7 +86,7 @@ class Reservation:
         Raise `Overloaded` if there is no room, and `TooLarge` if the body exceeds `limit`, which `setting` controls.
         """
         if declared > limit:
-            raise _too_large(limit, setting)
+            raise too_large_error(limit, setting)
         self.add(declared)
         parts, size = Parts(), 0
         try:
@@ -94,7 +94,7 @@ class Reservation:
                 self._budget._uploads[self] = lambda: interruption.reschedule(0)
                 async for chunk in chunks:
                     if (size := size + len(chunk)) > limit:
-                        raise _too_large(limit, setting)
+                        raise too_large_error(limit, setting)
                     self.add(min(len(chunk), size - declared))
                     parts.append(chunk)
                 self._budget._uploads.pop(self, None)
@@ -135,5 +135,5 @@ def _no_room() -> Overloaded:
     return Overloaded("Too many large bodies are in progress at once (FNPLANE_MAX_BODY_MEMORY_BYTES). Try again.")
 
 
-def _too_large(limit: int, setting: str) -> TooLarge:
+def too_large_error(limit: int, setting: str) -> TooLarge:
     return TooLarge(f"The body is larger than {limit} bytes ({setting}).")

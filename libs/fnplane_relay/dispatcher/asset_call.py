@@ -48,6 +48,6 @@ class AssetCall(Call):
                     await CallStream.write(self, chunk, False)
         self._assets_sent.set()
 
-    async def write(self, body: bytes, end: bool, trailers: Headers | None = None) -> None:
+    async def write(self, body: bytes | memoryview, end: bool, trailers: Headers | None = None) -> None:
         await self._assets_sent.wait()
         await super().write(body, end, trailers)

@@ -116,7 +116,7 @@ class Call(CallStream):
             self.on_slow = None
             callback()
 
-    async def write(self, body: bytes, end: bool, trailers: Headers | None = None) -> None:
+    async def write(self, body: bytes | memoryview, end: bool, trailers: Headers | None = None) -> None:
         """Send part of a call's request body to its worker.
 
         A queued call has no worker yet. In that case the data is added to the first chunk of the request, which is sent
@@ -125,7 +125,7 @@ class Call(CallStream):
         """
         fits = len(self.request.body) + len(body) <= CHUNK_BYTES and not trailers
         while fits and self.pool and not self._credit:  # Until the worker gives credit, it may still refuse the call.
-            if self.link is None and self.pool.extend_body(self, body):
+            if self.link is None and self.pool.extend_body(self, bytes(body)):
                 self.request.end = end
                 return
             await self._wait_for_writer_wakeup()

@@ -83,12 +83,14 @@ class CallStream:
             chunk = await self.read()
             yield chunk.body
 
-    async def write(self, body: bytes, end: bool, trailers: Headers | None = None) -> None:
+    async def write(self, body: bytes | memoryview, end: bool, trailers: Headers | None = None) -> None:
         """Send body data in chunks. Wait whenever the other end's flow control allows no more bytes."""
         for start in range(0, len(body) or 1, CHUNK_BYTES):
             while not self.may_send:
                 await self._wait_for_writer_wakeup()
-            self.send_chunk(body[start : start + CHUNK_BYTES], end and start + CHUNK_BYTES >= len(body), trailers)
+            self.send_chunk(
+                bytes(body[start : start + CHUNK_BYTES]), end and start + CHUNK_BYTES >= len(body), trailers
+            )
 
     @property
     def may_send(self) -> bool:

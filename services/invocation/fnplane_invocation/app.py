@@ -111,6 +111,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
             rate_limiter,
             revocations,
             metrics,
+            service.body_budget,
             settings.region,
             settings.trace_ratio,
         )

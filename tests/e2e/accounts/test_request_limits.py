@@ -1,6 +1,7 @@
 """Tests of the limits on management requests: their JSON, their queries, their rate and their concurrency."""
 
 import json
+import re
 from contextlib import ExitStack
 
 import pytest
@@ -94,3 +95,26 @@ def test_unfinished_requests_count_against_their_own_account_only(strict):
         until(lambda: "FNPLANE_MAX_MANAGEMENT_CONCURRENCY" in stall_one_more())
         ok(other.get(FUNCTIONS))
     until(lambda: staller.get(FUNCTIONS).status_code == 200)
+
+
+def key_lookups(plane):
+    text = ok(plane.http.get("/metrics", headers={"host": "api-keys"})).decode()
+    return sum(map(float, re.findall(r'request_seconds_count\{operation="evaluate_key".* (\S+)', text)))
+
+
+def test_a_refused_key_is_looked_up_once_and_works_as_soon_as_it_is_enabled(plane):
+    key, function = plane.key("invoke_function", owner="on-leave"), plane.probe().deploy()
+
+    def set_status(status):
+        path = f"/v1/service-admin/users/on-leave/keys/{key['id']}/status"
+        ok(plane.http.put(path, json={"status": status}, headers=key["headers"]))
+
+    def call():
+        return plane.anonymous.post(function.pexec_path, headers=bearer(key["value"])).status_code
+
+    set_status("SUSPENDED")
+    before = key_lookups(plane)
+    assert {call() for _ in range(50)} == {403}
+    assert 1 <= key_lookups(plane) - before <= 3  # A slow machine may see the refusal expire.
+    set_status("ACTIVE")
+    assert call() == 200

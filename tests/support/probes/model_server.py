@@ -44,6 +44,7 @@ class ModelServer(Probe):
         if "status" in test and test.get("pid", os.getpid()) == os.getpid():
             self.send_headers(test["status"], {"Content-Type": "text/event-stream"} | test.get("headers", {}))
             pieces = [test["body"].encode()] if test.get("body") else []
+            pieces += [text.encode() * count for text, count in test.get("repeated", ())]
         elif self.payload.get("stream"):
             self.send_headers(200, {"Content-Type": "text/event-stream"})
             pieces = self.response_events() if self.path == "/v1/responses" else self.chunks()

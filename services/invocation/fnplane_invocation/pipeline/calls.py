@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 from fnplane_contracts.errors import DomainError, Forbidden
 from fnplane_contracts.routing import Route
 from fnplane_core.server.draining import DrainState
+from fnplane_core.service.budget import BodyBudget
 from fnplane_invocation.pipeline import requests, responses
 from fnplane_invocation.pipeline.admission import Admission, Target, draining_error
 from fnplane_invocation.pipeline.context import CLIENT_CLOSED_REQUEST, CallerDisconnected, RequestContext
@@ -82,6 +83,7 @@ class CallPipeline:
         rate_limiter: RequestRateLimiter,
         revocations: RevocationMonitor,
         metrics: CallMetrics,
+        budget: BodyBudget,
         region: str,
         trace_ratio: float,
     ) -> None:
@@ -91,6 +93,7 @@ class CallPipeline:
         self._rate_limiter = rate_limiter
         self._revocations = revocations
         self._metrics = metrics
+        self._budget = budget
         self._region_header = (b"nvcf-invocation-region", region.encode())
         self._trace_ratio = trace_ratio if tracing.is_exported() else None
 
@@ -102,6 +105,7 @@ class CallPipeline:
         """
         self._metrics.open[context] = endpoint.name
         self._revocations.add(context)
+        context.budget = self._budget
         try:
             await endpoint.handle(context, argument)
         except (CallerDisconnected, ClientDisconnect):
@@ -115,6 +119,8 @@ class CallPipeline:
         finally:
             self._revocations.remove(context)
             context.close()
+            if context.reservation:
+                context.reservation.release()
             self._metrics.record(context)
             if context.span:
                 tracing.end_span(context.span, context.status)
@@ -137,12 +143,13 @@ class CallPipeline:
             priority = route.priority_of(context.account)
             request.headers = requests.llm_headers(request.headers, priority)
         asset_call = AssetCall(request, context.account, spec.assets, priority=priority or 0) if spec.assets else None
-        call, rest = asset_call or Call(request, context.account, priority=priority or 0), b""
+        call = asset_call or Call(request, context.account, priority=priority or 0)
+        rest: bytes | memoryview = b""
         if spec.body is None:
             request.body, request.end = await context.read_first_chunk()
         else:
             # The queue's limit on bytes counts one copy of the body, so the spec gives up its own.
-            request.body, rest, spec.body = spec.body[:CHUNK_BYTES], spec.body[CHUNK_BYTES:], None
+            request.body, rest, spec.body = spec.body[:CHUNK_BYTES], memoryview(spec.body)[CHUNK_BYTES:], None
             request.end, call.buffered_bytes = not rest, len(rest)
         if self._trace_ratio is not None:
             self.trace_if_sampled(context, route, request)
@@ -222,7 +229,7 @@ class CallPipeline:
                 self._dispatcher.fail_queued(version, lambda _: draining_error())
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
-    def _on_slow(self, context: RequestContext, spec: CallSpec, call: Call, rest: bytes) -> None:
+    def _on_slow(self, context: RequestContext, spec: CallSpec, call: Call, rest: bytes | memoryview) -> None:
         """Do what a quick call can skip: watch for its client to leave, and for changes to its function."""
         assert context.route
         assert context.caller

@@ -10,12 +10,14 @@ from opentelemetry.trace import Span
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from fnplane_contracts.errors import DomainError, TooLarge
+from fnplane_contracts.errors import DomainError
 from fnplane_contracts.routing import Route
 from fnplane_core.identity import Principal
 from fnplane_core.loops import background
+from fnplane_core.pacing import OWNER
 from fnplane_core.server.connection_info import UPGRADE
 from fnplane_core.server.websocket_frames import POLICY_VIOLATION
+from fnplane_core.service.budget import BodyBudget, Reservation, too_large_error
 from fnplane_invocation.pipeline import responses
 from fnplane_invocation.pipeline.route_table import CallTarget
 from fnplane_relay.dispatcher import Call, Poll
@@ -24,6 +26,7 @@ from fnplane_relay.protocol.link import CallAborted
 
 CLIENT_CLOSED_REQUEST = 499
 """The status under which metrics count a request whose client disconnected before it got a response."""
+BUFFER_SETTING = "FNPLANE_MAX_BUFFERED_BYTES"
 _WEBSOCKET_CLOSE_SECONDS = 2
 _UNAUTHENTICATED_BYTES = 4096
 
@@ -83,6 +86,8 @@ class RequestContext:
     span: Span | None = None
     stream: Call | Poll = field(init=False)
     _attached: bool = False
+    budget: BodyBudget = field(init=False)
+    reservation: Reservation | None = None
     _watcher: asyncio.Task[None] | None = None
 
     @property
@@ -122,23 +127,45 @@ class RequestContext:
     async def read_body(
         self, limit: int, admit: Callable[[], Awaitable[object]], *, unadmitted_bytes: int = _UNAUTHENTICATED_BYTES
     ) -> bytes:
-        """Read the whole request body. Raises `TooLarge` if it exceeds `limit` bytes.
+        """Read the whole request body, and count it against the caller's share of memory until the request ends.
+
+        Raises `TooLarge` if it exceeds `limit` bytes, and `Overloaded` if there is no room for it.
 
         `admit` checks that the body is worth reading. It is skipped for a body of at most `unadmitted_bytes`, because
         NVCF reports a malformed body before a missing credential or an unknown function.
         """
-        parts, size, expected = [], 0, int(self.headers.get(b"content-length", 0))
-        if unadmitted_bytes < expected <= limit or b"transfer-encoding" in self.headers:
+        expected = int(self.headers.get(b"content-length", 0))
+        if expected > limit:
+            raise too_large_error(limit, BUFFER_SETTING)
+        is_chunked = not expected and (b"transfer-encoding" in self.headers or self.scope["http_version"] == "2")
+        if expected <= _UNAUTHENTICATED_BYTES and not is_chunked:  # Its connection takes more memory than this.
+            body, end = await self.read_first_chunk()
+            while not end:
+                more, end = await self.read_first_chunk()
+                body += more
+            return body
+        if expected > unadmitted_bytes or not self.caller or is_chunked:
             await admit()
-        while max(size, expected) <= limit:
-            message = await self.receive()
-            if message["type"] != "http.request":
-                raise CallerDisconnected
-            parts.append(message["body"])
-            size += len(message["body"])
-            if not message["more_body"] and size <= limit:
-                return b"".join(parts)
-        raise TooLarge(f"The body is larger than {limit} bytes (FNPLANE_MAX_BUFFERED_BYTES).")
+        return await self.reserve().read(self._request_chunks(), expected, limit, BUFFER_SETTING)
+
+    def reserve(self, size: int = 0) -> Reservation:
+        """Count `size` more bytes against the caller's share of memory until the request ends, or raise `Overloaded`.
+
+        From now on, long work for this request also counts against the caller's share of time.
+        """
+        if self.reservation is None:
+            assert self.caller
+            self.reservation = Reservation(self.budget, self.caller.account)
+            OWNER.set(self.caller.account)
+        self.reservation.add(size)
+        return self.reservation
+
+    async def _request_chunks(self) -> AsyncIterator[bytes]:
+        while (message := await self.receive())["type"] == "http.request":
+            yield message["body"]
+            if not message["more_body"]:
+                return
+        raise CallerDisconnected
 
     async def read_first_chunk(self) -> tuple[bytes, bool]:
         """Return the first part of the request body, and whether that part is the whole body.
@@ -176,7 +203,7 @@ class RequestContext:
         self.close()
         self._watcher = None
 
-    def watch_client(self, rest: bytes = b"") -> None:
+    def watch_client(self, rest: bytes | memoryview = b"") -> None:
         """Start a background task that forwards the rest of the client's request body to the function.
 
         The task also notices if the client disconnects. This method does nothing if the task was already started. If
@@ -238,7 +265,7 @@ class RequestContext:
         self.watch_client()
         return await self.stream.read()
 
-    async def _write_and_watch(self, rest: bytes) -> None:
+    async def _write_and_watch(self, rest: bytes | memoryview) -> None:
         """Forward the rest of the request body to the function, while watching for the caller to disconnect.
 
         The two run concurrently, because forwarding blocks while the call is queued, and the caller may leave in that

@@ -16,10 +16,12 @@ from fnplane_invocation.pipeline import requests
 from fnplane_relay.protocol.frames import Abort, ResponseStart
 from fnplane_relay.protocol.link import CallAborted
 
+_MAX_ASSET_REFERENCES = 1000
+
 
 class _ExecHeader(msgspec.Struct, rename="camel"):
     poll_duration_seconds: Annotated[int, msgspec.Meta(ge=0, le=requests.MAX_POLL_SECONDS)] | None = None
-    input_asset_references: list[str] | None = None
+    input_asset_references: Annotated[list[str], msgspec.Meta(max_length=_MAX_ASSET_REFERENCES)] | None = None
 
 
 class _ExecRequest(msgspec.Struct, rename="camel"):

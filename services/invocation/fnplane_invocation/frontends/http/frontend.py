@@ -11,19 +11,20 @@ from uuid import UUID
 import msgspec
 from starlette.responses import RedirectResponse
 
+from fnplane_core.pacing import take_turn
 from fnplane_invocation.frontends.http import envelope
-from fnplane_invocation.pipeline import requests
+from fnplane_invocation.pipeline import parsing, requests
 from fnplane_invocation.pipeline.admission import Target
 from fnplane_invocation.pipeline.assets import AssetResolver
 from fnplane_invocation.pipeline.calls import CallPipeline, CallSpec, Endpoint
 from fnplane_invocation.pipeline.classifier import Match
-from fnplane_invocation.pipeline.context import RequestContext
+from fnplane_invocation.pipeline.context import BUFFER_SETTING, RequestContext
 from fnplane_invocation.pipeline.names import NamedTarget, with_named_location
 from fnplane_invocation.pipeline.route_table import CallTarget
 from fnplane_invocation.polling.archives import ArchiveStore
 from fnplane_invocation.polling.pending import PendingCallManager
 from fnplane_invocation.polling.results import ArchivedResult
-from fnplane_relay.protocol.frames import CHUNK_BYTES, CallMode, Outcome, ResponseStart
+from fnplane_relay.protocol.frames import CHUNK_BYTES, MAX_INLINE_BYTES, CallMode, Outcome, ResponseStart
 from fnplane_relay.protocol.headers import request_target
 
 _STREAM_POLL_SECONDS = 1200
@@ -114,8 +115,8 @@ class HttpFrontend:
         caller = await self._admission.authenticate(context)
         admit = partial(self._admission.admit, context, target)
         spec = CallSpec(target, CallMode.COLLECT, "POST", None, [])
-        spec.body, seconds, asset_ids = envelope.unwrap(
-            await context.read_body(self._max_buffered_bytes, admit, unadmitted_bytes=CHUNK_BYTES)
+        spec.body, seconds, asset_ids = await parsing.parse(
+            envelope.unwrap, await context.read_body(self._max_buffered_bytes, admit, unadmitted_bytes=CHUNK_BYTES)
         )
         spec.headers.append((b"content-length", b"%d" % len(spec.body)))
         spec.assets = await self._assets.resolve(caller.account, asset_ids)
@@ -143,7 +144,12 @@ class HttpFrontend:
         if isinstance(response, ArchivedResult) or response.outcome is Outcome.ARCHIVE:
             await context.respond(envelope.wrap_link(request_id, await self._download_link(context, response)))
         else:
-            body = response.body if response.end else b"".join([chunk async for chunk in context.body(response)])
+            body = response.body
+            if not response.end:
+                limit = max(self._max_buffered_bytes, MAX_INLINE_BYTES)
+                body = await context.reserve().read(context.body(response), 0, limit, BUFFER_SETTING)
+            if len(body) > parsing.SMALL_BYTES:
+                await take_turn()
             await context.respond(envelope.wrap(request_id, response, body))
 
     async def _download_link(self, context: RequestContext, response: ResponseStart | ArchivedResult) -> str:

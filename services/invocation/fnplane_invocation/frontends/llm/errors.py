@@ -9,11 +9,10 @@ from typing import Any
 import msgspec
 
 from fnplane_contracts import errors
-from fnplane_core.service.problems import STATUS_BY_ERROR
 from fnplane_relay.protocol.frames import Headers
-from fnplane_relay.protocol.link import CallAborted
 
 MAX_QUOTED_BYTES = 32 * 1024
+_MAX_DECODED_BYTES = 128 * 1024
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
@@ -27,6 +26,9 @@ class LlmError(errors.DomainError):
         self.headers = headers or []
         self.details = details
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LlmError, (self.status, str(self)), vars(self)
+
     @property
     def body(self) -> bytes:
         error_type = _ERROR_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
@@ -34,31 +36,11 @@ class LlmError(errors.DomainError):
         return msgspec.json.encode({"error": error, "message": str(self)})
 
 
-def as_llm_error(error: CallAborted | errors.DomainError) -> LlmError:
-    """Convert any error of a call to an `LlmError`.
-
-    A `DomainError` keeps its usual HTTP status and headers. A `CallAborted` always becomes a 502.
-    """
-    if isinstance(error, LlmError):
-        return error
-    if isinstance(error, CallAborted):
-        return LlmError(502, str(error))
-    llm_error = LlmError(
-        next(STATUS_BY_ERROR[error_type] for error_type in type(error).__mro__ if error_type in STATUS_BY_ERROR),
-        str(error),
-    )
-    if isinstance(error, errors.Retryable):
-        llm_error.headers.append((b"retry-after", b"%d" % error.retry_after))
-    if isinstance(error, errors.Unauthenticated):
-        llm_error.headers.append((b"www-authenticate", b"Bearer"))
-    return llm_error
-
-
 def from_model_server(status: int, body: bytes, headers: Headers | None = None) -> LlmError:
     """Convert a model server's error response, preserving its OpenAI `error` object if it has one."""
     llm_error = LlmError(status, body[:MAX_QUOTED_BYTES].decode(errors="replace") or f"The function answered {status}.")
     with suppress(msgspec.DecodeError, ValueError, RecursionError, LookupError, TypeError):
-        error = msgspec.json.decode(body)["error"]
+        error = msgspec.json.decode(body[:_MAX_DECODED_BYTES])["error"]
         if isinstance(error["message"], str):
             llm_error = LlmError(status, error["message"])
             llm_error.details = error

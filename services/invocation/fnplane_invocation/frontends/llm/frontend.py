@@ -9,9 +9,11 @@ from fnplane_contracts.errors import DomainError, Invalid, NotFound, TimedOut
 from fnplane_contracts.hosts import host_name
 from fnplane_core.clients.api import ApiClient
 from fnplane_core.identity import Principal
+from fnplane_core.pacing import paced
 from fnplane_invocation.frontends.llm import errors, prompts, response_writer
 from fnplane_invocation.frontends.llm.prompts import SESSION_HEADER, OpenAiEndpoint
 from fnplane_invocation.frontends.llm.proxy import LlmProxy, LlmRequest
+from fnplane_invocation.pipeline import parsing, requests
 from fnplane_invocation.pipeline.calls import CallPipeline, Endpoint
 from fnplane_invocation.pipeline.classifier import NOT_A_CALL, Match
 from fnplane_invocation.pipeline.context import CLIENT_CLOSED_REQUEST, RequestContext
@@ -78,7 +80,7 @@ class LlmFrontend:
             else:
                 raise errors.LlmError(405 if endpoint else 404, f"There is no route {method} {path}.")
         except (CallAborted, DomainError) as error:
-            await response_writer.send_error(context, errors.as_llm_error(error), headers, streams=streams)
+            await response_writer.send_error(context, error, headers, streams=streams)
         finally:
             if endpoint:
                 endpoint_metrics = self._proxy.metrics.for_endpoint(
@@ -99,12 +101,14 @@ class LlmFrontend:
         body = resolved[0] if resolved else await context.read_body(self._max_body_bytes, authenticate)
         if not context.headers.get(b"content-type", b"").lower().startswith(b"application/json"):
             raise Invalid("The request must have the Content-Type application/json.")
-        fields, model = prompts.parse_fields(body)
-        target, name = resolved[1:] if resolved else prompts.split_model(model)
+        session = context.headers.get(SESSION_HEADER, b"")
+        model, prompt = await parsing.parse(prompts.parse_request, body, endpoint, resolved and resolved[2], session)
+        target, name = resolved[1:] if resolved else _split_model(model)
         caller = await authenticate()
         if b"x-priority" in context.headers:
             raise Invalid("X-Priority cannot be sent: the function's llmInvocationConfig decides it.")
-        prompt = prompts.parse_prompt(endpoint, body, fields, name, context.headers.get(SESSION_HEADER, b""))
+        if isinstance(prompt, Invalid):
+            raise Invalid(str(prompt))  # Raising the variable would form a cycle with this frame, and keep the body.
         return LlmRequest(caller, target, name, model, prompt, request_id, headers)
 
     async def _authenticate(self, context: RequestContext) -> Principal:
@@ -125,12 +129,21 @@ class LlmFrontend:
         caller = await self._authenticate(context)
         models = {
             id: model_entry(id, int(route.llm.created_at.timestamp()), route.account)
-            for route in await self._api.llm_routes(caller.account)
+            async for route in paced(await self._api.llm_routes(caller.account))
             if route.llm and route.status.takes_calls and route.weight != 0
             if caller.covers(route.function_id, route.version_id, shared=route.account != caller.account)
             for id in (f"{route.function}/{name}" for name in route.llm.models)
         }
         return models_response_body(context.scope["path"], models)
+
+
+def _split_model(model: str) -> tuple[CallTarget, str]:
+    """Split a request's `model`, of the form `<function id>/<model name>`, into the function and the model name."""
+    prefix, _, name = model.partition("/")
+    function_id = requests.parse_uuid(prefix[:37].encode())
+    if not (function_id and name):
+        raise Invalid("`model` must be <function id>/<model name>. GET /v1/models lists them.")
+    return CallTarget(function_id, None), name
 
 
 def _is_llm_host(context: RequestContext) -> bool:

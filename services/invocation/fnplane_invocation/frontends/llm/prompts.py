@@ -13,8 +13,6 @@ from msgspec import Meta, Raw
 from fnplane_contracts.errors import Invalid
 from fnplane_invocation.frontends.llm import estimates, json_limits
 from fnplane_invocation.frontends.llm.estimates import RawFields
-from fnplane_invocation.pipeline import requests
-from fnplane_invocation.pipeline.route_table import CallTarget
 
 T = TypeVar("T")
 
@@ -23,6 +21,7 @@ _MAX_SESSION_ID_BYTES = 256
 _CONTROL_CHARACTER = re.compile(rb"[\x00-\x1f\x7f]")
 _AFFINITY_KEY = re.compile(rb"mt:v1:\w+:[0-9a-f]{64}")
 _MAX_PREFIX_BYTES = 256 * 1024
+_MAX_MODEL_LENGTH = 4096
 _MAX_TOKENS = 2**62
 _ABSENT, _TRUE, _WITH_USAGE = Raw(), Raw(b"true"), Raw(b'{"include_usage":true}')
 
@@ -130,16 +129,24 @@ def parse_fields(body: bytes) -> tuple[RawFields, str]:
     raw_model = bytes(fields.get("model", _ABSENT))
     if not (model := raw_model.startswith(b'"') and _decode(msgspec.json.decode, raw_model)):
         raise Invalid("The request must name a `model`.")
+    if len(model) > _MAX_MODEL_LENGTH:
+        raise Invalid(f"`model` can have at most {_MAX_MODEL_LENGTH} characters.")
     return fields, model
 
 
-def split_model(model: str) -> tuple[CallTarget, str]:
-    """Split a request's `model`, of the form `<function id>/<model name>`, into the function and the model name."""
-    prefix, _, name = model.partition("/")
-    function_id = requests.parse_uuid(prefix[:37].encode())
-    if not (function_id and name):
-        raise Invalid("`model` must be <function id>/<model name>. GET /v1/models lists them.")
-    return CallTarget(function_id, None), name
+def parse_request(
+    body: bytes, endpoint: OpenAiEndpoint, name: str | None, session: bytes
+) -> tuple[str, Prompt | Invalid]:
+    """Return a request's `model`, and either its prompt or what is wrong with that.
+
+    The error is returned, not raised, because the caller reports a bad credential first. `name` is the model's name on
+    its server. If it is None, it is what follows the function's id in `model`.
+    """
+    fields, model = parse_fields(body)
+    try:
+        return model, parse_prompt(endpoint, body, fields, name or model.partition("/")[2], session)
+    except Invalid as error:
+        return model, Invalid(str(error))
 
 
 def parse_prompt(endpoint: OpenAiEndpoint, body: bytes, fields: RawFields, name: str, session: bytes) -> Prompt:

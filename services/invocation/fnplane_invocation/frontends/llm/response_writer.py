@@ -1,17 +1,27 @@
 """Converts a model server's response into the response that the caller asked for."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from copy import copy
+from typing import TypeVar
 
-import msgspec
-
+from fnplane_contracts.errors import DomainError, Overloaded, Retryable, TooLarge, Unauthenticated
+from fnplane_core import offload
+from fnplane_core.pacing import paced, take_turn
+from fnplane_core.service.budget import Parts
+from fnplane_core.service.problems import STATUS_BY_ERROR
 from fnplane_invocation.frontends.llm import errors, stream_parsers
 from fnplane_invocation.frontends.llm.errors import LlmError
-from fnplane_invocation.frontends.llm.prompts import SESSION_HEADER, OpenAiEndpoint, Prompt, encode
+from fnplane_invocation.frontends.llm.prompts import SESSION_HEADER, OpenAiEndpoint, Prompt
 from fnplane_invocation.frontends.llm.sse import SseDecoder
-from fnplane_invocation.frontends.llm.stream_parsers import StreamParser, TokenUsage
+from fnplane_invocation.frontends.llm.stream_parsers import PARSE_ERRORS, StreamParser, TokenUsage
+from fnplane_invocation.pipeline import parsing
 from fnplane_invocation.pipeline.context import RequestContext
-from fnplane_relay.protocol.frames import Chunk, Headers, ResponseStart
+from fnplane_invocation.pipeline.parsing import SMALL_BYTES
+from fnplane_relay.protocol.frames import CHUNK_BYTES, Chunk, Headers, ResponseStart
 from fnplane_relay.protocol.link import CallAborted
+
+T = TypeVar("T")
 
 RETRYABLE_HEADER = b"x-stargate-upstream-retryable"
 _MAX_CHAT_EVENT_BYTES = 4 * 1024 * 1024
@@ -19,7 +29,8 @@ _RATE_LIMIT_HEADERS = (b"x-ratelimit-%b-tokens" % what for what in (b"limit", b"
 _PLATFORM_HEADERS = frozenset({b"date", b"x-request-id", SESSION_HEADER, RETRYABLE_HEADER, *_RATE_LIMIT_HEADERS})
 _BODY_HEADERS = frozenset({b"content-length", b"content-type", b"content-encoding", b"etag"})
 _REWRITTEN_HEADERS = _PLATFORM_HEADERS | _BODY_HEADERS
-_PARSE_ERRORS = (msgspec.DecodeError, ValueError, RecursionError, TypeError, AttributeError)
+_MAX_MERGED_ON_LOOP_BYTES = 512 * 1024
+_CHUNK_COST_BYTES = 256
 _EVENT_STREAM = (b"content-type", b"text/event-stream")
 
 
@@ -27,7 +38,13 @@ async def send_json(context: RequestContext, status: int, headers: Headers, body
     await context.start_response(
         status, [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body)), *headers]
     )
-    await context.write(body, end=True)
+    await (context.write(body, end=True) if len(body) <= CHUNK_BYTES else _write_large(context, body, end=True))
+
+
+async def _write_large(context: RequestContext, body: bytes, *, end: bool) -> None:
+    """Write a body in parts, as the server would otherwise copy or encrypt all of it at once."""
+    async for start in paced(range(0, len(body), CHUNK_BYTES)):
+        await context.write(body[start : start + CHUNK_BYTES], end=end and start + CHUNK_BYTES >= len(body))
 
 
 def _upstream_headers(response: ResponseStart, excluded: frozenset[bytes]) -> Headers:
@@ -58,6 +75,7 @@ class ResponseWriter:
         self._max_bytes = max_bytes
         self._on_first_token = on_first_token
         self._on_complete = on_complete
+        self._reserved = 0
         self._is_completion = prompt.endpoint in (OpenAiEndpoint.CHAT, OpenAiEndpoint.COMPLETIONS)
         self.parser: StreamParser = (
             stream_parsers.CompletionStreamParser(prompt, model)
@@ -94,39 +112,106 @@ class ResponseWriter:
             await (self._send_with_client_model(response) if self._is_completion else self._send_unchanged(response))
 
     async def _send_from_events(self, response: ResponseStart) -> None:
-        parser, events, streams = self.parser, SseDecoder(), self._prompt.streams
+        decoder, streams = SseDecoder(), self._prompt.streams
+        merges = self._is_completion and not streams
         event_limit = _MAX_CHAT_EVENT_BYTES if self._is_completion else self._max_bytes
         chunk: Chunk = response
-        output: list[bytes] = []
-        size, started = 0, False
-        try:
-            while True:
-                size += len(chunk.body)
-                output.extend(map(parser.read, events.feed(chunk.body, chunk.end)))
-                if len(events.unfinished) > event_limit:
-                    raise LlmError(502, f"The function sent an event of more than {event_limit} bytes.")
-                if self._is_completion and not streams and size > self._max_bytes:
-                    raise self._too_large()
-                if parser.events and not started:
-                    started = True
+        size = offset = unpaced = 0
+        started = False
+        while True:
+            # A chunk may hold a hundred thousand events, so it is parsed in pieces.
+            piece = chunk.body[offset : offset + SMALL_BYTES]
+            offset, size, unpaced = offset + SMALL_BYTES, size + len(piece), unpaced + len(piece) + _CHUNK_COST_BYTES
+            end = chunk.end and offset >= len(chunk.body)
+            text = decoder.take(piece, end)
+            if size > SMALL_BYTES:
+                self._reserve(size if merges else len(text) + len(decoder.unfinished))
+            if merges and size > self._max_bytes:
+                raise self._too_large()
+            if merges and size > _MAX_MERGED_ON_LOOP_BYTES:
+                decoder.unfinished[:0] = text
+                if not started:
                     self._on_first_token()
-                if chunk.end:
+                last = await self._merge_rest(Chunk("", 0, chunk.body[offset:], chunk.end), decoder, size)
+                output = b""
+                break
+            self.parser, output, error = await self._parse(stream_parsers.read_events, text, self.parser)
+            if len(decoder.unfinished) > event_limit:
+                error = error or _event_too_large(event_limit)
+            if self.parser.events and not (started or error):
+                started = True
+                self._on_first_token()
+            if end and not error:
+                try:
+                    last = self.parser.close()
                     break
-                if parser.finished:
-                    self._on_complete(parser.usage)
-                await self._flush(response, output)
-                chunk = await self._next_chunk()
-            last = parser.close()
-        except (LlmError, *_PARSE_ERRORS) as error:
+                except LlmError as truncated:
+                    error = truncated
+                except PARSE_ERRORS as malformed:
+                    error = stream_parsers.unreadable_event_error(malformed)
+            if self.parser.finished and not error:
+                self._on_complete(self.parser.usage)
             await self._flush(response, output)
-            if isinstance(error, LlmError):
-                raise
-            raise LlmError(502, f"The function sent an event that cannot be read: {error}.") from error
-        self._on_complete(parser.usage)
+            if error:
+                raise error
+            if unpaced >= SMALL_BYTES:
+                unpaced = 0
+                await take_turn()
+            if offset >= len(chunk.body):
+                chunk, offset = await self._next_chunk(), 0
+        self._on_complete(self.parser.usage)
         if streams:
-            await self._flush(response, [*output, last], end=True)
+            await self._flush(response, output + last, end=True)
         else:
             await send_json(self._context, 200, _upstream_headers(response, _REWRITTEN_HEADERS) + self._headers, last)
+
+    async def _merge_rest(self, chunk: Chunk, decoder: SseDecoder, size: int) -> bytes:
+        """Collect the rest of a long stream, from `chunk` on, and return the single response that it amounts to.
+
+        Merging as the events arrive would build too many objects in this process. `size` bytes have been read so far.
+        """
+        parser, parts, abort = self.parser, Parts(), None
+        parsed_events, line_bytes = parser.events, len(decoder.unfinished)
+        while True:
+            parts.append(chunk.body)
+            parser.events += chunk.body.count(b"data:")  # The caller is charged for them if it disconnects.
+            line_bytes = 0 if b"\n" in chunk.body or b"\r" in chunk.body else line_bytes + len(chunk.body)
+            if line_bytes > _MAX_CHAT_EVENT_BYTES:
+                raise _event_too_large(_MAX_CHAT_EVENT_BYTES)
+            if size + parts.size > self._max_bytes:
+                raise self._too_large()
+            self._reserve(size + parts.size)
+            if chunk.end:
+                break
+            try:
+                chunk = await self._context.read_chunk()
+            except CallAborted as error:
+                abort = error
+                break
+        unfinished = copy(parser)
+        unfinished.events = parsed_events
+        merged = await self._parse(stream_parsers.merge_rest, await parts.join(), unfinished, decoder, apart=True)
+        parser.usage, parser.events = merged.usage, merged.events
+        if abort and not merged.finished:
+            raise abort
+        if isinstance(merged.response, LlmError):
+            raise merged.response
+        return merged.response
+
+    async def _parse(
+        self, parser: Callable[..., T], body: bytes | bytearray, *arguments: object, apart: bool = False
+    ) -> T:
+        """Parse part of the response. Set `apart` to use another process, however small `body` is."""
+        try:
+            return await (offload.run if apart else parsing.parse)(parser, body, *arguments)
+        except TooLarge as error:
+            raise LlmError(502, f"The function's response cannot be read. {error}") from error
+
+    def _reserve(self, size: int) -> None:
+        """Count the response against the caller's share of memory, now that `size` bytes of it are buffered."""
+        if size > self._reserved:
+            self._context.reserve(size - self._reserved)
+            self._reserved = size
 
     async def _next_chunk(self) -> Chunk:
         try:
@@ -136,33 +221,30 @@ class ResponseWriter:
                 raise
         return Chunk("", 0, b"", True)  # All events arrived, and only the end of the HTTP body is missing.
 
-    async def _flush(self, response: ResponseStart, output: list[bytes], *, end: bool = False) -> None:
-        """Send the buffered `output` to the caller if the caller is streaming, and clear the buffer.
+    async def _flush(self, response: ResponseStart, output: bytes, *, end: bool = False) -> None:
+        """Send `output` to the caller if the caller is streaming.
 
         Nothing is sent, not even the response headers, until the model server has produced an event. If its stream ends
         with no event, the caller can therefore still get an HTTP error status.
         """
-        if self._prompt.streams and self.parser.events and (any(output) or end):
+        if self._prompt.streams and self.parser.events and (output or end):
             if not self._context.status:
                 await self._context.start_response(
                     200, [_EVENT_STREAM, *_upstream_headers(response, _REWRITTEN_HEADERS), *self._headers]
                 )
-            await self._context.write(b"".join(output), end=end)
-        output.clear()
+            if len(output) <= CHUNK_BYTES:
+                await self._context.write(output, end=end)
+            else:
+                await _write_large(self._context, output, end=end)
 
     async def _send_with_client_model(self, response: ResponseStart) -> None:
         """Send a non-streamed completion, with `model` set to the name that the client used."""
         body = await self._read_body(response, self._max_bytes)
         if len(body) > self._max_bytes:
             raise self._too_large()
-        try:
-            completion = stream_parsers.decode_object(body) | {"model": self._model}
-        except _PARSE_ERRORS as error:
-            raise LlmError(502, f"The function's response cannot be read: {error}.") from error
-        self._on_complete(stream_parsers.parse_usage(completion.get("usage")))
-        await send_json(
-            self._context, 200, _upstream_headers(response, _REWRITTEN_HEADERS) + self._headers, encode(completion)
-        )
+        body, usage = await self._parse(stream_parsers.with_model, body, self._model)
+        self._on_complete(usage)
+        await send_json(self._context, 200, _upstream_headers(response, _REWRITTEN_HEADERS) + self._headers, body)
 
     async def _send_unchanged(self, response: ResponseStart) -> None:
         if response.status == 200:
@@ -171,23 +253,40 @@ class ResponseWriter:
             response.status, _upstream_headers(response, _PLATFORM_HEADERS) + self._headers
         )
         chunk: Chunk = response
-        buffered = bytearray()
-        while not chunk.end:
-            if len(buffered) <= self._max_bytes:
-                buffered += chunk.body
+        parts: Parts | None = Parts()  # A copy of the body, from which the token usage is read.
+        while True:
+            if parts and not self._try_append(parts, chunk.body):
+                parts = None
+            if chunk.end:
+                break
             await self._context.write(chunk.body)
             chunk = await self._context.read_chunk()
-        self._on_complete(stream_parsers.document_usage(bytes(buffered) + chunk.body))
+        usage = TokenUsage(self._prompt.input_tokens, 0) if response.status == 200 else None
+        if parts:
+            with suppress(DomainError):
+                usage = await self._parse(stream_parsers.document_usage, await parts.join())
+        self._on_complete(usage)
         await self._context.write(chunk.body, end=True)
+
+    def _try_append(self, parts: Parts, part: bytes) -> bool:
+        """Add to the copy of a response that is being forwarded. Return False if there is no room."""
+        try:
+            self._reserve(parts.size + len(part))
+        except Overloaded:
+            return False
+        parts.append(part)
+        return parts.size <= self._max_bytes
 
     async def _read_body(self, response: ResponseStart, stop_after_bytes: int) -> bytes:
         """Read the response body until it ends or exceeds `stop_after_bytes`."""
         chunk: Chunk = response
-        body = bytearray(response.body)
-        while not chunk.end and len(body) <= stop_after_bytes:
+        parts = Parts()
+        parts.append(response.body)
+        while not chunk.end and parts.size <= stop_after_bytes:
             chunk = await self._context.read_chunk()
-            body += chunk.body
-        return bytes(body)
+            self._reserve(parts.size + len(chunk.body))
+            parts.append(chunk.body)
+        return await parts.join()
 
     def _too_large(self) -> LlmError:
         return LlmError(
@@ -195,13 +294,39 @@ class ResponseWriter:
         )
 
 
-async def send_error(context: RequestContext, error_response: LlmError, headers: Headers, *, streams: bool) -> None:
+def _event_too_large(limit: int) -> LlmError:
+    return LlmError(502, f"The function sent an event of more than {limit} bytes.")
+
+
+def _as_llm_error(error: CallAborted | DomainError) -> LlmError:
+    """Convert any error of a call to an `LlmError`.
+
+    A `DomainError` keeps its usual HTTP status and headers. A `CallAborted` always becomes a 502.
+    """
+    if isinstance(error, LlmError):
+        return error
+    if isinstance(error, CallAborted):
+        return LlmError(502, str(error))
+    llm_error = LlmError(
+        next(STATUS_BY_ERROR[error_type] for error_type in type(error).__mro__ if error_type in STATUS_BY_ERROR),
+        str(error),
+    )
+    if isinstance(error, Retryable):
+        llm_error.headers.append((b"retry-after", b"%d" % error.retry_after))
+    if isinstance(error, Unauthenticated):
+        llm_error.headers.append((b"www-authenticate", b"Bearer"))
+    return llm_error
+
+
+async def send_error(
+    context: RequestContext, error: CallAborted | DomainError, headers: Headers, *, streams: bool
+) -> None:
     """Send an error to the caller as a JSON response, or as a server-sent event if a stream has already started.
 
     OpenAI's SDKs raise an exception when they see such an event, but other clients may ignore it. After the event, the
     HTTP body is therefore deliberately left unfinished, so that those clients see a broken connection.
     """
-    context.failed = bool(context.status)
+    error_response, context.failed = _as_llm_error(error), bool(context.status)
     if not context.status:
         await send_json(context, error_response.status, error_response.headers + headers, error_response.body)
     elif streams and context.status == 200:

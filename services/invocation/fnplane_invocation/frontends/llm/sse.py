@@ -16,6 +16,10 @@ class SseDecoder:
         Set `end` for the stream's last bytes. An unfinished event is then returned too. Within each returned event,
         lines are separated by a line feed, and the last line has none.
         """
+        return split_events(self.take(data, end))
+
+    def take(self, data: bytes, end: bool) -> bytearray:
+        """Do as `feed` does, but return the text of the complete events, for `split_events`. It is not copied."""
         if data:
             ended_with_cr, self._ended_with_cr = self._ended_with_cr, data.endswith(b"\r")
             data = data.removeprefix(b"\n") if ended_with_cr else data
@@ -25,10 +29,14 @@ class SseDecoder:
         self.unfinished += data
         cut = len(self.unfinished) if end else self.unfinished.rfind(b"\n\n", search_from)
         if cut < 0:
-            return []
-        complete = bytes(self.unfinished[:cut])
-        del self.unfinished[:cut]
-        return [event for block in complete.split(b"\n\n") if (event := block.strip(b"\n"))]
+            return bytearray()
+        complete, self.unfinished = self.unfinished, self.unfinished[cut:]
+        del complete[cut:]
+        return complete
+
+
+def split_events(text: bytes | bytearray) -> list[bytes]:
+    return [event for block in bytes(text).split(b"\n\n") if (event := block.strip(b"\n"))]
 
 
 def event_data(event: bytes) -> bytes:

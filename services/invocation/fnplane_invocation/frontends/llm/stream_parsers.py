@@ -13,9 +13,11 @@ from msgspec import Raw
 from fnplane_invocation.frontends.llm import errors
 from fnplane_invocation.frontends.llm.merging import CompletionMerger, Json
 from fnplane_invocation.frontends.llm.prompts import Prompt, encode
-from fnplane_invocation.frontends.llm.sse import event_data
+from fnplane_invocation.frontends.llm.sse import SseDecoder, event_data, split_events
 
 DONE = b"data: [DONE]\n\n"
+PARSE_ERRORS = (msgspec.DecodeError, ValueError, RecursionError, TypeError, AttributeError)
+_MAX_CHOICES = 10_000
 _TERMINAL_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 _ERROR_LINE = re.compile(rb"^(?:error:(.*)|event: *error *)$", re.MULTILINE)
 
@@ -146,6 +148,8 @@ class CompletionStreamParser(StreamParser):
         for choice in choices:
             index = choice.get("index", 0)
             self._open_choices[index] = self._open_choices.get(index, True) and not choice.get("finish_reason")
+            if not isinstance(index, int | None) or len(self._open_choices) > _MAX_CHOICES:
+                raise ValueError("its choices must have a few integers as their `index`")
         if usage := chunk.pop("usage", None) if self._hides_usage else chunk.get("usage"):
             self.usage = parse_usage(usage)
         if self._merger:
@@ -178,17 +182,14 @@ class ResponsesStreamParser(StreamParser):
             self.events += 1
             parsed = _decode_event(data)
             if parsed.type in _TERMINAL_EVENTS and parsed.response:
-                self.finished, self.usage, self._response = (
-                    True,
-                    document_usage(parsed.response),
-                    bytes(parsed.response),
-                )
-        return event + b"\n\n"
+                self.finished, self.usage = True, document_usage(parsed.response)
+                self._response = b"" if self._streams else bytes(parsed.response)
+        return event + b"\n\n" if self._streams else b""
 
     def close(self) -> bytes:
         if not self.finished:
             raise self._truncated_error()
-        return b"" if self._streams else self._response
+        return self._response
 
     def _raise_for_error(self, event: bytes) -> None:
         """Raise `LlmError` if a server-sent event from the model server reports an error.
@@ -205,3 +206,52 @@ class ResponsesStreamParser(StreamParser):
                 decode_object(data)
         elif event_type == "error" and not self._streams:
             raise _parse_error(data)
+
+
+def read_events(text: bytes | bytearray, parser: StreamParser) -> tuple[StreamParser, bytes, errors.LlmError | None]:
+    """Give a parser the text of some complete events, up to the first that is an error or is malformed.
+
+    Return the parser, which is a copy if this ran in another process, the bytes to send, and any error.
+    """
+    output: list[bytes] = []
+    try:
+        output.extend(map(parser.read, split_events(text)))
+    except errors.LlmError as error:
+        return parser, b"".join(output), error
+    except PARSE_ERRORS as error:
+        return parser, b"".join(output), unreadable_event_error(error)
+    return parser, b"".join(output), None
+
+
+class MergedStream(NamedTuple):
+    """What remains of a stream once it has been merged into one response. `response` is an error if that failed."""
+
+    response: bytes | errors.LlmError
+    usage: TokenUsage | None
+    events: int
+    finished: bool
+
+
+def merge_rest(rest: bytes, parser: StreamParser, decoder: SseDecoder) -> MergedStream:
+    """Parse the rest of a stream whose caller wants a single response, and build that response."""
+    _, _, error = read_events(decoder.take(rest, True), parser)
+    try:
+        response = error or parser.close()
+    except errors.LlmError as truncated:
+        response = truncated
+    except PARSE_ERRORS as malformed:
+        response = unreadable_event_error(malformed)
+    return MergedStream(response, parser.usage, parser.events, parser.finished)
+
+
+def with_model(completion: bytes, model: str) -> tuple[bytes, TokenUsage | None]:
+    """Return a completion that was not streamed with its `model` replaced, and its token usage."""
+    try:
+        fields = decode_object(completion) | {"model": model}
+        return encode(fields), parse_usage(fields.get("usage"))
+    except PARSE_ERRORS as error:
+        raise errors.LlmError(502, f"The function's response cannot be read: {error}.") from error
+
+
+def unreadable_event_error(cause: Exception) -> errors.LlmError:
+    return errors.LlmError(502, f"The function sent an event that cannot be read: {cause}.")

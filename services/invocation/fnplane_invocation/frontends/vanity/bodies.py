@@ -18,13 +18,13 @@ def read_model(body: bytes, content_type: bytes) -> str:
     """Return the `model` field of a request body. The body is JSON, or a multipart form for the image endpoints."""
     if not content_type.lower().startswith(b"multipart/"):
         return prompts.parse_fields(body)[1]
-    if not (boundary := _header_parameter(content_type, b"boundary")):
+    if not (boundary := _header_parameter(content_type[:_MAX_PART_HEADER_BYTES], b"boundary")):
         raise Invalid("The Content-Type of a form must have a `boundary`.")
     for part in (b"\r\n" + body).split(b"\r\n--" + boundary, _MAX_PARTS):
         part_headers, _, value = part.partition(b"\r\n\r\n")
         disposition = _DISPOSITION.search(part_headers, 0, _MAX_PART_HEADER_BYTES)
         if value and disposition and _header_parameter(disposition[1], b"name") == b"model":
-            return value.decode(errors="replace")
+            return value[:_MAX_PART_HEADER_BYTES].decode(errors="replace")
     raise Invalid("The request must name a `model`.")
 
 

@@ -27,7 +27,7 @@ from fnplane_invocation.frontends.vanity import bodies, shadows
 from fnplane_invocation.frontends.vanity.file import VanityFile, VirtualHost
 from fnplane_invocation.frontends.vanity.model import JsonEntry, ModelEntry, VanityEntry
 from fnplane_invocation.frontends.vanity.response_overrides import with_overrides
-from fnplane_invocation.pipeline import requests
+from fnplane_invocation.pipeline import parsing, requests
 from fnplane_invocation.pipeline.calls import CallPipeline, Endpoint
 from fnplane_invocation.pipeline.classifier import NOT_A_CALL, Match
 from fnplane_invocation.pipeline.context import CallerDisconnected, RequestContext
@@ -136,7 +136,8 @@ class VanityFrontend:
             body = await context.read_body(_MAX_BODY_BYTES, partial(self._pipeline.admission.authenticate, context))
         except TooLarge:
             raise Invalid(f"The body is larger than {_MAX_BODY_BYTES} bytes.") from None
-        if model := host.models[path].get(bodies.read_model(body, context.headers.get(b"content-type", b""))):
+        name = await parsing.parse(bodies.read_model, body, context.headers.get(b"content-type", b""))
+        if model := host.models[path].get(name):
             return model, body
         raise NotFound(f"There is no such model for {path}. GET {MODELS_PATH} lists them.")
 
@@ -170,7 +171,8 @@ class VanityFrontend:
         A shadow model is a second model that is configured to get copies of the requested model's traffic.
         """
         entry, body = entry_and_body
-        await self._forward(context, entry, bodies.replace_model(body, entry.model_name), [shadows.SHADOW_HEADER])
+        body = await parsing.parse(bodies.replace_model, body, entry.model_name)
+        await self._forward(context, entry, body, [shadows.SHADOW_HEADER])
 
     async def _forward(
         self,

@@ -10,7 +10,7 @@ from starlette.types import Message, Send
 
 from fnplane_invocation.frontends.vanity.model import ModelEntry, VanityEntry
 
-_MAX_ERROR_BYTES = 1024 * 1024
+_MAX_ERROR_BYTES = 128 * 1024
 
 
 def with_overrides(send: Send, entry: VanityEntry) -> Send:
