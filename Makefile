@@ -31,6 +31,7 @@ bench: $(VENV)/.development
 	$(BIN)/python -m benchmarks.pool
 	$(BIN)/python -m benchmarks.calls $(ARGS)
 	$(BIN)/python -m benchmarks.cold
+	$(BIN)/python -m benchmarks.stalls
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.soak
 
