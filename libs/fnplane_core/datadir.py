@@ -11,35 +11,32 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from fnplane_contracts.errors import Misconfigured
 from fnplane_contracts.local_paths import CA_PATH_FILE, PROCESS_FILE, URL_FILE, registry_dir
 from fnplane_core.files import write_atomically
 
 
 @contextmanager
-def lock_data_dir(directory: Path) -> Iterator[None]:
+def lock_data_dir(directory: Path) -> Iterator[int]:
     """Create a data directory if it is missing, and lock it against other processes during the block.
 
-    Raise `Misconfigured` at once if another process holds the lock, or if the directory cannot be written. If this
-    process is killed, the kernel releases the lock.
+    Raise `Misconfigured` at once if another process holds the lock, or if the directory cannot be written. Yield the
+    lock's file descriptor. The kernel releases the lock when this process, and every child that inherited the
+    descriptor, has closed it or been killed.
     """
-    lock = FileLock(directory / "lock", blocking=False)
-    try:
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=directory).close()
-        lock.acquire()
-    except Timeout:
-        raise Misconfigured(
-            f"The data directory {directory} is in use by another fnplane. Stop it, or choose another --data-dir."
-        ) from None
-    except OSError as error:
-        raise Misconfigured(f"The data directory {directory} cannot be written: {error.strerror}.") from None
-    try:
-        yield
-    finally:
-        lock.release()
+    with ExitStack() as stack:
+        try:
+            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=directory).close()
+            lock = stack.enter_context((directory / "lock").open("ab"))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Misconfigured(
+                f"The data directory {directory} is in use by another fnplane. Stop it, or choose another --data-dir."
+            ) from None
+        except OSError as error:
+            raise Misconfigured(f"The data directory {directory} cannot be written: {error.strerror}.") from None
+        yield lock.fileno()
 
 
 @contextmanager

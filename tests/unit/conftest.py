@@ -5,14 +5,18 @@ imported only when a test needs it.
 """
 
 import secrets
+from contextlib import closing
 
 import pytest
 
+from fnplane_core.bus import is_connected
 from fnplane_core.bus.memory import MemoryBus
+from fnplane_core.bus.unix import UnixBus, serving_bus
 from fnplane_core.store.sqlite import SqliteStore
 from fnplane_core.vault.keyfile import FileVault
+from fnplane_launcher.processes.forwarding import PrivateSocket
 from tests.support.icms_rig import IcmsRig
-from tests.support.waiting import DEADLINE
+from tests.support.waiting import DEADLINE, eventually
 
 
 def real_backend(backend):
@@ -39,12 +43,19 @@ async def store(request, tmp_path, prefix):
     await store.close()
 
 
-@pytest.fixture(params=["memory", real_backend("nats")])
+@pytest.fixture(params=["memory", "unix", real_backend("nats")])
 async def bus(request):
     if request.param == "memory":
         bus = MemoryBus()
         yield bus
         await bus.close()
+    elif request.param == "unix":
+        with closing(PrivateSocket()) as private:
+            async with serving_bus(MemoryBus(), private.listener):
+                bus = UnixBus(private.path)
+                await eventually(lambda: is_connected(bus))
+                yield bus
+                await bus.close()
     else:
         from fnplane_core.bus.nats import NatsBus
         from tests.support.servers import NatsServer

@@ -56,6 +56,9 @@ def up(
     host: Host = None,
     port: Port = None,
     grpc_port: GrpcPort = None,
+    workers: Annotated[
+        int | None, option("Serve calls from this many processes, to use several cores. Default: one in all.", "NUMBER")
+    ] = None,
     demo: Annotated[bool | None, flag("--demo", "Deploy an example function and call it.")] = None,
     fake_gpus: FakeGpus = None,
     gpus: Gpus = None,
@@ -74,7 +77,7 @@ def up(
     allow_process: AllowProcess = None,
     allow_plaintext: AllowPlaintext = None,
 ) -> None:
-    """Run the whole platform in this process. This machine becomes the cluster "local"."""
+    """Run the whole platform. This machine becomes the cluster "local"."""
     from fnplane_launcher.control_plane.up import run
 
     run_async(run(context.params))
@@ -90,6 +93,9 @@ def serve(
     host: Host = None,
     port: Port = None,
     grpc_port: GrpcPort = None,
+    workers: Annotated[
+        int | None, option("For `invocation`: run this many replicas, as processes on the same ports.", "NUMBER")
+    ] = None,
     store: Store = None,
     bus: Annotated[
         str | None, option("NATS servers, comma-separated: nats://HOST[:PORT] or tls://HOST[:PORT].", "URL")

@@ -44,6 +44,11 @@ class DeferredTransport(httpx.AsyncBaseTransport):
             await self._transport.aclose()
 
 
+def unix_transport(path: str) -> httpx.AsyncHTTPTransport:
+    """Return an httpx transport that sends every request, without TLS, to the Unix socket at `path`."""
+    return httpx.AsyncHTTPTransport(uds=path, verify=False)  # Otherwise it would load the CA certificates for nothing.
+
+
 class ReplicaTransport(httpx.AsyncBaseTransport):
     """An httpx transport that round-robins over one service's replicas, and fails over on connection errors.
 

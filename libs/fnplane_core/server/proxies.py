@@ -23,7 +23,7 @@ ADDRESS_HEADERS = frozenset(
 )
 """The headers from which servers take a client's address, or the URL that it used. None is ever passed on."""
 
-_HOST, _OTHER_HEADERS = "forwarded_host", "forwarded_headers"  # Keys in the ASGI scope.
+FORWARDED_HOST, _OTHER_HEADERS = "forwarded_host", "forwarded_headers"  # Keys in the ASGI scope.
 _AUTHORITY = re.compile(rb"(?:[\w.-]{1,253}|\[[0-9A-Fa-f:.]{2,45}\])(?::\d{1,5})?")
 _WITH_PORT = re.compile(r"\[(.*)\](?::\d+)?|([\d.]+):\d+")
 _MAX_ADDRESS_BYTES = 64
@@ -51,7 +51,7 @@ def behind_proxies(app: ASGIApp, trusted: Sequence[IPv4Network | IPv6Network], h
 
 def public_host(scope: Scope, host: bytes | None) -> bytes:
     """Return the host and port that the caller used, given the `Host` header. A malformed one becomes `localhost`."""
-    host = scope.get(_HOST, host)
+    host = scope.get(FORWARDED_HOST, host)
     return _valid_host(host[:300]) if host else b"localhost"
 
 
@@ -86,7 +86,7 @@ def _apply_forwarded(scope: Scope, hops: int) -> None:
         elif name == b"x-forwarded-proto":
             scope["scheme"] = "https" if _last(value).lower() in (b"https", b"wss") else "http"
         elif name == b"x-forwarded-host":
-            scope[_HOST] = _last(value)
+            scope[FORWARDED_HOST] = _last(value)
         elif name.replace(b"_", b"-") not in ADDRESS_HEADERS:
             scope.setdefault(_OTHER_HEADERS, []).append((name, value))
     if addresses and (address := _forwarded_address(addresses[-hops:][0].strip()[:_MAX_ADDRESS_BYTES])):

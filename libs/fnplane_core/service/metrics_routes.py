@@ -19,7 +19,10 @@ from fnplane_core.service.guards import Guard
 from fnplane_core.service.problems import as_problem
 from fnplane_core.service.routing import get_component, provided, router
 
-_PRIVATE_PORT = "fnplane.private_port"
+PRIVATE_PORT = "fnplane.private_port"
+"""The ASGI scope key that marks a request as having arrived on a port that users cannot reach."""
+METRICS_OVERRIDE = "fnplane.metrics_override"
+"""The ASGI scope key of an async function whose text `/metrics` serves instead of this process's own metrics."""
 
 routes = router()
 
@@ -41,7 +44,7 @@ class ScraperGuard(Guard):
     """
 
     async def admit(self, request: Request) -> None:
-        if _PRIVATE_PORT in request.scope:
+        if PRIVATE_PORT in request.scope:
             return
         authorization, token = request.headers.get("authorization"), get_component(request, MetricsSource).token
         if token and secrets.compare_digest(parse_bearer(authorization).encode(), token.get_secret_value().encode()):
@@ -51,19 +54,20 @@ class ScraperGuard(Guard):
 
 
 @routes.get("/metrics", dependencies=[Depends(ScraperGuard())], response_class=Response)
-async def metrics(served: Annotated[MetricsSource, provided(MetricsSource)]) -> Response:
+async def metrics(request: Request, served: Annotated[MetricsSource, provided(MetricsSource)]) -> Response:
     """Return the service's metrics in Prometheus's text format.
 
     Needs an admin token or the metrics token, except on a private port (one that users cannot reach).
     """
-    return Response(generate_latest(served.registry), media_type=CONTENT_TYPE_LATEST)
+    override = request.scope.get(METRICS_OVERRIDE)
+    return Response(await override() if override else generate_latest(served.registry), media_type=CONTENT_TYPE_LATEST)
 
 
 def on_private_port(app: ASGIApp) -> ASGIApp:
     """Wrap an app for a port that users cannot reach. Scraping `/metrics` there needs no credential."""
 
     async def marked(scope: Scope, receive: Receive, send: Send) -> None:
-        await app({**scope, _PRIVATE_PORT: True}, receive, send)
+        await app({**scope, PRIVATE_PORT: True}, receive, send)
 
     return marked
 

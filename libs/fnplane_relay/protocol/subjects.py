@@ -87,6 +87,11 @@ def rate_counter(dispatcher: str) -> str:
     return f"relay.v1.rates.{dispatcher}"
 
 
+def usage_flush(dispatcher: str) -> str:
+    """Return the subject on which one `invocation` replica is asked to save the usage that it has counted."""
+    return f"relay.v1.usage.{dispatcher}"
+
+
 def probe(version: str, dispatcher: str) -> str:
     """Return the subject on which a dispatcher asks all the workers of a version for their status."""
     return f"relay.v1.roll-call.{version}.{dispatcher}"

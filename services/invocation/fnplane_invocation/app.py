@@ -39,6 +39,7 @@ from fnplane_invocation.pipeline.names import NameTable
 from fnplane_invocation.pipeline.revocations import CHECK_INTERVAL_SECONDS, RevocationMonitor
 from fnplane_invocation.pipeline.route_table import RouteTable
 from fnplane_invocation.pipeline.trusted_workers import TrustedWorkerCache
+from fnplane_invocation.pipeline.usage_flush import UsageFlusher
 from fnplane_invocation.polling.archives import ArchiveStore
 from fnplane_invocation.polling.collector import ResultCollector
 from fnplane_invocation.polling.pending import PendingCallManager
@@ -103,6 +104,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
         load_aggregator, polls, metrics = LoadAggregator(bus), PollClient(bus), CallMetrics(dispatcher, meter)
         counters, revocations = keyspace.table(RateCounter), RevocationMonitor(authenticator, route_table)
         rate_limiter = RequestRateLimiter(bus, load_aggregator, dispatcher.name, counters)
+        flusher = UsageFlusher(bus, load_aggregator, dispatcher.name, meter)
         admission = Admission(authenticator, names, route_table, wiring.drain)
         pipeline = CallPipeline(
             admission,
@@ -166,6 +168,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
             serve_position_queries(bus, dispatcher, pending_calls, route_table),
             repeat("Publishing call statistics", publish_stats, every=1),
             repeat("Saving usage", meter.save, every=SAVE_INTERVAL_SECONDS),
+            flusher.run(),
             repeat("Checking open calls for revocations", revocations.check, every=CHECK_INTERVAL_SECONDS),
             rate_limiter.run(),
             token_limiter.run(),
@@ -175,7 +178,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
         )
 
         routers = [*([routes, lookups] if FrontendName.HTTP in settings.doors else []), results, internal]
-        service_routes = service.app(routers, [pipeline, http_frontend, names, archives, meter, authenticator])
+        service_routes = service.app(routers, [pipeline, http_frontend, names, archives, meter, flusher, authenticator])
         frontends: list[Frontend] = []
         if FrontendName.GRPC in settings.doors:
             session_client = SessionClient(bus)

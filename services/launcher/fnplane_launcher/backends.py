@@ -124,6 +124,11 @@ class Backends(AsyncExitStack):
         self.push_async_callback(bus.close)
         return bus
 
+    def use_bus(self, bus: Bus) -> None:
+        """Use `bus` instead of the one that the settings select, and close it on exit."""
+        self.bus = bus
+        self.push_async_callback(bus.close)
+
     @cached_property
     def vault(self) -> Vault:
         vault = self._open_vault()

@@ -3,7 +3,14 @@
 import logging
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+)
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Self
@@ -42,6 +49,11 @@ class ListenSettings(ClientSettings):
     """The gRPC and WebSocket port of `fnplane up` or `invocation`.
 
     The default is 10081 or, if that is taken, a free port.
+    """
+    workers: int | None = Field(None, ge=1, le=64)
+    """How many replicas of `invocation` to run as processes that share the ports, from 1 to 64.
+
+    It is for `fnplane up` and `fnplane serve invocation`, which by default are one process each.
     """
     metrics_port: int | None = Field(None, ge=1, le=65535)
     """A second port that serves only `/metrics`, without authentication or TLS.
@@ -131,27 +143,43 @@ class ListenSettings(ClientSettings):
 
         Yield an async function that drains the server: it lets open requests finish before shutdown.
         """
-        certificate = self.certificate
-        reload_loops = [repeat("Reloading the certificate", certificate.reload, every=1)] if certificate else []
-        tls, http2_tls = (certificate.context, certificate.http2_context) if certificate else (None, None)
         async with (
-            background(*reload_loops),
-            self._serving_metrics(app),
-            serving(
-                behind_proxies(app, self.trusted_proxies, self.proxy_hops),
-                listener,
-                tls if self._main_port_uses_tls else None,
-                grace=self.shutdown_seconds,
-                lame_duck=lame_duck,
-                client_timeout=self.client_timeout_seconds,
-                http2=Http2Port(*grpc, http2_tls) if grpc else None,
-                drain=drain,
-            ) as drain_now,
+            self.reloading_certificate(),
+            self.serving_metrics(app),
+            self.serving_ports(app, listener, grpc, drain, lame_duck) as drain_now,
         ):
             yield drain_now
 
+    def serving_ports(
+        self,
+        app: ASGIApp,
+        listener: socket.socket,
+        grpc: tuple[ASGIApp, socket.socket] | None,
+        drain: DrainState,
+        lame_duck: int = 0,
+    ) -> AbstractAsyncContextManager[Callable[[], Awaitable[None]]]:
+        """Serve only the main port and the gRPC port, as `serving` does."""
+        certificate = self.certificate
+        tls, http2_tls = (certificate.context, certificate.http2_context) if certificate else (None, None)
+        return serving(
+            behind_proxies(app, self.trusted_proxies, self.proxy_hops),
+            listener,
+            tls if self._main_port_uses_tls else None,
+            grace=self.shutdown_seconds,
+            lame_duck=lame_duck,
+            client_timeout=self.client_timeout_seconds,
+            http2=Http2Port(*grpc, http2_tls) if grpc else None,
+            drain=drain,
+        )
+
+    def reloading_certificate(self) -> AbstractAsyncContextManager[None]:
+        """Reload the TLS certificate, if there is one, whenever its files change during the block."""
+        certificate = self.certificate
+        return background(*([repeat("Reloading the certificate", certificate.reload, every=1)] if certificate else []))
+
     @asynccontextmanager
-    async def _serving_metrics(self, app: ASGIApp) -> AsyncIterator[None]:
+    async def serving_metrics(self, app: ASGIApp) -> AsyncIterator[None]:
+        """Serve `app`'s metrics on the metrics port, if there is one."""
         async with AsyncExitStack() as stack:
             if self.metrics_port:
                 listener = stack.enter_context(bind(self.host, self.metrics_port, "FNPLANE_METRICS_PORT"))

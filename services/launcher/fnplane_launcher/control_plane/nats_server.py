@@ -6,8 +6,9 @@ import secrets
 import shutil
 import signal
 import ssl
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,14 @@ def nats_auth_config(passwords: Mapping[str, str], *, callout_user: str, seed: s
     }
 
 
+def _connect(url: str, password: str) -> NatsBus:
+    # Skip verification: the server is a local child process, and its certificate is for its public name.
+    unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    unverified.check_hostname, unverified.verify_mode = False, ssl.CERT_NONE
+    tls = unverified if url.startswith("tls:") else None
+    return NatsBus(url, name="fnplane-up", user="up", password=password, tls=tls)
+
+
 class SpawnedNats:
     """A NATS server that runs as a child process of `fnplane up`.
 
@@ -84,7 +93,7 @@ class SpawnedNats:
             stack.push_async_callback(self._kill_existing)
             await stack.enter_async_context(background(repeat("The NATS server", self._run_process, every=0)))
             await self._wait_until_ready()
-            bus = self._connect()
+            bus = self.connector()()
             stack.push_async_callback(bus.close)
             yield bus
 
@@ -106,14 +115,10 @@ class SpawnedNats:
             certificate.on_reload.append(self._reload)
         write_atomically(self._config, json.dumps(config, indent=2, ensure_ascii=False))
 
-    def _connect(self) -> NatsBus:
-        # Skip verification: the server is a local child process, and its certificate is for its public name.
-        unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        unverified.check_hostname, unverified.verify_mode = False, ssl.CERT_NONE
+    def connector(self) -> Callable[[], NatsBus]:
+        """Return a function that connects to the running server. It can be pickled, for a child process."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._host, self._host)
-        url = self.url_at(f"[{host}]" if ":" in host else host)
-        tls = unverified if self._certificate else None
-        return NatsBus(url, name="fnplane-up", user="up", password=self._password, tls=tls)
+        return partial(_connect, self.url_at(f"[{host}]" if ":" in host else host), self._password)
 
     async def _run_process(self) -> None:
         with self._log.open("wb") as output:

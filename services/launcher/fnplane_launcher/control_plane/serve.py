@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import socket
 from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import replace
@@ -70,6 +71,8 @@ async def serve(service: str, options: Mapping[str, Any]) -> None:
         peers["ui"] = settings.ui_url
     if service == "gateway" and settings.metrics_port:
         raise Misconfigured("FNPLANE_METRICS_PORT: the gateway has no metrics of its own.")
+    if settings.workers and service != "invocation":
+        raise Misconfigured(f"--workers (FNPLANE_WORKERS) is only for `invocation`. Run more replicas of {service}.")
     if service == "ui" and settings.server:
         peers["apikeys"] = settings.server  # For the public keys that verify an admin's token on /metrics.
         settings.require_tls("FNPLANE_SERVER", settings.server)
@@ -83,6 +86,9 @@ async def serve(service: str, options: Mapping[str, Any]) -> None:
             settings.require_tls(f"FNPLANE_{name.upper()}_URL", urls)
         listener = stack.enter_context(closing(bind(settings.host, settings.port)))
         grpc_listener = stack.enter_context(settings.listening_for_grpc()) if service == "invocation" else None
+        if settings.workers and grpc_listener:
+            await _supervise_replicas(settings, peers, (listener, grpc_listener), drain.queue_seconds, stop)
+            return
         http = await stack.enter_async_context(settings.http_client({**peers, **_optional_peers(service, settings)}))
         if service == "gateway":
             app = await stack.enter_async_context(_run_gateway(settings, peers, http, drain))
@@ -102,6 +108,38 @@ async def serve(service: str, options: Mapping[str, Any]) -> None:
             log.info("gRPC and WebSocket are at %s", settings.url_of(grpc_listener, grpc=True))
         log.info("%s is up at %s", service, settings.url_of(listener))
         await warm_up_until(stop)
+
+
+async def _supervise_replicas(
+    settings: ServeSettings,
+    peers: Mapping[str, str],
+    listeners: tuple[socket.socket, socket.socket],
+    queue_seconds: float,
+    stop: asyncio.Event,
+) -> None:
+    """Run replicas of `invocation` as child processes, until `stop` is set."""
+    from fnplane_launcher.control_plane.child_config import SUMMED_METRICS, ChildSettings, Environment, narrowed
+    from fnplane_launcher.control_plane.replicas import Replicas
+    from fnplane_launcher.processes.forwarding import PrivateSocket, by_service, serving_privately
+    from fnplane_launcher.processes.supervision import unless_stopped
+
+    url, grpc_url = settings.url_of(listeners[0]), settings.url_of(listeners[1], grpc=True)
+    with closing(PrivateSocket()) as private:
+        replicas = Replicas(settings, *listeners, [private.descriptor])
+        private_app = by_service({"invocation": replicas, SUMMED_METRICS: replicas.summed_metrics})
+        async with (
+            serving_privately(private_app, private.listener, settings.client_timeout_seconds),
+            settings.serving_metrics(replicas),
+            replicas.running(),
+        ):
+            environment = Environment(narrowed(settings, ChildSettings), private.path, peers)
+            overrides = {"allow_plaintext": settings.allow_plaintext}
+            starting = replicas.start(environment, overrides, queue_seconds=queue_seconds, lame_duck=_LAME_DUCK_SECONDS)
+            if await unless_stopped(starting, stop):
+                log.info("gRPC and WebSocket are at %s", grpc_url)
+                log.info("invocation is up at %s", url)
+                await warm_up_until(stop)
+            await replicas.drain()
 
 
 class _FailingTransport(httpx.AsyncBaseTransport):

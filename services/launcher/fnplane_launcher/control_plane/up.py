@@ -1,11 +1,11 @@
-"""Starts `fnplane up`, which runs every service and an agent in one process."""
+"""Starts `fnplane up`, which runs every service and an agent: in one process, unless `--workers` is given."""
 
 import asyncio
 import os
 import secrets
 import shlex
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack, nullcontext, suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,18 +15,15 @@ import httpx2 as httpx
 from pydantic import Field, SecretStr, model_validator
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-import fnplane_agent.app
-from fnplane_agent.runtimes.driver import ClusterMembership
-from fnplane_agent.runtimes.host.driver import host_driver
 from fnplane_agent.settings import HostAgentSettings
 from fnplane_contracts import local_paths
 from fnplane_contracts.accounts import DEFAULT_ACCOUNT
 from fnplane_contracts.enums import RuntimeKind
 from fnplane_contracts.errors import Unavailable
 from fnplane_contracts.hosts import is_loopback
-from fnplane_contracts.launches import Launch
 from fnplane_contracts.services import SERVICE_SCOPES, services_using
 from fnplane_core import datadir
+from fnplane_core.bus import Bus
 from fnplane_core.clients import registration
 from fnplane_core.clients.apikeys import ApiKeysClient
 from fnplane_core.clients.credentials import fixed_credential
@@ -46,6 +43,7 @@ from fnplane_core.warmup import warm_up_until
 from fnplane_ess.envelope import EnvelopeCipher
 from fnplane_launcher import catalog
 from fnplane_launcher.backends import Backends, BackendSettings
+from fnplane_launcher.control_plane.child_config import LocalAgent, narrowed
 from fnplane_launcher.control_plane.integrity import require_intact
 from fnplane_launcher.demo import tour
 from fnplane_launcher.gateway.routing import ReadinessClient, create_gateway
@@ -112,7 +110,7 @@ async def run(options: Mapping[str, Any]) -> None:
     stop = stop_requested()
     async with AsyncExitStack() as stack:
         stack.enter_context(telemetry("fnplane", settings))
-        stack.enter_context(datadir.lock_data_dir(settings.data_dir))
+        lock = stack.enter_context(datadir.lock_data_dir(settings.data_dir))
         leave_message = stack.enter_context(datadir.publish_process(settings.data_dir))
         listener = stack.enter_context(listening_as_localhost(settings.host, settings.port, "--port"))
         grpc_listener = stack.enter_context(settings.listening_for_grpc(listening_as_localhost))
@@ -121,8 +119,9 @@ async def run(options: Mapping[str, Any]) -> None:
         bootstrap_secret = _bootstrap_secret(settings)
         service_settings = _service_settings(settings, bootstrap_secret)
         console_settings = _console_settings(settings)
+        connect_bus = None
         if settings.bus and settings.bus.get_secret_value() == "spawn":
-            service_settings["icms"] |= await _spawn_bus(settings, backends, stack)
+            connect_bus = await _spawn_bus(settings, backends, stack, service_settings["icms"])
 
         transport = InProcessTransport()
         http = await stack.enter_async_context(settings.http_client(dict.fromkeys(_COMPONENTS, transport)))
@@ -130,8 +129,18 @@ async def run(options: Mapping[str, Any]) -> None:
         # closes. So their exit stack is entered first.
         components = await stack.enter_async_context(AsyncExitStack())
         gateway_app = create_gateway(transport.apps, http, _COMPONENTS, settings.domain)
-        drain, grpc = DrainState(), (_invocation_app(transport), grpc_listener)
-        drain_now = await stack.enter_async_context(settings.serving(gateway_app, listener, grpc, drain))
+        url, grpc_url = settings.url_of(listener), settings.url_of(grpc_listener, grpc=True)
+        drain, children = DrainState(), None
+        if settings.workers:
+            from fnplane_launcher.control_plane.up_children import UpChildren
+
+            children = UpChildren(
+                settings, settings.data_dir, backends, transport.apps, service_settings.pop("invocation")
+            )
+            await stack.enter_async_context(children.running(gateway_app, (listener, grpc_listener), lock, connect_bus))
+        else:
+            grpc = (_invocation_app(transport), grpc_listener)
+            drain_now = await stack.enter_async_context(settings.serving(gateway_app, listener, grpc, drain))
 
         # Retry only external backends: a server may recover, but an unusable file will not.
         prepare, embedded = partial(_prepare_backends, backends), settings.store is None and settings.vault is None
@@ -148,25 +157,26 @@ async def run(options: Mapping[str, Any]) -> None:
         if registered is None:
             return
         admin_token, identity = registered
-        membership = ClusterMembership(identity.cluster_id, identity.token, lambda _: nullcontext(backends.bus))
-        local_driver = host_driver(
-            settings, http, membership, settings.data_dir, settings.runtimes, {RuntimeKind.DOCKER}
-        )
-        driver = await components.enter_async_context(local_driver)
-        stack.callback(lambda: _report_left_running(driver.live_launches(), leave_message))
-        agent = fnplane_agent.app.start(settings, replace(wiring, disks=settings.disks), membership, driver)
+        agent_settings = narrowed(settings, HostAgentSettings)
+        agent = LocalAgent(agent_settings, identity.encode(), settings.data_dir, settings.runtimes, settings.disks)
+        report_left_running = partial(_report_left_running, leave_message)
         # Shutdown runs in reverse order: open requests end, the agent finishes the calls that got a 202, and then the
         # ports close.
-        transport.apps["agent"] = await stack.enter_async_context(agent)
-        stack.callback(wiring.control_plane_stopping.set)
-        stack.push_async_callback(drain_now)
+        if children:
+            stack.push_async_callback(children.drain, wiring.control_plane_stopping, report_left_running)
+            if not await children.start(agent, unless=stop):
+                return
+        else:
+            from fnplane_launcher.control_plane.local_agent import run_agent
+
+            transport.apps["agent"] = await stack.enter_async_context(run_agent(agent, wiring, report_left_running))
+            stack.push_async_callback(drain_now)
         # Wait until the agent is ready. It has no event for that, so poll its readiness probe.
         while not stop.is_set() and await ReadinessClient(http, "agent").check():  # noqa: ASYNC110
             await asyncio.sleep(0.01)
 
-        url = settings.url_of(listener)
         components.enter_context(datadir.publish_url(settings.data_dir, url, settings.tls_cert))
-        token_command = _print_banner(settings, url, settings.url_of(grpc_listener, grpc=True))
+        token_command = _print_banner(settings, url, grpc_url)
         async with background(
             *([tour.run_demo(gateway_app, admin_token, url, token_command)] if settings.demo else [])
         ):
@@ -174,9 +184,9 @@ async def run(options: Mapping[str, Any]) -> None:
         print("Stopping once the calls under way have ended. Ctrl-C leaves at once.", flush=True)
 
 
-def _report_left_running(launches: list[Launch], leave_message: Callable[[str], None]) -> None:
+def _report_left_running(leave_message: Callable[[str], None], names: list[str]) -> None:
     """Name the tasks and functions whose instances outlive this process, on standard output and to `fnplane down`."""
-    if names := sorted({f"{launch.kind} {launch.name}" for launch in launches}):
+    if names:
         message = f"Still running, for the next `fnplane up` to take over: {', '.join(names)}."
         leave_message(message)
         with suppress(OSError):  # The terminal may have closed.
@@ -223,16 +233,19 @@ def _console_settings(settings: UpSettings) -> ConsoleSettings:
     )
 
 
-async def _spawn_bus(settings: UpSettings, backends: Backends, stack: AsyncExitStack) -> dict[str, Any]:
-    """Start a NATS server as the message bus.
+async def _spawn_bus(
+    settings: UpSettings, backends: Backends, stack: AsyncExitStack, icms_settings: dict[str, Any]
+) -> Callable[[], Bus]:
+    """Start a NATS server as the message bus, and return a function with which a child process can connect to it.
 
-    Return the settings that `icms`, the service that manages clusters, needs to let agents connect to that server.
+    Add to `icms_settings` what `icms`, the service that manages clusters, needs to let agents connect to that server.
     """
     from fnplane_launcher.control_plane.nats_server import SpawnedNats
 
     nats = SpawnedNats(settings.data_dir, settings.host, settings.bus_port, settings.certificate)
     backends.bus = await stack.enter_async_context(nats.running())
-    return {"bus_login_seed": nats.seed, "agent_bus": nats.url_at(settings.public_host)}
+    icms_settings.update(bus_login_seed=nats.seed, agent_bus=nats.url_at(settings.public_host))
+    return nats.connector()
 
 
 async def _prepare_backends(backends: Backends) -> None:
@@ -273,8 +286,8 @@ def _service_settings(settings: UpSettings, bootstrap_secret: str) -> dict[str, 
     """Return the settings that `fnplane up` chooses for each service, by service name.
 
     They include the secrets with which the services authenticate to each other. This function generates those secrets,
-    and they never leave this process. When the services run as separate processes instead, an admin must supply these
-    settings.
+    and they reach only this process and its children. When the services run separately instead, an admin must supply
+    these settings.
     """
     client_secrets = {name: secrets.token_urlsafe() for name in SERVICE_SCOPES}
     overrides: dict[str, dict[str, Any]] = {

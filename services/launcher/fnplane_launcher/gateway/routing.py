@@ -53,6 +53,12 @@ def service_for(scope: Scope, domain: str | None) -> str | None:
     return service_for_path(path) or "invocation"  # Only `invocation` knows the vanity hosts and their paths.
 
 
+def names_function(scope: Scope) -> bool:
+    """Return whether a request names a function in its `function-id` header or its host name."""
+    headers = dict(scope["headers"])
+    return b"function-id" in headers or bool(_FUNCTION_HOST.match(headers.get(b"host", b"")))
+
+
 @lru_cache(maxsize=4096)
 def _classify_host(header: bytes, domain: str | None) -> tuple[str | None, str]:
     """Return the service that a `Host` header selects, if any, and the host name's first label."""

@@ -25,6 +25,7 @@ from fnplane_invocation.pipeline.context import RequestContext
 from fnplane_invocation.pipeline.meter import UsageMeter
 from fnplane_invocation.pipeline.names import NamedTarget, NameTable
 from fnplane_invocation.pipeline.route_table import CallTarget
+from fnplane_invocation.pipeline.usage_flush import UsageFlusher
 from fnplane_invocation.polling import archives
 from fnplane_invocation.polling.archives import ArchiveStore
 
@@ -154,7 +155,11 @@ async def download_result(
 
 @internal.get(USAGE_PATH, dependencies=[requires(Scope.COLLECT_USAGE)])
 async def collect_usage(
-    account: AccountId, period: Annotated[UsagePeriod, Query()], meter: Annotated[UsageMeter, provided(UsageMeter)]
+    account: AccountId,
+    period: Annotated[UsagePeriod, Query()],
+    meter: Annotated[UsageMeter, provided(UsageMeter)],
+    flusher: Annotated[UsageFlusher, provided(UsageFlusher)],
 ) -> UsageLines:
     """Return an account's request and token counts for a period, by function version. For internal use by `api`."""
+    await flusher.flush_others()
     return UsageLines(lines=await meter.lines(account, period))
