@@ -96,16 +96,18 @@ class BenchmarkedControlPlane:
     The constructor starts it and waits until it is ready. It is stopped when `harness` exits.
 
     If `over_nats` is true, calls cross a real NATS server, which `fnplane up` starts. The functions then run on an
-    agent in a separate process.
+    agent in a separate process. `workers` is the value of `--workers`, if any.
     """
 
-    def __init__(self, harness: Harness, *, over_nats: bool) -> None:
+    def __init__(self, harness: Harness, *, over_nats: bool, workers: int | None = None) -> None:
         self.name = "fnplane over NATS" if over_nats else "fnplane embedded"
-        self.directory = harness.directory / ("nats" if over_nats else "embedded")
+        self.name += f", {workers} replicas" if workers else ""
+        self.directory = harness.directory / f"{'nats' if over_nats else 'embedded'}{workers or ''}"
         self.directory.mkdir()
         options = ["--bus", "spawn", "--bus-port", free_port()] if over_nats else FAKE_GPUS
         environment = {"PATH": f"{nats_program().parent}:{os.environ['PATH']}"}
-        up = harness.enter_context(Up(self.directory, *options, **environment))
+        replicas = ["--workers", workers] if workers else []
+        up = harness.enter_context(Up(self.directory, *options, *replicas, **environment))
         harness.callback(up.stop)
         self.plane = up.plane
         self.processes = [process := psutil.Process(up.process.pid), *process.children()]

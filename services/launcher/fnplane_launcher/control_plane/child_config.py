@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from fnplane_contracts.enums import RuntimeKind
 from fnplane_contracts.services import CORE_SERVICES
@@ -32,7 +32,7 @@ class ChildSettings(ListenSettings, BackendSettings, TelemetrySettings):
 
 def narrowed(settings: Settings, kind: type[S]) -> S:
     """Return the part of `settings` that `kind` declares. It can be pickled, as it has no cached TLS contexts."""
-    return kind.model_construct(**{name: getattr(settings, name) for name in kind.model_fields})
+    return cast(S, kind.model_construct(**{name: getattr(settings, name) for name in kind.model_fields}))
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,9 @@ class Environment:
     @asynccontextmanager
     async def wiring(self) -> AsyncIterator[Wiring]:
         """Yield the backends and the HTTP client for a child's service."""
-        services = self.peers or dict.fromkeys(CORE_SERVICES, unix_transport(self.supervisor))
+        in_supervisor = dict.fromkeys(CORE_SERVICES, unix_transport(self.supervisor))
         async with (
-            self.settings.http_client(services) as http,
+            self.settings.http_client(self.peers or in_supervisor) as http,
             Backends(self.settings, "invocation" if self.peers else "up", self.data_dir) as backends,
         ):
             if self.connect_bus:

@@ -84,11 +84,11 @@ def _on_behalf_of_all(invocation: ASGIApp, supervisor: Forwarder) -> ASGIApp:
     def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         path = scope["path"]
         if path.startswith(_SHARED_PATHS) and scope["method"] == "GET" and not names_function(scope):
-            if path == "/metrics":
-                scope[METRICS_OVERRIDE] = get_summed_metrics
             # A credential marks a call to the /ready path of a vanity host.
-            elif (path == "/ready" and b"authorization" not in dict(scope["headers"])) or (path.startswith("/debug/") and b"replica=" in scope["query_string"]):
+            is_probe = path == "/ready" and b"authorization" not in dict(scope["headers"])
+            if is_probe or (path.startswith("/debug/") and b"replica=" in scope["query_string"]):
                 return supervisor(scope, receive, send)
+            scope[METRICS_OVERRIDE] = get_summed_metrics
         return invocation(scope, receive, send)
 
     return app

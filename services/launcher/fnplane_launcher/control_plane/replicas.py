@@ -86,13 +86,13 @@ class Replicas:
         await asyncio.gather(*(child.stop() for child in self._children.values()))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path, serving = scope["path"], [child for child in self._children.values() if child.forwarder]
-        app: ASGIApp = random.choice(serving or list(self._children.values()))
+        path, children = scope["path"], list(self._children.values())
+        candidates = [child for child in children if child.forwarder] or children
+        app: ASGIApp = random.choice(candidates)
         if path == "/metrics" and PRIVATE_PORT in scope:
             app = self.summed_metrics
         elif path == "/ready":
-            errors = [self._unready] if self._unready else await asyncio.gather(*map(_check, serving or [app]))
-            error = next(filter(None, errors), None)
+            error = self._unready or next(filter(None, await asyncio.gather(*map(_check, candidates))), None)
             app = as_problem(Unavailable(error), path) if error else JSONResponse({"status": "OK"})
         elif path.startswith("/debug/") and (number := QueryParams(scope["query_string"]).get("replica")) is not None:
             invalid = Invalid(f"replica must be a number from 1 to {len(self._children)}.")

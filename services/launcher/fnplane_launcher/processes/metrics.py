@@ -4,8 +4,6 @@ import time
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 
-from prometheus_client.utils import floatToGoString
-
 _RETENTION_SECONDS = 3600  # As long as a process keeps an idle series.
 _NOT_ADDITIVE = ("_created", "process_start_time_seconds", "fnplane_dispatcher_up")
 """The endings of the names of gauges whose sum would mean nothing. The lowest value is reported."""
@@ -60,7 +58,7 @@ class MetricsSum:
             metric.seen_at = {series: at for series, at in metric.seen_at.items() if now - at < _RETENTION_SECONDS}
             metric.totals = {series: total for series, total in metric.totals.items() if series in metric.seen_at}
             lines.append(metric.comments)
-            lines += (f"{series} {floatToGoString(total)}\n" for series, total in metric.totals.items())  # type: ignore[no-untyped-call]  # It has no annotations.
+            lines += (f"{series} {total}\n" for series, total in metric.totals.items())
         return "".join(lines)
 
     def _parse(self, text: str) -> _Samples:
