@@ -107,8 +107,15 @@ class Call(CallStream):
         self.size = header_bytes + len(request.body) + self.buffered_bytes
 
     def is_overdue(self, now: float) -> bool:
-        """Return whether no response has started, although the call's deadline passed over `GRACE_SECONDS` ago."""
-        return not self.received and now > self.deadline + GRACE_SECONDS
+        """Return whether no response has started, although the call's deadline passed over `GRACE_SECONDS` ago.
+
+        A call that can be polled may reach a worker after its deadline. The worker then still has `GRACE_SECONDS` to
+        send the 202, because a 504 would cancel a call that has only just started.
+        """
+        deadline = self.deadline
+        if self.link and self.request.mode is CallMode.COLLECT:
+            deadline -= min(0, self.request.timeout_seconds)  # The seconds that were left when it was offered.
+        return not self.received and now > deadline + GRACE_SECONDS
 
     def mark_slow(self) -> None:
         """Report that the call was not answered quickly, by running its `on_slow` callback at most once."""

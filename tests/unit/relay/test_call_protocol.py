@@ -1,12 +1,14 @@
 """Tests of the call protocol between dispatchers and workers, including lost messages."""
 
 import asyncio
+import time
 from uuid import uuid4
 
 import pytest
 
 from fnplane_core.loops import background
 from fnplane_relay.dispatcher import Call, PollClient
+from fnplane_relay.dispatcher.call import GRACE_SECONDS
 from fnplane_relay.protocol import frames, subjects
 from fnplane_relay.protocol.frames import (
     CHUNK_BYTES,
@@ -44,6 +46,19 @@ async def test_the_limit_holds_across_dispatchers_and_each_call_runs_once(rig):
     assert await asyncio.gather(*map(response_size, calls)) == [1] * 150
     assert sorted(rig.began) == sorted(map(str, range(150)))
     assert rig.max_at_once == 2
+
+
+async def test_a_pollable_call_that_reaches_a_worker_at_the_last_moment_gets_202_and_not_504(rig):
+    await rig.worker()
+    dispatcher = await rig.dispatcher()
+    rig.gate.clear()
+    first, late = submit(dispatcher, "first"), submit(dispatcher, "late", mode=CallMode.COLLECT)
+    await eventually(lambda: rig.began)
+    late.deadline = time.monotonic() - GRACE_SECONDS
+    first.close()
+    assert not late.is_overdue(time.monotonic() + GRACE_SECONDS / 2)
+    assert (await late.read()).status == 202
+    late.close()
 
 
 async def test_a_backlog_at_one_dispatcher_does_not_starve_another(rig):

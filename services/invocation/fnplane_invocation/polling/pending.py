@@ -153,10 +153,16 @@ class PendingCallManager:
                 if time.monotonic() - context.arrived > MAX_POLL_SECONDS:
                     raise Unavailable(f"The call was cancelled, as it could not be polled. {error}") from error
                 poll = Poll.for_held_call(call.request_id, _STORE_RETRY_SECONDS, stores_result=False)
-                response = await self._submit(context, call.worker, poll)
-            else:
-                context.is_pending = True
-                break
+                try:
+                    response = await self._submit(context, call.worker, poll)
+                    continue
+                except CallAborted:
+                    # The write may have been applied after all, and the result collected from its worker.
+                    stored = await self._pending_calls.get(UUID(call.request_id))
+                    if not (stored and stored.result):
+                        raise
+            context.is_pending = True
+            break
         return response
 
     async def _insert_record(
