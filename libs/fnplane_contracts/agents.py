@@ -19,6 +19,7 @@ from fnplane_contracts.workloads import Failure, Gpu, InstanceState, VolumeName
 POLL_SECONDS = 5
 HEARTBEAT_SECONDS = 20
 MAX_LOG_LINES = 2000
+MAX_ASSIGNMENTS_BY_ID = 32
 PROBE_FAILED = "ProbeFailed"
 """The reason of the event that gives the address and the latest result of an instance's failing health check."""
 
@@ -125,6 +126,12 @@ class Assignments(ApiModel):
     """
     unchanged: bool = False
     """Whether the agent's cached list of assignments is still current. If so, `assignments` is left empty."""
+    serials: dict[str, int] | None = None
+    """The ids of all the cluster's instances, each with a number that changes when `icms` changes its assignment.
+
+    It is sent in place of `assignments` if the list is long and the agent has asked for a summary. The agent then
+    fetches only the assignments that are new or have changed.
+    """
     rest_seconds: float = 0
     """How many seconds the agent should wait before it next asks for the list of instances to run.
 

@@ -5,6 +5,7 @@ Every asyncio task that this module starts belongs to a `with` block or a corout
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Generic, TypeVar
@@ -18,6 +19,7 @@ T = TypeVar("T")
 
 _OUTAGE_RETRY_SECONDS = 2
 _UNCHANGED_PER_RESYNC = 50
+_COALESCE_SECONDS = 0.05
 
 
 def backoff(failures: int, *, first: float, maximum: float) -> float:
@@ -50,6 +52,25 @@ async def background(*work: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
         await asyncio.sleep(0)  # A task that is cancelled before its first step would skip its own clean-up.
         for task in tasks:
             task.cancel()
+
+
+async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[object]], *, at_once: int) -> None:
+    """Run `work` on each item, `at_once` of them at a time. The first error cancels the rest, and is raised."""
+    remaining = deque(items)
+
+    async def run_worker() -> None:
+        while remaining:
+            await work(remaining.popleft())
+
+    if len(remaining) <= 1:
+        return await run_worker()
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(min(at_once, len(remaining))):
+                group.create_task(run_worker())
+    except ExceptionGroup as failures:
+        first = failures.exceptions[0]
+        raise first from first.__cause__
 
 
 async def repeat(name: str, work: Callable[[], Awaitable[object]], *, every: float) -> None:
@@ -165,6 +186,7 @@ class Reconciler(Generic[K]):
         self._running: set[K] = set()
         self._woken_while_running: set[K] = set()
         self._timers: dict[K, asyncio.TimerHandle] = {}
+        self._delayed_wakes: dict[K, asyncio.TimerHandle] = {}
         self._failures: dict[K, int] = {}
         self._has_work = asyncio.Event()
 
@@ -177,6 +199,15 @@ class Reconciler(Generic[K]):
             self._woken_queue[key] = None
             self._has_work.set()
 
+    def wake_soon(self, key: K) -> None:
+        """Call `wake` after a short delay, unless a pass for the key starts before then.
+
+        Use it for changes that come in quick succession, such as the steps of an instance's start. One pass then covers
+        several of them, and does not compete with the work that causes them.
+        """
+        if key not in self._delayed_wakes:
+            self._delayed_wakes[key] = asyncio.get_running_loop().call_later(_COALESCE_SECONDS, self.wake, key)
+
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as group:
@@ -184,7 +215,7 @@ class Reconciler(Generic[K]):
                 for _ in range(self._workers):
                     group.create_task(self._run_worker())
         finally:
-            for timer in self._timers.values():
+            for timer in (*self._timers.values(), *self._delayed_wakes.values()):
                 timer.cancel()
 
     async def _queue_resync(self) -> None:
@@ -211,8 +242,9 @@ class Reconciler(Generic[K]):
                 await self._has_work.wait()
 
     async def _run_pass(self, key: K) -> None:
-        if timer := self._timers.pop(key, None):
-            timer.cancel()
+        for timers in (self._timers, self._delayed_wakes):
+            if timer := timers.pop(key, None):
+                timer.cancel()
         self._running.add(key)
         try:
             delay = await self._reconcile(key)

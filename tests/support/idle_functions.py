@@ -13,7 +13,7 @@ _ON_A_GPU = {"gpu": "H100", "instanceType": "NCP.GPU.H100_1x"}
 def deploy_at_zero(functions, **specification):
     """Deploy the registered functions with no minimum of instances, and wait until all take calls."""
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda it: it.deploy(minInstances=0, **_ON_A_GPU | specification), functions))
+        list(pool.map(lambda it: it.deploy(**_ON_A_GPU | specification | {"minInstances": 0}), functions))
 
 
 def call_at_once(functions, path="/"):

@@ -21,6 +21,7 @@ M = TypeVar("M", bound=BaseModel)
 
 _DEADLINE_SECONDS = 10
 _PARSE_ON_LOOP_BYTES = 128 * 1024
+_STARTS_PER_TURN = 4
 _ERROR_BY_STATUS: dict[int, type[DomainError]] = {
     400: Invalid,
     404: NotFound,
@@ -63,6 +64,7 @@ class ServiceClient:
     def __init__(self, http: httpx.AsyncClient, credential: Credential | None = None) -> None:
         self._http = http
         self._credential = credential
+        self._starting = asyncio.Semaphore(_STARTS_PER_TURN)
 
     async def _request_model(
         self, response_type: type[M], method: str, path: str, body: BaseModel | None = None, **options: Any
@@ -81,6 +83,9 @@ class ServiceClient:
         is not retried, because its body may be a stream. The option `deadline` limits each attempt, in seconds. Other
         options go to httpx.
         """
+        # Starting a request takes about a millisecond, so hundreds in one turn of the event loop would stall calls.
+        async with self._starting:
+            await asyncio.sleep(0)
         headers, deadline = dict(options.pop("headers", {})), options.pop("deadline", _DEADLINE_SECONDS)
         propagate.inject(headers)
         if body is not None:

@@ -8,6 +8,7 @@ from pydantic import RootModel
 from fnplane_contracts.agents import (
     AgentOffer,
     AssertionPurpose,
+    Assignment,
     Assignments,
     BusAddress,
     InstanceReport,
@@ -67,12 +68,18 @@ class IcmsAgentClient(ServiceClient):
         """Fetch the cluster's assignments, which are the instances that it should run.
 
         The list has a serial number that grows with each change. `known` is the serial number of the list that the
-        agent already has. If the list is still the same, `icms` may omit it and report it as unchanged.
+        agent already has. If the list is still the same, `icms` may omit it and report it as unchanged. If it is
+        long, `icms` may send its `serials` instead, and `assignments_of` then fetches the parts that are needed.
         """
-        params = {} if known is None else {"known": known}
+        params = {"summary": True} | ({} if known is None else {"known": known})
         return await self._request_model(
             Assignments, "GET", f"/v1/agent/clusters/{cluster_id}/assignments", params=params
         )
+
+    async def assignments_of(self, cluster_id: UUID, instance_ids: list[str]) -> list[Assignment]:
+        """Fetch the assignments of up to `MAX_ASSIGNMENTS_BY_ID` instances. Those that have none are left out."""
+        path = f"/v1/agent/clusters/{cluster_id}/assignments"
+        return (await self._request_model(Assignments, "GET", path, params={"ids": instance_ids})).assignments
 
     async def report(self, cluster_id: UUID, instance_id: str, report: InstanceReport) -> None:
         await self._send("PUT", f"/v1/agent/clusters/{cluster_id}/instances/{instance_id}", report)

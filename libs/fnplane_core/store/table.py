@@ -35,6 +35,12 @@ class Table(Generic[R]):
         row = await self._store.get(self._layout, key)
         return None if row is None else self._codec.decode(row)
 
+    async def revision(self, *key: Cell) -> Cell:
+        """Return a row's revision without reading the rest of it, or None if there is no such row."""
+        await self._ensure_migrated()
+        row = await self._store.get(self._layout.keys_only, key)
+        return row[REVISION] if row else None
+
     async def keys(self, *partition: Cell) -> set[Key]:
         """Return the keys of one partition's rows. Much faster than `list`, as no record is built."""
         await self._ensure_migrated()
@@ -86,13 +92,16 @@ class Table(Generic[R]):
         while (record := await self.get(*key)) and not await self.delete(record):
             pass
 
-    async def update(self, key: Key, change: Callable[[R | None], R]) -> R:
+    async def update(
+        self, key: Key, change: Callable[[R | None], R], read: Callable[[], Awaitable[R | None]] | None = None
+    ) -> R:
         """Read a record, apply `change` and write the result, retrying if another writer got in between.
 
         `change` gets None if there is no row, and can raise to abort. Raises `Unavailable` after too many conflicts.
+        `read` replaces `get`, for a caller that can get the current record more cheaply.
         """
         for attempt in range(_UPDATE_ATTEMPTS):
-            current = await self.get(*key)
+            current = await (read() if read else self.get(*key))
             updated = change(current)
             if updated == current:
                 return updated

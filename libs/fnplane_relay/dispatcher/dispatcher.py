@@ -25,6 +25,7 @@ _HEARTBEATS_PER_PROBE = 5
 _IDLE_POOL_TTL_SECONDS = 600
 _BUS_OUTAGE_TIMEOUT_SECONDS = 5
 _PROBE_POLL_SECONDS = 0.002
+_MAX_VERSIONS_PER_EXTRA_REPORT = 32
 
 
 class Dispatcher:
@@ -39,6 +40,7 @@ class Dispatcher:
         self._bus = bus
         self._limits = limits
         self._report_scheduled = False
+        self._needing_instances: set[str] = set()
         self._bus_up_at = time.monotonic()
         self._subscriptions = [
             bus.subscribe(subjects.to_dispatcher(self.name, ANY_WORKER), self._on_frame),
@@ -57,7 +59,7 @@ class Dispatcher:
         pool.submit(call)
         if call.link is None and len(pool.queue.calls) == 1 and not pool.has_workers:
             pool.probe_workers()
-            self._schedule_load_report()  # This load report triggers the cold start.
+            self._schedule_load_update(version)
 
     def move(self, call: Call, version: str) -> None:
         """Move a queued call to another version. It fails with `Overloaded` if that version's queue has no room."""
@@ -75,7 +77,7 @@ class Dispatcher:
         pool = self.pools.get(version) or self._create_pool(version)
         if pool.record_demand():
             pool.probe_workers()
-            self._schedule_load_report()
+            self._schedule_load_update(version)
 
     def find(self, request_id: str) -> Call | None:
         """Return the queued or running call that has this request id, if any."""
@@ -143,7 +145,9 @@ class Dispatcher:
         for pool in busy_pools:
             pool.tick(now)
         self._check_bus(now)
-        if phase == 0 or any(pool.queue.calls for pool in busy_pools):
+        # A queue makes the autoscaler's work urgent, but a long report is too costly to send at every tick.
+        is_urgent = len(busy_pools) <= _MAX_VERSIONS_PER_EXTRA_REPORT and any(pool.queue.calls for pool in busy_pools)
+        if phase == 0 or is_urgent:
             self._report_load()
         if phase:
             return
@@ -185,6 +189,17 @@ class Dispatcher:
         if not self._report_scheduled:
             self._report_scheduled = True
             asyncio.get_running_loop().call_soon(self._report_load)
+
+    def _schedule_load_update(self, version: str) -> None:
+        """Publish one version's load on the next iteration of the event loop. This triggers its cold start."""
+        if not self._needing_instances:
+            asyncio.get_running_loop().call_soon(self._update_load)
+        self._needing_instances.add(version)
+
+    def _update_load(self) -> None:
+        versions, self._needing_instances = self._needing_instances, set()
+        loads = {version: load for version in versions if (pool := self.pools.get(version)) and (load := pool.load())}
+        self._bus.publish(subjects.LOAD_UPDATE, frames.encode(LoadReport(self.name, loads)))
 
     def _report_load(self) -> None:
         self._report_scheduled = False

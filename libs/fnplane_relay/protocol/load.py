@@ -59,8 +59,15 @@ class Load(msgspec.Struct, frozen=True):
         )
 
 
+_NO_LOAD = Load()
+
+
 class LoadReport(msgspec.Struct):
-    """One dispatcher's load. `leaving` marks the last report of a dispatcher that is shutting down."""
+    """One dispatcher's load. `leaving` marks the last report of a dispatcher that is shutting down.
+
+    A report on the subject `LOAD_UPDATE` has only the versions that have just come to need an instance, and amends the
+    dispatcher's last full report. Its cost therefore does not grow with the number of other versions.
+    """
 
     dispatcher: str
     versions: dict[str, Load]
@@ -116,6 +123,15 @@ class LoadAggregator:
                 for version in report.versions:
                     on_load(UUID(version))
 
+        def on_update(message: Message) -> None:
+            update = msgspec.msgpack.decode(message.data, type=LoadReport)
+            # Without a full report, the dispatcher's other versions would seem to have no load.
+            if last := self._reports.get(update.dispatcher):
+                last[1].versions.update(update.versions)
+                if on_load:
+                    for version in update.versions:
+                        on_load(UUID(version))
+
         def on_held_count(message: Message) -> None:
             version, instance, _ = WorkerAddress.from_subject(message.subject)
             count = msgspec.msgpack.decode(message.data, type=_Count)
@@ -123,9 +139,8 @@ class LoadAggregator:
             if on_load:
                 on_load(UUID(version))
 
-        return _SubscriptionPair(
-            self._bus.subscribe(subjects.LOAD, on_report), self._bus.subscribe(subjects.held(ANY_WORKER), on_held_count)
-        )
+        handlers = {subjects.LOAD: on_report, subjects.LOAD_UPDATE: on_update, subjects.held(ANY_WORKER): on_held_count}
+        return _Subscriptions([self._bus.subscribe(subject, handler) for subject, handler in handlers.items()])
 
     def load(self, version_id: UUID, instances: Set[str] | None = None) -> Load | None:
         """Return a function version's load, summed over all dispatchers that have reported recently.
@@ -137,8 +152,8 @@ class LoadAggregator:
         self._expire_reports()
         if not self._reports:
             return None
-        at_workers = self.held(version_id, instances)
-        return sum((report.versions.get(str(version_id), Load()) for _, report in self._reports.values()), at_workers)
+        version, at_workers = str(version_id), self.held(version_id, instances)
+        return sum((report.versions.get(version, _NO_LOAD) for _, report in self._reports.values()), at_workers)
 
     def held(self, version_id: UUID, instances: Set[str] | None = None) -> Load:
         """Return a function version's load from sticky sessions, and from running calls that have returned 202.
@@ -148,7 +163,8 @@ class LoadAggregator:
         If `instances` is given, only the workers of those instances are counted. This excludes a worker that keeps
         reporting after its instance or cluster has been removed.
         """
-        reports = self._held.get(str(version_id), {})
+        if not (reports := self._held and self._held.get(str(version_id))):
+            return _NO_LOAD
         held = {id: count for id, (_, count) in reports.items() if count and (instances is None or id in instances)}
         calls = sum(held.values())
         return Load(running=calls, peak=calls, busy=frozenset(held), sure_peak=calls)
@@ -199,10 +215,9 @@ class LoadAggregator:
         self._held = {version: counts for version, counts in recent.items() if counts}
 
 
-class _SubscriptionPair(NamedTuple):
-    first: Subscription
-    second: Subscription
+class _Subscriptions(NamedTuple):
+    members: list[Subscription]
 
     def cancel(self) -> None:
-        self.first.cancel()
-        self.second.cancel()
+        for subscription in self.members:
+            subscription.cancel()

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from uuid import uuid4
 
 LOAD = "relay.v1.load"
+LOAD_UPDATE = "relay.v1.load-update"
 LOAD_REQUEST = "relay.v1.load-wanted"
 _VERSION_PREFIX_LENGTH = 8
 

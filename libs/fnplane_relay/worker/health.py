@@ -8,6 +8,9 @@ from fnplane_contracts.launches import HealthCheck
 from fnplane_relay.protocol.http1_client import ConnectionBroken, ConnectionPool
 
 _CHECK_INTERVAL_SECONDS = 10.0
+_MIN_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.002, 0.5
+_waiting: set["HealthChecker"] = set()
+"""The checkers in this process whose functions are not healthy yet."""
 
 
 class HealthChecker:
@@ -36,11 +39,16 @@ class HealthChecker:
         """Repeat the health check until it passes.
 
         Checks are frequent at first, so that a function that starts quickly gets calls without delay. They slow down to
-        twice a second, as in NVCF.
+        twice a second, as in NVCF. They also slow down while many functions are starting, which need the CPU.
         """
         started_at = time.monotonic()
-        while not await self.check_once():  # noqa: ASYNC110  # A function cannot signal that it is ready.
-            await asyncio.sleep(min(0.5, max(0.005, (time.monotonic() - started_at) / 50)))
+        _waiting.add(self)
+        try:
+            while not await self.check_once():  # A function cannot signal that it is ready.
+                pause = max(_MIN_PAUSE_SECONDS * len(_waiting), (time.monotonic() - started_at) / 50)
+                await asyncio.sleep(min(_MAX_PAUSE_SECONDS, pause))
+        finally:
+            _waiting.discard(self)
         self._connect_failed.clear()
 
     async def wait_until_unhealthy(self) -> None:

@@ -178,7 +178,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
             )
         )
         service.hold(call_stats.listen(service.bus, recent_stats.record_calls))
-        service.hold(DEPLOYMENT_CHANGED.listen(service.bus, reconciler.loop.wake))
+        service.hold(DEPLOYMENT_CHANGED.listen(service.bus, reconciler.loop.wake_soon))
         for notice in (ROUTES_CHANGED, FLEET_CHANGED):
             service.hold(notice.listen(service.bus, rollout_reconciler.wake_for))
         await service.run(

@@ -33,7 +33,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
             service.push_async_callback(client.close)
             promql = PromqlSource(settings, client, metrics.queries)
         scaler = Scaler(settings, service.client(IcmsClient), load_aggregator, promql, metrics)
-        service.hold(load_aggregator.listen(scaler.loop.wake))
+        service.hold(load_aggregator.listen(scaler.load_reported))
         service.hold(FLEET_CHANGED.listen(service.bus, scaler.fleet_changed))
         await service.run(scaler.loop.run())
         if promql:

@@ -29,6 +29,7 @@ from fnplane_relay.protocol.load import LoadAggregator
 _RESYNC_SECONDS = 30
 _TICK_SECONDS = 1.0
 _FLEET_CACHE_SECONDS = 5.0
+_FLEET_REFRESHES_PER_SECOND = 10  # With many versions, each is cached for longer, up to `_RESYNC_SECONDS`.
 
 
 @dataclass
@@ -42,6 +43,8 @@ class _VersionState:
     fleet: list[WorkloadView] = field(default_factory=list)
     fresh_until: float = 0.0
     next_step_at: float = 0.0
+    reported: tuple[int, int, int, int] | None = None
+    """The counts in the load report that last caused a pass."""
 
     @property
     def policy(self) -> Autoscaling | None:
@@ -74,14 +77,26 @@ class Scaler:
         self._metrics = metrics
         self._versions: dict[UUID, _VersionState] = {}
 
+    def load_reported(self, version_id: UUID) -> None:
+        """Schedule an immediate scaling pass for a function version, unless its counts of calls are as before.
+
+        A dispatcher reports all its versions whenever one of them needs an instance. The others wait for their timer.
+        """
+        state, load = self._versions.get(version_id), self._load_aggregator.load(version_id)
+        counts = (load.queued, load.running, load.peak, load.sure_peak) if load else None
+        if state is None or state.reported != counts:
+            self.loop.wake(version_id)
+        if state:
+            state.reported = counts
+
     def fleet_changed(self, version_id: UUID) -> None:
-        """Schedule an immediate scaling pass for a function version whose instances or deployment have changed.
+        """Schedule a scaling pass for a function version whose instances or deployment have changed.
 
         That pass fetches the version's state from the `icms` service again, instead of using the cached copy.
         """
         if state := self._versions.get(version_id):
             state.fresh_until = state.next_step_at = 0.0
-        self.loop.wake(version_id)
+        self.loop.wake_soon(version_id)
 
     async def reconcile(self, version_id: UUID) -> float | None:
         """Scale one function version. Return the seconds until its next pass, or None to stop tracking it."""
@@ -116,7 +131,8 @@ class Scaler:
     async def _fetch_fleet(self, version_id: UUID, state: _VersionState, now: float) -> None:
         if now >= state.fresh_until:
             # Set this first, so that a notification during the fetch resets it.
-            state.fresh_until = now + _FLEET_CACHE_SECONDS
+            seconds = max(_FLEET_CACHE_SECONDS, len(self._versions) / _FLEET_REFRESHES_PER_SECOND)
+            state.fresh_until = now + min(seconds, _RESYNC_SECONDS)
             state.fleet = [workload for workload in await self._icms.fleet(version_id) if not workload.removed]
 
     async def _read_load(self, version_id: UUID, fleet: list[WorkloadView]) -> LoadReading | None:

@@ -71,6 +71,6 @@ SCHEMA = Schema(
             backfill=_backfill_claim_accounts,
         ),
         Migration(3, adds=(Cluster, ReleasedAccount), backfill=_backfill_approved_accounts),
-        Migration(4, adds=(Cluster, DeploymentPins, InstanceRecord)),
+        Migration(4, adds=(Cluster, DeploymentPins, InstanceRecord, Ledger)),
     ),
 )

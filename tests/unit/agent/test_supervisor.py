@@ -1,8 +1,10 @@
 """Tests of instances that run as plain processes, while their agent is down or the disk is full."""
 
+import asyncio
 import re
 import shlex
 import sys
+import threading
 from uuid import uuid4
 
 import pytest
@@ -44,6 +46,26 @@ async def test_daemons_end_with_their_function_while_no_agent_runs(tmp_path):
     (adopted,) = ProcessRuntime(tmp_path / "data").adopt()
     assert await adopted.wait() == await started.wait() == "The function exited with code 0."
     assert adopted.has_succeeded
+
+
+async def test_a_start_that_is_cancelled_while_it_spawns_runs_nothing_and_leaves_nothing(tmp_path, monkeypatch):
+    is_spawning, may_spawn, spawn = threading.Event(), threading.Event(), runtime._spawn_supervisor
+
+    def slow_spawn(instance_dir):
+        spawned = spawn(instance_dir)
+        is_spawning.set()
+        may_spawn.wait()
+        return spawned
+
+    monkeypatch.setattr(runtime, "_spawn_supervisor", slow_spawn)
+    starting = asyncio.create_task(start(tmp_path / "data", tmp_path, "mark('ran')"))
+    await eventually(is_spawning.is_set)
+    (supervisor,) = processes_in(tmp_path)
+    starting.cancel()
+    await asyncio.wait([starting])
+    may_spawn.set()
+    await eventually(lambda: not supervisor.is_running() and not any((tmp_path / "data").iterdir()))
+    assert not (tmp_path / "ran").exists()
 
 
 async def test_no_other_agent_gives_away_a_port_until_its_instance_ends(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from fnplane_contracts.errors import Unavailable
-from fnplane_core.loops import Reconciler, background, backoff
+from fnplane_core.loops import Reconciler, background, backoff, for_each
 from tests.support.waiting import eventually
 
 
@@ -74,3 +74,37 @@ async def test_failed_background_task_raises_in_its_owner():
     with pytest.raises(KeyError):
         async with background(failing()):
             await asyncio.Event().wait()
+
+
+async def test_delayed_wake_ups_share_one_pass_and_a_later_one_causes_another():
+    reconciled = []
+
+    async def reconcile(key):
+        reconciled.append(key)
+
+    loop = Reconciler("test", reconcile, keys(), every=3600)
+    async with background(loop.run()):
+        for key in ["a", "a", "b", "a", "last"]:
+            loop.wake_soon(key)
+        loop.wake("b")
+        await eventually(lambda: {"a", "last"} <= {*reconciled})
+        assert sorted(reconciled) == ["a", "b", "last"]
+        loop.wake_soon("a")
+        await eventually(lambda: reconciled.count("a") == 2)
+
+
+async def test_for_each_limits_its_concurrency_and_raises_one_of_several_errors():
+    running, most = set(), []
+
+    async def work(number):
+        running.add(number)
+        await asyncio.sleep(0)
+        most.append(len(running))
+        running.remove(number)
+        if number < 0:
+            raise Unavailable("Down.")
+
+    await for_each(range(10), work, at_once=3)
+    assert (len(most), max(most)) == (10, 3)
+    with pytest.raises(Unavailable):
+        await for_each([-1, -2, -3], work, at_once=3)

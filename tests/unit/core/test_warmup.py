@@ -50,7 +50,7 @@ async def test_a_request_builds_only_the_route_that_it_matches(app):
 
 async def test_the_warm_up_builds_every_route_and_model(app, monkeypatch):
     monkeypatch.setattr(gc, "freeze", lambda: None)  # Other tests run in this process.
-    monkeypatch.setattr(gc, "set_threshold", lambda _: None)
+    monkeypatch.setattr(gc, "set_threshold", lambda *_: None)
     monkeypatch.setattr(warmup, "_deferred_models", lambda: [app.state.model])
     monkeypatch.setattr(warmup, "_postponed", warmup.deque())
     build_later(app.router)

@@ -15,7 +15,7 @@ from fnplane_agent.control.assignments import AssignmentPoller
 from fnplane_agent.control.heartbeat import ClusterHeartbeat
 from fnplane_api.schema import SCHEMA as API_SCHEMA
 from fnplane_api.versions.store import DeploymentIndex, FunctionVersion, VersionStore
-from fnplane_contracts.agents import AgentOffer, Assignments, InstanceReport, MaintenanceMode
+from fnplane_contracts.agents import AgentOffer, Assignments, MaintenanceMode
 from fnplane_contracts.api.functions import FunctionDefinition
 from fnplane_contracts.errors import Unavailable
 from fnplane_contracts.fleet import ScaleRequest
@@ -181,44 +181,6 @@ async def test_deployment_fingerprint_follows_its_version_and_its_rollout(icms):
     assert len(set(fingerprints)) == 4
 
 
-async def test_a_long_list_of_assignments_is_sent_only_when_it_has_changed(icms):
-    cluster, wanted, sent = await icms.cluster("a", 16), workload_spec(12), []
-    await icms.settle(ids := await icms.put(wanted))
-
-    async def assignments(_, known):
-        sent.append(await icms.agents.assignments(cluster, known))
-        return sent[-1]
-
-    link = SimpleNamespace(assignments=assignments, report=lambda _, *what: icms.agents.record_report(cluster, *what))
-    poller = AssignmentPoller(cluster.id, link)
-
-    async def agrees():
-        sent.clear()
-        expected = await icms.agents.assignments(cluster)
-        return [await poller.read() for _ in range(3)] == [expected] * 3 and any(it.unchanged for it in sent)
-
-    assert await agrees()
-    first, second, *_ = await icms.assigned(cluster)
-    await poller.report(first, InstanceReport(state=InstanceState.RUNNING))
-    assert await agrees()
-    await icms.workloads.terminate(first, None)
-    assert await agrees()
-    await icms.workloads.put(
-        ids.version, ids.workload, wanted.changed(generation=2, launch=wanted.launch.changed(secrets_revision=1))
-    )
-    assert await agrees()
-
-    # Simulate a crash before the serial was raised.
-    await icms.fleet.instances.replace((await icms.fleet.instance(second)).changed(state=InstanceState.TERMINATING))
-    assert [await poller.read() for _ in range(60)][-1] == await icms.agents.assignments(cluster)
-
-    # Simulate a claim whose instance record has not been written yet.
-    await icms.fleet.instances.delete(record := await icms.fleet.instance(second))
-    assert not [await poller.read() for _ in range(60)][-1].steady
-    await icms.fleet.instances.insert(record)
-    assert await agrees()
-
-
 async def test_verified_claim_is_freed_once_a_listing_shows_it_is_stale(icms, monkeypatch):
     monkeypatch.setattr(icms.controller, "claim_resync", ResyncTracker(0))
     cluster = await icms.cluster("a", 2)
@@ -231,15 +193,6 @@ async def test_verified_claim_is_freed_once_a_listing_shows_it_is_stale(icms, mo
     assert not await icms.assigned(cluster)
     await icms.controller.sweep_claims()
     assert not await icms.claims(cluster)
-
-
-async def test_concurrent_requests_for_long_lists_are_partly_served_and_the_rest_refused(icms, monkeypatch):
-    monkeypatch.setattr("fnplane_icms.agents.assignments._QUEUE_TIMEOUT_SECONDS", 0)
-    cluster = await icms.cluster("a", 11)
-    await icms.deploy(11)
-    responses = await asyncio.gather(*(icms.assigned(cluster) for _ in range(30)), return_exceptions=True)
-    assert {type(response) for response in responses} == {dict, Unavailable}
-    assert len(await icms.assigned(cluster)) == 11
 
 
 async def test_long_queue_is_retried_at_a_bounded_rate_and_woken_by_capacity_not_heartbeats(icms):

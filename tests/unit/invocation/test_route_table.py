@@ -40,3 +40,17 @@ async def test_call_that_finds_no_worker_triggers_a_route_refresh():
     async with background(route_table.reconciler.run()):
         assert await eventually(lambda: moves, within=15) == [new]  # Waiting for the cache to expire would take 20 s.
     await route_table.close()
+
+
+async def test_many_waiting_functions_take_turns_to_refresh_their_routes():
+    fields = {"account": "a", "status": FunctionStatus.ACTIVE, "inference_url": "/", "keeps_instances": False}
+    dispatcher = Dispatcher(MemoryBus(), QueueLimits())
+    route_table, routes = RouteTable(None, dispatcher, Epoch()), []
+    for number in range(30):
+        routes.append(route := Route(function_id=uuid4(), version_id=uuid4(), **fields))
+        request = RequestStart("", 0, b"", True, str(number), "GET", b"/", [], CallMode.STREAM, 60, 60)
+        dispatcher.submit(route.version, Call(request, "a"))
+        route_table.watch(route)
+    turns = [await route_table._refresh_watched() for _ in range(3)]
+    assert [len(turn) for turn in turns] == [10] * 3
+    assert {id for turn in turns for id in turn} == {route.function_id for route in routes}

@@ -19,9 +19,10 @@ from fnplane_contracts.agents import POLL_SECONDS, Assignment, InstanceReport
 from fnplane_contracts.errors import DomainError, NotFound, Unavailable
 from fnplane_contracts.workloads import Failure, InstanceState
 from fnplane_core.clients.icms import IcmsAgentClient
-from fnplane_core.loops import Reconciler
+from fnplane_core.loops import Reconciler, for_each
 
 _SHUTDOWN_SECONDS = 30
+_REPORTS_PER_PASS, _CONCURRENT_REPORTS = 16, 4
 
 
 class Agent:
@@ -51,6 +52,8 @@ class Agent:
         self._location = ClusterLocation()
         self._instance_tasks: set[asyncio.Task[None]] = set()
         self._log_tasks: dict[str, asyncio.Task[None]] = {}
+        self._sent_states: dict[str, InstanceState] = {}
+        """The state that was last reported for each assigned instance."""
         self._serial = 0
         self._is_shutting_down = False
 
@@ -110,23 +113,52 @@ class Agent:
         if not self._is_shutting_down:
             await self._adopt(assigned)
         # Apply every assignment before sending any report, so that no start waits for a report.
-        reports = [(assignment, self._apply_assignment(assignment)) for assignment in listing.assignments]
-        for assignment, report in reports:
-            await self._send_events(assignment.instance_id)
-            if report and report.state not in (assignment.state, InstanceState.PENDING):
-                await self._poller.report(assignment.instance_id, report)
-                if assignment.launch.runs_once and report.state is InstanceState.STARTING:
-                    # A task starts only after a later poll shows that its STARTING state was recorded.
-                    self.loop.wake(cluster_id)
-                if report.state is InstanceState.ENDED:
-                    self.results["failure" if report.failure else "success"] += 1
-                    del assigned[assignment.instance_id]
+        reports = {id: self._apply_assignment(assignment) for id, assignment in assigned.items()}
+        await self._send_reports(assigned, reports)
         for instance_id in self.instances.keys() - assigned.keys():
             self.instances[instance_id].stop()
             if self._can_report_end(self.instances[instance_id]):
                 await self._stop_log_shipping(instance_id)
                 await self.instances[instance_id].remove()
                 del self.instances[instance_id]
+
+    async def _send_reports(
+        self, assigned: dict[str, Assignment], reports: Mapping[str, InstanceReport | None]
+    ) -> None:
+        """Send the instances' events and changed states, and remove those that are reported as ended from `assigned`.
+
+        Only one batch is sent, so that new assignments never wait for hundreds of reports. If more are due, another
+        pass follows at once. Repeats of reports that the control plane has ignored go last, and cause no such pass.
+        """
+        changed = {
+            id: report
+            for id, report in reports.items()
+            if report and report.state not in (assigned[id].state, InstanceState.PENDING)
+        }
+        self._sent_states = {id: state for id, state in self._sent_states.items() if id in assigned}
+        new = [
+            id
+            for id in assigned
+            if (id in changed and changed[id].state is not self._sent_states.get(id))
+            or (id in self.instances and self.instances[id].unsent_events)
+        ]
+        due = list(dict.fromkeys([*new, *changed]))
+
+        async def send(instance_id: str) -> None:
+            await self._send_events(instance_id)
+            if report := changed.get(instance_id):
+                await self._poller.report(instance_id, report)
+                self._sent_states[instance_id] = report.state
+                if assigned[instance_id].launch.runs_once and report.state is InstanceState.STARTING:
+                    # A task starts only after a later poll shows that its STARTING state was recorded.
+                    self.loop.wake(self._cluster_id)
+                if report.state is InstanceState.ENDED:
+                    self.results["failure" if report.failure else "success"] += 1
+                    del assigned[instance_id]
+
+        await for_each(due if self._is_shutting_down else due[:_REPORTS_PER_PASS], send, at_once=_CONCURRENT_REPORTS)
+        if len(new) > _REPORTS_PER_PASS:
+            self.loop.wake(self._cluster_id)
 
     def _apply_assignment(self, assignment: Assignment) -> InstanceReport | None:
         """Start or update the instance that the control plane has assigned to this cluster.

@@ -1,7 +1,8 @@
 """Builds the list of instances that a cluster should run.
 
 Each cluster's agent polls for its list every few seconds. To save work, the list of a cluster with many instances (see
-`Ledger.is_long`) is built only if it has changed since the agent's last poll.
+`Ledger.is_long`) is built only if it has changed since the agent's last poll. Even then, an agent asks only
+for a summary, and then for the few assignments that the summary shows to be new or changed.
 """
 
 import asyncio
@@ -11,6 +12,7 @@ from uuid import UUID
 from fnplane_contracts.agents import Assignment, Assignments
 from fnplane_contracts.errors import Unavailable
 from fnplane_contracts.workloads import InstanceState
+from fnplane_core.loops import for_each
 from fnplane_icms.fleet.controller import InstanceController
 from fnplane_icms.fleet.store import FleetStore
 from fnplane_icms.inventory.ledger import Claim, Ledger
@@ -18,6 +20,7 @@ from fnplane_icms.inventory.store import Cluster, ClusterStore
 
 _MAX_CONCURRENT_LONG_LISTS = 4
 _QUEUE_TIMEOUT_SECONDS = 5
+_CONCURRENT_READS = 8
 
 
 class AssignmentLister:
@@ -33,7 +36,9 @@ class AssignmentLister:
         self._controller = controller
         self._semaphore = asyncio.Semaphore(_MAX_CONCURRENT_LONG_LISTS)
 
-    async def assignments(self, cluster: Cluster, known_serial: int | None = None) -> Assignments:
+    async def assignments(
+        self, cluster: Cluster, known_serial: int | None = None, *, summary: bool = False, ids: list[str] | None = None
+    ) -> Assignments:
         """Return the list of instances that a cluster should run.
 
         The agent of a cluster with many instances may cache this list. For such a cluster, the result has a serial
@@ -42,11 +47,17 @@ class AssignmentLister:
 
         The result's `steady` flag tells the agent that it may cache the list. The flag is not set while an instance
         that is still being placed is missing from the list.
+
+        With `summary`, a long list is replaced by its `serials`. With `ids`, only those instances are listed.
         """
         ledger = await self._clusters.ledger(cluster.id)
         unchanged = ledger.is_long and ledger.serial == known_serial
-        gather = self._gather_throttled if ledger.is_long else self._gather
-        gathered = [] if unchanged else await gather(ledger)
+        serials = ledger.assignment_serials() if summary and ledger.is_long and not unchanged else None
+        listed = ledger
+        if ids is not None:
+            listed = ledger.changed(claims={id: ledger.claims[id] for id in ids if id in ledger.claims})
+        gather = self._gather_throttled if listed.is_long else self._gather
+        gathered = [] if unchanged or serials else await gather(listed)
         assignments = [
             assignment.changed(is_foreign=assignment.launch.account != cluster.account) for assignment in gathered
         ]
@@ -57,6 +68,7 @@ class AssignmentLister:
             assignments=assignments,
             attributes=cluster.attributes,
             unchanged=unchanged,
+            serials=serials,
             # A claim is written before its instance record, and writing the record does not raise the serial. So the
             # agent may cache the list only once every claim has a record.
             steady=ledger.is_long and len(assignments) == len(ledger.claims),
@@ -83,8 +95,12 @@ class AssignmentLister:
         for id, claim in ledger.claims.items():
             by_workload[claim.workload_id][id] = claim
         by_instance: dict[str, Assignment] = {}
-        for claims in by_workload.values():
-            by_instance |= await self._gather_workload(ledger.cluster_id, claims)
+
+        async def add(claims: dict[str, Claim]) -> None:
+            by_instance.update(await self._gather_workload(ledger.cluster_id, claims))
+
+        # On a busy event loop each read waits for its turn, so hundreds in a row would outlast the agent's deadline.
+        await for_each(by_workload.values(), add, at_once=_CONCURRENT_READS)
         for id in ledger.claims.keys() - by_instance.keys():
             self._controller.claim_resync.mark_due((ledger.cluster_id, id))
         return [by_instance[id] for id in ledger.claims if id in by_instance]

@@ -6,6 +6,7 @@ from uuid import UUID
 from fastapi import Depends, Path, Query
 
 from fnplane_contracts.agents import (
+    MAX_ASSIGNMENTS_BY_ID,
     AgentOffer,
     AssertionPurpose,
     Assignments,
@@ -46,13 +47,18 @@ async def get_assignments(
     agents: AgentServiceDep,
     liveness: Annotated[LivenessMonitor, provided(LivenessMonitor)],
     known: Annotated[int | None, Query(description="The serial of the last steady response.")] = None,
+    summary: Annotated[bool, Query(description="Whether to send `serials` in place of a long list.")] = False,
+    ids: Annotated[
+        list[str] | None, Query(max_length=MAX_ASSIGNMENTS_BY_ID, description="List only these instances.")
+    ] = None,
 ) -> Assignments:
     """Get the instances that the cluster should run.
 
     An agent may cache a response that has `steady` set, and send that response's `serial` as `known` in later requests.
     If the list has not changed since, the response has `unchanged` set and lists no instances.
     """
-    return (await agents.assignments(cluster, known)).changed(rest_seconds=liveness.poll_delay_seconds(cluster))
+    listing = await agents.assignments(cluster, known, summary=summary, ids=ids)
+    return listing.changed(rest_seconds=liveness.poll_delay_seconds(cluster))
 
 
 @routes.put("/instances/{instance_id}", status_code=204)

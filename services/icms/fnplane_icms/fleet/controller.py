@@ -112,20 +112,21 @@ class InstanceController:
             stopping = stopping.changed(failure=Failure(cause=f"The task was stopped, as {reason}."))
         if not await self._store.instances.replace(stopping):
             return False
-        await self.assignments_changed(instance.cluster_id)
+        await self.assignments_changed([instance])
         self.notifier.workload_changed(spec)
         await self.notifier.record_event(
             spec.launch.id, instance.id, "Terminating", f"Draining and stopping, as {reason}."
         )
         return True
 
-    async def assignments_changed(self, cluster_id: UUID | None) -> None:
-        """Make the cluster's agent fetch its list of instances again.
+    async def assignments_changed(self, instances: list[InstanceRecord]) -> None:
+        """Make the agents that run these instances fetch their assignments again.
 
-        Call this after changing the state or the specification of an instance that is already on the cluster.
+        Call this after changing the state or the specification of instances that are already on a cluster.
         """
-        if cluster_id:
-            await self._clusters.assignments_changed(cluster_id)
+        for cluster_id in {instance.cluster_id for instance in instances if instance.cluster_id}:
+            ids = [instance.id for instance in instances if instance.cluster_id == cluster_id]
+            await self._clusters.assignments_changed(cluster_id, ids)
             self.notifier.notify_agent(cluster_id)
 
     async def sweep_claims(self) -> None:

@@ -48,8 +48,7 @@ class WorkloadService:
         after = await self._store.workloads.update(_key(version_id, id), change)
         self._controller.loop.wake(version_id)
         self._controller.notifier.workload_changed(spec)
-        for cluster_id in {instance.cluster_id for instance in await self._store.instances.list(id)}:
-            await self._controller.assignments_changed(cluster_id)
+        await self._controller.assignments_changed(await self._store.instances.list(id))
         if before.spec and after.wanted != before.wanted:
             bounds = f"the bounds are now {spec.min_instances} to {spec.max_instances}"
             await self._record_scaling_event(spec, before.wanted, after.wanted, bounds)

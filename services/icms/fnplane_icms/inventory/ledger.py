@@ -1,8 +1,10 @@
 """A cluster's GPU ledger: which instances hold its GPUs, and which accounts they are reserved for."""
 
 from collections import Counter
+from collections.abc import Iterable
 from datetime import datetime
 from math import ceil
+from typing import Self
 from uuid import UUID
 
 from sqlmodel import Field
@@ -85,6 +87,20 @@ class Reservation(ExtensibleModel):
         return (self.immediate or self.start <= now) and not self.has_ended(now)
 
 
+class AssignmentSerials(ExtensibleModel):
+    """Records, for each instance on a cluster, the ledger's serial at which its assignment last changed."""
+
+    as_of: int
+    """The ledger's serial when this was written.
+
+    A replica of release 0.1.0 raises the ledger's serial without updating this record. The two then differ, and any
+    assignment may have changed.
+    """
+    default: int
+    """The serial of the instances that are not in `by_instance`."""
+    by_instance: dict[str, int] = Field(default_factory=dict)
+
+
 class Ledger(Record):
     """Records which instances hold one cluster's GPUs (claims), and which accounts have reserved them.
 
@@ -103,6 +119,8 @@ class Ledger(Record):
     A claim is added before the instance's own record is written, and is removed after the instance ends.
     """
     reservations: list[Reservation] = Field(default_factory=list)
+    serials: AssignmentSerials | None = None
+    """Which assignments changed when, so that the agent fetches only those. It is kept only while `is_long` is true."""
 
     @property
     def is_long(self) -> bool:
@@ -112,6 +130,25 @@ class Ledger(Record):
         sends the last value that it saw, and gets the list only if the value has changed.
         """
         return len(self.claims) > _MAX_SHORT_LIST
+
+    def assignment_serials(self) -> dict[str, int]:
+        """Return a number for each instance, by id, that changes whenever `icms` changes the instance's assignment."""
+        serials = self._valid_serials
+        return {id: serials.by_instance.get(id, serials.default) for id in self.claims}
+
+    def with_next_serial(self, claims: dict[str, Claim], changed_ids: Iterable[str] = ()) -> Self:
+        """Return a copy with these claims and a higher serial, in which the given instances count as changed."""
+        serial, before = self.serial + 1, self._valid_serials
+        changes = before.by_instance | dict.fromkeys(changed_ids, serial)
+        kept = {id: at for id, at in changes.items() if id in claims}
+        serials = before.changed(as_of=serial, by_instance=kept) if len(claims) > _MAX_SHORT_LIST else None
+        return self.changed(claims=claims, serial=serial, serials=serials)
+
+    @property
+    def _valid_serials(self) -> AssignmentSerials:
+        if self.serials and self.serials.as_of == self.serial:
+            return self.serials
+        return AssignmentSerials(as_of=self.serial, default=self.serial)
 
     def claims_on(self, gpu: str, account: str | None = None) -> list[Claim]:
         return [claim for claim in self.claims.values() if claim.gpu == gpu and account in (None, claim.account)]

@@ -1,6 +1,6 @@
 """Stores clusters and their GPU ledgers, which record who is using or has reserved each cluster's GPUs."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Collection, Set
 from datetime import datetime
 from uuid import UUID
 
@@ -13,6 +13,7 @@ from fnplane_contracts.errors import NotFound, Unauthenticated
 from fnplane_contracts.workloads import Gpu, Isolation
 from fnplane_core.store import CachedProjection, Keyspace, Record
 from fnplane_icms.inventory.ledger import Claim, Ledger
+from fnplane_icms.inventory.ledger_table import LedgerTable
 
 _PARTITION = 0  # Placement reads every cluster, and there are few, so they share one partition.
 _MAX_SINGLE_READS = 8  # Up to this many rows are faster to read one by one than by listing the whole table.
@@ -199,9 +200,9 @@ class ClusterStore:
     def __init__(self, keyspace: Keyspace) -> None:
         self._clusters = keyspace.table(Cluster)
         self._names = keyspace.table(ClusterName)
-        self._ledgers = keyspace.table(Ledger)
+        self._ledgers = LedgerTable(keyspace.table(Ledger))
         self._all_clusters = CachedProjection(self._clusters, lambda cluster: cluster)
-        self._all_ledgers = CachedProjection(self._ledgers, lambda ledger: ledger)
+        self._all_ledgers = CachedProjection(keyspace.table(Ledger), lambda ledger: ledger)
 
     async def get(self, id: UUID) -> Cluster | None:
         return await self._clusters.get(_PARTITION, id)
@@ -256,7 +257,7 @@ class ClusterStore:
         await self._ledgers.discard(cluster.id)
 
     async def ledger(self, cluster_id: UUID) -> Ledger:
-        return await self._ledgers.get(cluster_id) or Ledger(cluster_id=cluster_id)
+        return await self._ledgers.get(cluster_id)
 
     async def ledgers(self, clusters: list[Cluster]) -> dict[UUID, Ledger]:
         if len(clusters) <= _MAX_SINGLE_READS:
@@ -264,18 +265,18 @@ class ClusterStore:
         stored = {ledger.cluster_id: ledger for ledger in await self._all_ledgers.list([()])}
         return {cluster.id: stored.get(cluster.id) or Ledger(cluster_id=cluster.id) for cluster in clusters}
 
-    async def assignments_changed(self, cluster_id: UUID) -> None:
-        """Record that the list of instances that a cluster should run has changed, so that its agent fetches it again.
+    async def assignments_changed(self, cluster_id: UUID, instance_ids: Collection[str]) -> None:
+        """Record that some of a cluster's instances have changed, so that its agent fetches their assignments again.
 
         This increases the list's serial number. It does so only for a cluster with many instances, because only such a
         cluster's agent caches the list. Call this method after changing an instance's state or specification. It is not
         needed after allocating or freeing GPUs, because those writes increase the number themselves.
         """
         if (await self.ledger(cluster_id)).is_long:
-            await self.change_ledger(cluster_id, lambda ledger: ledger.changed(serial=ledger.serial + 1))
+            await self.change_ledger(cluster_id, lambda ledger: ledger.with_next_serial(ledger.claims, instance_ids))
 
     async def change_ledger(self, cluster_id: UUID, change: Callable[[Ledger], Ledger]) -> Ledger:
-        return await self._ledgers.update((cluster_id,), lambda ledger: change(ledger or Ledger(cluster_id=cluster_id)))
+        return await self._ledgers.change(cluster_id, change)
 
     async def drop_reservations(self, cluster_id: UUID, account: str) -> None:
         def drop(ledger: Ledger) -> Ledger:
@@ -298,7 +299,8 @@ class ClusterStore:
             # Keep the earlier claim's key generation. A worker may have logged in under that claim, so a repeat must
             # not undo a revocation.
             stored_claim = claim.changed(key_generation=ledger.claims.get(instance_id, claim).key_generation)
-            return ledger.changed(claims=ledger.claims | {instance_id: stored_claim}, serial=ledger.serial + 1)
+            repeated = [instance_id] if instance_id in ledger.claims else []
+            return ledger.with_next_serial(ledger.claims | {instance_id: stored_claim}, repeated)
 
         await self.change_ledger(cluster_id, add)
 
@@ -315,6 +317,6 @@ class ClusterStore:
             if ledger.claims.get(instance_id) != claim:
                 return ledger
             claims = {id: other for id, other in ledger.claims.items() if id != instance_id}
-            return ledger.changed(claims=(successor or {}) | claims, serial=ledger.serial + 1)
+            return ledger.with_next_serial((successor or {}) | claims)
 
         await self.change_ledger(cluster_id, drop)

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import islice
 from typing import NamedTuple
 from uuid import UUID
 
@@ -23,6 +24,7 @@ from fnplane_invocation.pipeline.lookup_limit import LookupLimit
 from fnplane_relay.dispatcher import Call, Dispatcher
 
 _RECHECK_SECONDS = 1.0
+_MAX_RECHECKS = 10
 _RETRY_AFTER_FAILURE = 5
 
 
@@ -246,7 +248,7 @@ class RouteTable:
         """Return the ids of the functions whose deployments still need to be checked periodically.
 
         A function version is checked only while it has calls on this replica. This method first drops the versions that
-        have none left.
+        have none left. If many functions remain, they take turns, so that their checks do not flood the `api` service.
         """
         pools = self._dispatcher.pools
         self._watched_versions = {
@@ -254,7 +256,10 @@ class RouteTable:
             for function_id, versions in self._watched_versions.items()
             if (active := {id for id in versions if str(id) in pools and pools[str(id)].calls})
         }
-        return list(self._watched_versions)
+        due = list(islice(self._watched_versions, _MAX_RECHECKS))
+        for function_id in due:
+            self._watched_versions[function_id] = self._watched_versions.pop(function_id)
+        return due
 
     async def _reconcile(self, function_id: UUID) -> None:
         with suppress(Unavailable):

@@ -23,7 +23,7 @@ _REFRESH_SECONDS = 5
 
 If the notification of a change is lost, the list is out of date for about this long at most.
 """
-_DEBOUNCE_SECONDS = 0.05
+_MAX_DEBOUNCE_SECONDS = 0.05
 _UNTRUSTED_REFRESH_SECONDS = 1
 _MAX_CONFIRMATIONS = 1000
 
@@ -69,10 +69,12 @@ class TrustedWorkerCache:
         self._stale.clear()
         # Only a fetch that starts after a notification can confirm it. If this fetch fails, icms notifies again.
         reply_to, self._reply_to = self._reply_to, set()
+        started_at = time.monotonic()
         await self._fetch()
         for subject in reply_to:
             self.bus.publish(subject, replica.encode())
-        await asyncio.sleep(_DEBOUNCE_SECONDS)  # Coalesce a burst of notifications into one fetch.
+        # Coalesce a burst of notifications into one fetch. A longer pause than needed would delay a cold call.
+        await asyncio.sleep(min(_MAX_DEBOUNCE_SECONDS, 4 * (time.monotonic() - started_at)))
         with suppress(TimeoutError):
             await asyncio.wait_for(self._stale.wait(), _REFRESH_SECONDS)
 

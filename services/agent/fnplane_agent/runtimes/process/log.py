@@ -53,6 +53,7 @@ async def follow(
     """
     inode, offset, file_number, *_ = map(int, f"{cursor or '0:0'}:-1".split(":"))
     lines, parser, files = LineSplitter(), _PrefixParser(file_number), dict[int, BinaryIO]()
+    newest = str(instance_dir / "log")
     try:
         _open_new_files(instance_dir, files)
         if inode in files and offset <= _size(files[inode]) and _has_file_number(files[inode], file_number):
@@ -62,7 +63,7 @@ async def follow(
         if last:
             parser.has_skipped = _seek_to_tail(files.values(), last * _TYPICAL_LINE_BYTES)
         while True:
-            is_last, rest = not is_running(), lines.rest
+            is_last, rest, state = not is_running(), lines.rest, _state_of(newest)
             _open_new_files(instance_dir, files)
             for inode, file in list(files.items()):
                 while chunk := file.read(65536):
@@ -77,11 +78,23 @@ async def follow(
             if lines.rest and lines.rest != rest:
                 yield LogFragment(parser.file_time, LINE_PREFIX.sub(b"", lines.rest), "", is_preview=True)
             await asyncio.sleep(_POLL_SECONDS)
+            # A host may follow hundreds of quiet logs, and this check costs far less than reopening the files.
+            while _state_of(newest) == state and is_running():  # noqa: ASYNC110
+                await asyncio.sleep(_POLL_SECONDS)
         if lines.rest:
             yield parser.fragment(lines.rest, f"{inode}:{offset}", continues=lines.continues)
     finally:
         for file in files.values():
             file.close()
+
+
+def _state_of(path: str) -> tuple[int, int, int] | None:
+    """Return a value that changes when a file is appended to or replaced."""
+    try:
+        stat = os.stat(path)  # noqa: PTH116
+    except FileNotFoundError:
+        return None
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 
 def _size(file: BinaryIO) -> int:

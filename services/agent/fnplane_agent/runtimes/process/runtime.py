@@ -4,6 +4,7 @@ Each instance has a supervisor process, and a directory that is named after the 
 instances over from those directories.
 """
 
+import asyncio
 import logging
 import marshal
 import os
@@ -14,7 +15,9 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -47,6 +50,8 @@ _RECORD_FILE = "instance.json"
 _INHERITED_VARIABLES = re.compile(r"PATH|HOME|LANG|LANGUAGE|LC_\w+")
 # These are below the kernel's ephemeral range, where an outgoing connection could take a port while a model loads.
 _PORTS = range(20_000, 30_000)
+# Creating a process blocks for milliseconds, or much longer on a busy host. A single thread also spaces out starts.
+_SPAWNER = ThreadPoolExecutor(1, "spawn")
 
 
 class ProcessRuntime:
@@ -77,8 +82,7 @@ class ProcessRuntime:
             for mount_path, cache_path in request.artifacts.items():
                 (instance_dir / mount_path).parent.mkdir(parents=True, exist_ok=True)
                 (instance_dir / mount_path).symlink_to(cache_path)
-            with socket.socket(socket.AF_UNIX) as port_lock:
-                return self._start(request, instance_dir, _reserve_port(port_lock), port_lock)
+            return await self._start(request, instance_dir)
         except BaseException as error:
             remove_instance_dir(instance_dir)
             if isinstance(error, OSError):
@@ -99,68 +103,90 @@ class ProcessRuntime:
                 log.warning("%s is not an instance's directory", instance_dir)
         return workloads
 
-    def _start(
-        self, request: StartRequest, instance_dir: Path, port: int, port_lock: socket.socket
-    ) -> SupervisedProcess:
+    async def _start(self, request: StartRequest, instance_dir: Path) -> SupervisedProcess:
         """Start the supervisor process that will run the instance's command.
 
         The supervisor at first only waits. The agent saves the supervisor's pid and other details on disk, and only
         then sends it the command to run. If the agent crashes at any point, a restarted agent can therefore find every
         function that is running.
-
-        The supervisor inherits `port_lock`, so the port stays reserved until the instance ends.
         """
-        assignment, devices = request.assignment, request.devices
-        launch = assignment.launch
-        directory, command = launch.image.removeprefix(PROCESS_SCHEME), command_with_port(launch, port)
-        inherited = {name: value for name, value in os.environ.items() if _INHERITED_VARIABLES.fullmatch(name)}
-        injected = {
-            "PORT": str(port),
-            "CUDA_VISIBLE_DEVICES": ",".join(devices),
-            INSTANCE_DIR_VARIABLE: str(instance_dir),
-            "SECRETS_PATH": str(instance_dir / SECRETS_FILE),
-            "ACCOUNTS_SECRETS_PATH": str(instance_dir / ACCOUNTS_SECRETS_FILE),
-            **result_variables(assignment, str(instance_dir / "output")),
-            **directory_variables(launch, instance_dir),
-        }
-        environment = {**inherited, **DEFAULT_VARIABLES, **request.environment, **injected}
-        if bundle := request.bundle:
-            sandbox = host_sandbox(bundle, instance_dir)
-            directory, command = str(instance_dir / WORKING_DIR), sandbox.command(launch, port)
-            # The agent's own Python comes last, for a host that has no program called `python`.
-            path = os.pathsep.join([environment.get("PATH", os.defpath), str(Path(sys.executable).parent)])
-            environment |= sandbox.variables(launch, port) | {"PATH": path}
-        read_only = str(bundle.root) if bundle else None
-        supervisor_input = (directory, command, environment, rlimit_marker(instance_dir), read_only)
-        (instance_dir / "log").touch()
-        # Preallocate, as the disk may be full when the function ends.
-        with (instance_dir / "exit").open("wb") as exit_file:
-            os.posix_fallocate(exit_file.fileno(), 0, EXIT_BYTES)
-        os.mkfifo(instance_dir / "alive", 0o600)
-        alive = os.open(instance_dir / "alive", os.O_RDWR)
-        descriptors = [alive, port_lock.fileno()]
+        spawning = _SPAWNER.submit(_spawn_supervisor, instance_dir)
         try:
-            child = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-X", "utf8", _SUPERVISOR, *map(str, descriptors)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                cwd=instance_dir,
-                env={},
-                pass_fds=descriptors,
-                start_new_session=True,
-            )
-        finally:
-            os.close(alive)
+            child, port = await asyncio.wrap_future(spawning)
+        except asyncio.CancelledError:
+            spawning.add_done_callback(partial(_discard_supervisor, instance_dir))
+            raise
         assert child.stdin
         with child.stdin:
+            assignment = request.assignment
             record = ProcessRecord(
-                assignment=assignment, devices=devices, port=port, supervisor_pid=child.pid, started_at=utc_now()
+                assignment=assignment,
+                devices=request.devices,
+                port=port,
+                supervisor_pid=child.pid,
+                started_at=utc_now(),
             )
-            write_atomically(instance_dir / _RECORD_FILE, record.model_dump_json(), durable=launch.runs_once)
+            supervisor_input = _supervisor_input(request, instance_dir, port)
+            write_atomically(instance_dir / _RECORD_FILE, record.model_dump_json(), durable=assignment.launch.runs_once)
             process = SupervisedProcess(instance_dir, record, child)
-            child.stdin.write(marshal.dumps(supervisor_input))
+            child.stdin.write(supervisor_input)
         return process
+
+
+def _supervisor_input(request: StartRequest, instance_dir: Path, port: int) -> bytes:
+    """Return the message that tells a supervisor what to run."""
+    assignment, devices = request.assignment, request.devices
+    launch = assignment.launch
+    directory, command = launch.image.removeprefix(PROCESS_SCHEME), command_with_port(launch, port)
+    inherited = {name: value for name, value in os.environ.items() if _INHERITED_VARIABLES.fullmatch(name)}
+    injected = {
+        "PORT": str(port),
+        "CUDA_VISIBLE_DEVICES": ",".join(devices),
+        INSTANCE_DIR_VARIABLE: str(instance_dir),
+        "SECRETS_PATH": str(instance_dir / SECRETS_FILE),
+        "ACCOUNTS_SECRETS_PATH": str(instance_dir / ACCOUNTS_SECRETS_FILE),
+        **result_variables(assignment, str(instance_dir / "output")),
+        **directory_variables(launch, instance_dir),
+    }
+    environment = {**inherited, **DEFAULT_VARIABLES, **request.environment, **injected}
+    if bundle := request.bundle:
+        sandbox = host_sandbox(bundle, instance_dir)
+        directory, command = str(instance_dir / WORKING_DIR), sandbox.command(launch, port)
+        # The agent's own Python comes last, for a host that has no program called `python`.
+        path = os.pathsep.join([environment.get("PATH", os.defpath), str(Path(sys.executable).parent)])
+        environment |= sandbox.variables(launch, port) | {"PATH": path}
+    read_only = str(bundle.root) if bundle else None
+    return marshal.dumps((directory, command, environment, rlimit_marker(instance_dir), read_only))
+
+
+def _spawn_supervisor(instance_dir: Path) -> tuple[subprocess.Popen[bytes], int]:
+    """Start a supervisor that waits for its command. Return it, and the port that it reserves until it exits."""
+    (instance_dir / "log").touch()
+    # Preallocate, as the disk may be full when the function ends.
+    with (instance_dir / "exit").open("wb") as exit_file:
+        os.posix_fallocate(exit_file.fileno(), 0, EXIT_BYTES)
+    os.mkfifo(instance_dir / "alive", 0o600)
+    with socket.socket(socket.AF_UNIX) as port_lock, (instance_dir / "alive").open("r+b", buffering=0) as alive:
+        port, descriptors = _reserve_port(port_lock), [alive.fileno(), port_lock.fileno()]
+        child = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-X", "utf8", _SUPERVISOR, *map(str, descriptors)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd=instance_dir,
+            env={},
+            pass_fds=descriptors,
+            start_new_session=True,
+        )
+    return child, port
+
+
+def _discard_supervisor(instance_dir: Path, spawning: Future[tuple[subprocess.Popen[bytes], int]]) -> None:
+    """End the supervisor of a start that was cancelled, and delete the files that were created for it."""
+    if not spawning.cancelled() and not spawning.exception():
+        with spawning.result()[0] as child:
+            child.kill()
+    remove_instance_dir(instance_dir)
 
 
 def _reserve_port(lock: socket.socket) -> int:

@@ -15,10 +15,14 @@ import ctypes
 import marshal
 import os
 import resource
-import signal
 import sys
-import threading
 import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+else:
+    import _signal as signal  # `signal` only adds enums to it, and importing those would slow the start by a quarter.
 
 LOG_BYTES = 1024 * 1024
 EXIT_BYTES = 4096
@@ -126,13 +130,22 @@ def kill_children() -> list[int]:
     return killed
 
 
+def has_children() -> bool:
+    """Return whether the supervisor has any child. Unlike listing them, this need not read all the host's processes."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
 def kill_descendants() -> None:
     """Kill all of the supervisor's descendants.
 
     Only direct children are killed in each round. Their own children then become the supervisor's children, and are
     killed in the next round.
     """
-    while killed := kill_children():
+    while has_children() and (killed := kill_children()):
         for pid in killed:
             os.waitpid(pid, 0)
 
@@ -191,6 +204,8 @@ def supervise(
         return f"The function's command {command[0][:200]} cannot be run: {error.strerror}."
     os.chdir(instance_dir)
     os.close(function_output)
+    import threading  # Imported only now, so that the function does not wait for it.
+
     logger = threading.Thread(target=LogFile(f"{instance_dir}/log").copy_from, args=(output,), daemon=True)
     logger.start()
     signal.signal(signal.SIGTERM, lambda *_: signal_group(pid, signal.SIGTERM))

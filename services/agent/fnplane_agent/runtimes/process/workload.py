@@ -99,7 +99,9 @@ class SupervisedProcess:
                 loop.remove_reader(self._liveness_pipe)
         if self._child:
             await asyncio.to_thread(self._child.wait)
-        while await asyncio.to_thread(self._kill_leftovers):  # noqa: ASYNC110  # Only a parent can wait.
+        # Searching all the host's processes is slow, and a supervisor that exited normally has left none.
+        is_clean = self._child is not None and self._child.returncode == 0
+        while not is_clean and await asyncio.to_thread(self._kill_leftovers):  # noqa: ASYNC110  # Not our children.
             await asyncio.sleep(0.05)
         self._secrets.remove_files()
         return self._exit_message() or "The function's supervisor was killed, or its machine was restarted."
