@@ -1,10 +1,13 @@
 """The HTTP/2 stream and connection classes, which both the client code and the server code use.
 
-The `h2` library does the framing. This module adds asynchronous waiting, and bounds the buffered data.
+The `h2` library does the framing. This module adds asynchronous waiting, and bounds the memory and the time that a
+peer can take.
 """
 
 import asyncio
+import time
 from collections.abc import Iterable
+from typing import Any
 
 from h2 import events
 from h2.config import H2Configuration
@@ -12,19 +15,26 @@ from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from h2.exceptions import ProtocolError
 from h2.settings import SettingCodes, Settings
-from hyperframe.frame import Frame, GoAwayFrame
+from hpack import Decoder, Encoder, HeaderTuple, HPACKDecodingError
+from hyperframe.frame import ContinuationFrame, Frame, GoAwayFrame, HeadersFrame, PushPromiseFrame, SettingsFrame
+
+from fnplane_core.net.backlog import Backlog
 
 Headers = list[tuple[bytes, bytes]]
 
 STREAM_WINDOW = 512 * 1024
-_MAX_STREAMS = 256
+MAX_STREAMS = 256
 _CONNECTION_WINDOW = 16 * STREAM_WINDOW
 _MAX_UNSENT_BYTES = 16 * STREAM_WINDOW
+_MAX_UNPARSED_BYTES = 64 * 1024
+_MAX_HEADER_BYTES = H2Connection.DEFAULT_MAX_HEADER_LIST_SIZE
+_MAX_HEADER_TABLE_BYTES = 4096
+_PREFACE_BYTES, _FRAME_HEADER_BYTES = 24, 9
+_KNOWN_SETTINGS = frozenset(SettingCodes)
 _LOCAL_SETTINGS = {
     SettingCodes.ENABLE_PUSH: 0,
-    SettingCodes.INITIAL_WINDOW_SIZE: STREAM_WINDOW,
-    SettingCodes.MAX_CONCURRENT_STREAMS: _MAX_STREAMS,
-    SettingCodes.MAX_HEADER_LIST_SIZE: H2Connection.DEFAULT_MAX_HEADER_LIST_SIZE,
+    SettingCodes.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
+    SettingCodes.MAX_HEADER_LIST_SIZE: _MAX_HEADER_BYTES,
 }
 
 
@@ -40,10 +50,11 @@ class Stream:
         self.headers: Headers = []
         self.trailers: Headers = []
         self.received_all = self.sent_all = False
+        self.received_bytes = self.sent_bytes = 0
         self.error: str | None = None
         self._connection = connection
         self._body = bytearray()
-        self._window_used = 0
+        self._window_used = STREAM_WINDOW - connection.first_window
         self._changed = asyncio.Event()
 
     async def wait_for_headers(self) -> None:
@@ -86,8 +97,11 @@ class Stream:
                 self.sent_all = end and not trailers and sent + size == len(body)
                 h2.send_data(self.id, body[sent : sent + size], self.sent_all)
                 sent += size
+                self.sent_bytes += size
+                connection.blocked.pop(self, None)
                 connection.flush()
             else:
+                connection.blocked[self] = None
                 await self.wait_for_change()
         if end and trailers:
             self.send_headers(trailers, True)
@@ -98,12 +112,17 @@ class Stream:
             connection.flush()
 
     def close(self, code: ErrorCodes = ErrorCodes.CANCEL) -> None:
-        """Close the stream, and reset it with `code` unless it has already ended in both directions."""
+        """Reset the stream with `code` if it is still open, and remove it from its connection."""
+        self.reset(code)
+        self._connection.blocked.pop(self, None)
+        self._connection.remove_stream(self)
+
+    def reset(self, code: ErrorCodes) -> None:
+        """Mark the stream as broken, and tell the peer unless the stream has already ended in both directions."""
         if not (self.error or (self.sent_all and self.received_all)):
             self._connection.h2.reset_stream(self.id, code)
             self._connection.flush()
         self.fail("the stream was closed")
-        self._connection.remove_stream(self)
 
     def fail(self, reason: str) -> None:
         """Mark the stream as broken, so that waiting on it or writing to it raises `StreamBroken`."""
@@ -122,6 +141,7 @@ class Stream:
     def on_event(self, event: events.Event) -> None:
         if isinstance(event, events.DataReceived):
             self._body += event.data
+            self.received_bytes += len(event.data)
             self._window_used += event.flow_controlled_length
         elif isinstance(event, events.RequestReceived | events.ResponseReceived):
             self.headers = _as_tuples(event.headers)
@@ -142,7 +162,45 @@ def _as_tuples(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     return [(name, value) for name, value in headers]
 
 
-class _GracefulH2Connection(H2Connection):
+class _PlainEncoder(Encoder):
+    def encode(self, headers: Any, huffman: bool = False) -> bytes:
+        """Encode headers without Huffman coding, for which `hpack` takes quadratic time."""
+        return super().encode(headers, huffman)
+
+
+class _BoundedDecoder(Decoder):
+    def decode(self, data: bytes, raw: bool = False) -> Iterable[HeaderTuple]:
+        self._size_updates = 0
+        return super().decode(data, raw)
+
+    def _update_encoding_context(self, data: bytes | memoryview) -> int:
+        """Apply a change of the header table's size. RFC 7541 allows two in a block, and `hpack` any number."""
+        self._size_updates += 1
+        if self._size_updates > 2:
+            raise HPACKDecodingError("Too many changes of the table's size")
+        return super()._update_encoding_context(data)
+
+
+class _H2Connection(H2Connection):
+    MAX_CLOSED_STREAMS = 4 * MAX_STREAMS
+
+    def __init__(self, config: H2Configuration) -> None:
+        super().__init__(config)
+        self.encoder, self.decoder = _PlainEncoder(), _BoundedDecoder(_MAX_HEADER_BYTES)
+
+    def _receive_settings_frame(self, frame: SettingsFrame) -> tuple[list[Frame], list[events.Event]]:
+        """Apply a peer's settings, without letting them take memory.
+
+        `h2` would keep every unknown setting, let the header table grow to any size, and list each change of that size.
+        """
+        settings = frame.settings = {code: value for code, value in frame.settings.items() if code in _KNOWN_SETTINGS}
+        if settings.get(SettingCodes.HEADER_TABLE_SIZE, 0) > _MAX_HEADER_TABLE_BYTES:
+            settings[SettingCodes.HEADER_TABLE_SIZE] = _MAX_HEADER_TABLE_BYTES
+        result = super()._receive_settings_frame(frame)
+        if len(sizes := self.encoder.table_size_changes) > 2:
+            sizes[:] = min(sizes), sizes[-1]
+        return result
+
     def _receive_goaway_frame(self, frame: GoAwayFrame) -> tuple[list[Frame], list[events.Event]]:
         """Handle a GOAWAY frame without closing the connection, so that open streams can finish.
 
@@ -157,18 +215,29 @@ class Connection(asyncio.Protocol):
     """An HTTP/2 connection, for either end.
 
     Each stream has its own flow control window, and the connection's window is always refilled, so a stalled stream
-    does not block the others.
+    does not block the others. A stream's window is `first_window` bytes until the stream is first read.
+
+    Frames are parsed in the turns that `backlog` gives, because a few bytes can cost `h2` milliseconds.
     """
 
-    def __init__(self, *, client: bool) -> None:
+    def __init__(self, *, client: bool, backlog: Backlog | None = None, first_window: int = STREAM_WINDOW) -> None:
         # Outbound headers have already been parsed, and rejecting one part way would corrupt the HPACK state.
-        self.h2 = _GracefulH2Connection(H2Configuration(client_side=client, validate_outbound_headers=False))
-        self.h2.local_settings = Settings(client, _LOCAL_SETTINGS)
+        self.h2 = _H2Connection(H2Configuration(client_side=client, validate_outbound_headers=False))
+        self.h2.local_settings = Settings(client, _LOCAL_SETTINGS | {SettingCodes.INITIAL_WINDOW_SIZE: first_window})
+        self.first_window = first_window
+        self.blocked: dict[Stream, None] = {}
+        """The streams that are waiting to write. The one that has waited longest is first, so none is starved."""
         self.streams: dict[int, Stream] = {}
         self.transport: asyncio.Transport
         self.is_writable = True
         self.is_ending = False
         """Whether the connection accepts no new streams, and closes after the last open one."""
+        self._backlog = backlog or Backlog()
+        self._unparsed = bytearray()
+        self._awaits_preface = not client
+        self._header_block_bytes = 0
+        self._is_read_paused = self._is_lost = self._is_invalid = False
+        self._loss: Exception | None = None
 
     def flush(self) -> None:
         if (data := self.h2.data_to_send()) and not self.transport.is_closing():
@@ -186,13 +255,17 @@ class Connection(asyncio.Protocol):
         if stream := self.streams.get(getattr(event, "stream_id", 0)):
             stream.on_event(event)
         elif isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
-            self._wake_all()
+            self._wake_blocked()
         elif isinstance(event, events.ConnectionTerminated):
             self.is_ending = True
             self.close_if_done()
 
-    def _wake_all(self) -> None:
-        for stream in self.streams.values():
+    def on_closed(self, error: Exception | None) -> None:
+        """Handle the end of the connection. Every frame that arrived before it has been handled."""
+        self._fail_all("it closed the connection before the end of its answer")
+
+    def _wake_blocked(self) -> None:
+        for stream in self.blocked:
             stream.wake()
 
     def _fail_all(self, reason: str) -> None:
@@ -204,6 +277,62 @@ class Connection(asyncio.Protocol):
         if (window := self.h2.inbound_flow_control_window) < _CONNECTION_WINDOW // 2:
             self.h2.increment_flow_control_window(_CONNECTION_WINDOW - window)
 
+    def _next_frame_size(self) -> int:
+        """Return the size of the next frame or of the preface, or 0 if more of it has to arrive first."""
+        data = self._unparsed
+        size = _PREFACE_BYTES if self._awaits_preface else _FRAME_HEADER_BYTES + int.from_bytes(data[:3])
+        # A frame that is too large is refused by its header, where `h2` would first buffer all of it.
+        is_too_large = size > _FRAME_HEADER_BYTES + self.h2.max_inbound_frame_size
+        return size if len(data) >= (_FRAME_HEADER_BYTES if is_too_large else size) else 0
+
+    def _parse_frame(self, size: int) -> None:
+        frame, length = self._unparsed[:size], size - _FRAME_HEADER_BYTES
+        del self._unparsed[:size]
+        if self._awaits_preface:
+            self._awaits_preface = False
+        elif length > self.h2.max_inbound_frame_size:
+            self._refuse(ErrorCodes.FRAME_SIZE_ERROR)
+        elif frame[3] in (HeadersFrame.type, PushPromiseFrame.type):
+            self._header_block_bytes = length
+        elif frame[3] == ContinuationFrame.type:
+            self._header_block_bytes += length
+            if self._header_block_bytes > _MAX_HEADER_BYTES:  # `h2` would decode a megabyte before it noticed.
+                self._refuse(ErrorCodes.ENHANCE_YOUR_CALM)
+        for event in self.h2.receive_data(frame):
+            self.on_event(event)
+
+    def _refuse(self, code: ErrorCodes) -> None:
+        self.h2.close_connection(code)
+        raise ProtocolError(code.name)
+
+    def _take_turn(self, until: float) -> None:
+        try:
+            while size := self._next_frame_size():
+                self._parse_frame(size)
+                if time.monotonic() > until:
+                    break
+            self._refill_window()
+        except ProtocolError:
+            self._is_invalid = True
+            self._unparsed.clear()
+            self._fail_all("it does not speak valid HTTP/2")
+            self.flush()
+            self.transport.close()
+        self.flush()
+        if not self._is_lost and self.transport.get_write_buffer_size() > _MAX_UNSENT_BYTES:
+            self.transport.abort()  # The peer provokes replies but reads none.
+        self._parse_on(is_new=False)
+
+    def _parse_on(self, *, is_new: bool) -> None:
+        if self._next_frame_size():
+            self._backlog.add(self._take_turn, is_new=is_new)
+        elif self._is_lost:
+            self.on_closed(self._loss)
+        must_pause = len(self._unparsed) > _MAX_UNPARSED_BYTES
+        if must_pause != self._is_read_paused and not self.transport.is_closing():
+            self._is_read_paused = must_pause
+            (self.transport.pause_reading if must_pause else self.transport.resume_reading)()
+
     # The asyncio.Protocol callbacks.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -213,24 +342,17 @@ class Connection(asyncio.Protocol):
         self.flush()
 
     def data_received(self, data: bytes) -> None:
-        try:
-            for event in self.h2.receive_data(data):
-                self.on_event(event)
-            self._refill_window()
-        except ProtocolError:
-            self._fail_all("it does not speak valid HTTP/2")
-            self.flush()
-            self.transport.close()
-        self.flush()
-        if self.transport.get_write_buffer_size() > _MAX_UNSENT_BYTES:  # The peer provokes replies but reads none.
-            self.transport.abort()
+        if not self._is_invalid:
+            self._unparsed += data
+            self._parse_on(is_new=True)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._fail_all("it closed the connection before the end of its answer")
+        self.is_ending, self._is_lost, self._loss = True, True, exc
+        self._parse_on(is_new=False)
 
     def pause_writing(self) -> None:
         self.is_writable = False
 
     def resume_writing(self) -> None:
         self.is_writable = True
-        self._wake_all()
+        self._wake_blocked()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 CLIENT = "client_connection"
-"""The ASGI scope key of the `ClientConnection`. It is set only on a port that also serves HTTP/2."""
+"""The ASGI scope key of the `ClientConnection`. It is set only on the gRPC port."""
 UPGRADE = "websocket_upgrade"
 """The ASGI scope key that marks a request as a WebSocket handshake. Its value is a `WebSocketUpgrade`.
 

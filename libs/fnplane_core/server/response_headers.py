@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 
+TOKEN = re.compile(rb"[-!#$%&'*+.^_`|~0-9a-z]+")
+"""Matches a header's name, in lower case."""
 CONTROL_BYTES = bytes([*range(0x09), *range(0x0A, 0x20), 0x7F])
 """The bytes that a header's value must not contain."""
 BAD_VALUE_MESSAGE = "The response has a control character in a header's value."
@@ -11,7 +13,6 @@ ordinary_names: set[bytes] = set()
 """Lower-case header names that were found valid, and that mean nothing to the server. They need no further check."""
 
 _MAX_ORDINARY_NAMES, _MAX_ORDINARY_NAME_BYTES = 1024, 64
-_TOKEN = re.compile(rb"[-!#$%&'*+.^_`|~0-9a-z]+")
 _SET_BY_SERVER = frozenset({b"connection", b"content-length", b"date", b"transfer-encoding"})
 
 
@@ -42,7 +43,7 @@ def checked_headers(headers: Iterable[tuple[bytes, bytes]]) -> tuple[list[tuple[
 
 
 def _check_name(name: bytes) -> None:
-    if not _TOKEN.fullmatch(name):
+    if not TOKEN.fullmatch(name):
         raise ValueError("The response has an invalid header name.")
     if len(ordinary_names) >= _MAX_ORDINARY_NAMES:  # Functions choose these names.
         ordinary_names.clear()

@@ -7,7 +7,7 @@ from email.utils import formatdate
 from http import HTTPStatus
 from typing import Any, Protocol
 
-from fnplane_core.server.backlog import Backlog
+from fnplane_core.net.backlog import Backlog
 
 KEEP_ALIVE_SECONDS = 95  # Longer than common proxies' idle timeouts, so that they never reuse a closing connection.
 MAX_HEADERS = 256

@@ -11,9 +11,9 @@ log = logging.getLogger(__name__)
 
 
 class ReloadingCertificate:
-    """Provides two server TLS contexts for one certificate and key, which can be reloaded from their files.
+    """Provides a server's TLS context, whose certificate and key can be reloaded from their files.
 
-    `context` is for HTTP/1.1 ports. `http2_context` also offers HTTP/2 through ALPN.
+    The context offers HTTP/2 and HTTP/1.1 through ALPN.
     """
 
     def __init__(self, cert_file: Path, key_file: Path) -> None:
@@ -22,9 +22,9 @@ class ReloadingCertificate:
         self.on_reload: list[Callable[[], None]] = []
         self._last_fingerprint = self._fingerprint()
         self._current = self._load()
-        self.context, self.http2_context = self._load()
+        self.context = self._load()
         # Each handshake switches to the newest loaded context, so a bad reload never alters one that is in use.
-        self.context.sni_callback = self.http2_context.sni_callback = self._use_current
+        self.context.sni_callback = self._use_current
 
     async def reload(self) -> None:
         """Reload the certificate and key if their files changed.
@@ -44,20 +44,15 @@ class ReloadingCertificate:
             notify()
 
     def _use_current(self, connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
-        http1, http2 = self._current
-        connection.context = http2 if connection.context is self.http2_context else http1
+        connection.context = self._current
 
     def _fingerprint(self) -> list[tuple[int, int, int]]:
         stats = [path.stat() for path in (self.cert_file, self.key_file) if path.exists()]
         return [(stat.st_ino, stat.st_mtime_ns, stat.st_size) for stat in stats]
 
-    def _load(self) -> tuple[ssl.SSLContext, ssl.SSLContext]:
-        http1, http2 = self._new_context(), self._new_context()
-        http2.set_alpn_protocols(["h2", "http/1.1"])
-        return http1, http2
-
-    def _new_context(self) -> ssl.SSLContext:
+    def _load(self) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.set_alpn_protocols(["h2", "http/1.1"])
         # A session ticket that arrives during the first write hangs clients that read in another thread, such as
         # `websockets`.
         context.num_tickets = 0

@@ -26,8 +26,8 @@ class _Connection(http2.Connection):
                     stream.fail("it was closing the connection, and did not take the call")
         super().on_event(event)
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
+    def on_closed(self, error: Exception | None) -> None:
+        super().on_closed(error)
         self.settings_received.set()
 
 

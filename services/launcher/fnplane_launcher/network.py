@@ -160,7 +160,7 @@ class ListenSettings(ClientSettings):
     ) -> AbstractAsyncContextManager[Callable[[], Awaitable[None]]]:
         """Serve only the main port and the gRPC port, as `serving` does."""
         certificate = self.certificate
-        tls, http2_tls = (certificate.context, certificate.http2_context) if certificate else (None, None)
+        tls = certificate.context if certificate else None
         return serving(
             behind_proxies(app, self.trusted_proxies, self.proxy_hops),
             listener,
@@ -168,7 +168,7 @@ class ListenSettings(ClientSettings):
             grace=self.shutdown_seconds,
             lame_duck=lame_duck,
             client_timeout=self.client_timeout_seconds,
-            http2=Http2Port(*grpc, http2_tls) if grpc else None,
+            http2=Http2Port(*grpc, tls) if grpc else None,
             drain=drain,
         )
 

@@ -383,9 +383,9 @@ def test_tls_port_negotiates_the_protocol_after_a_certificate_reload(tmp_path):
         up.until_output_matches("Reloaded the certificate")
         with GrpcClient(frontend, function, grpc.ssl_channel_credentials(files.ca_file.read_bytes())) as caller:
             assert caller.unary("Mirror", bytes(3 << 20)).result() == bytes(3 << 20)
-        for port, version in ((frontend.port, "HTTP/2"), (up.settings["port"], "HTTP/1.1")):
+        for port in (frontend.port, up.settings["port"]):
             with httpx.Client(verify=files.client_context(), http2=True, trust_env=False, timeout=DEADLINE) as http:
-                assert http.get(f"https://127.0.0.1:{port}/health").http_version == version
+                assert http.get(f"https://127.0.0.1:{port}/health").http_version == "HTTP/2"
             options = {"ssl": files.client_context(), "additional_headers": call_headers(chat), **WEBSOCKET_OPTIONS}
             with connect(f"wss://127.0.0.1:{port}", **options) as ws:
                 assert "pid" in ws.recv(DEADLINE)

@@ -245,7 +245,7 @@ def test_response_waits_for_the_client_to_read(app, server, client):
 def test_floods_are_parsed_over_many_iterations_of_the_loop(app, server, flood, monkeypatch):
     parsed, per_iteration, feed = [], [], http1.RequestParser.feed
     monkeypatch.setattr(http1.RequestParser, "feed", lambda self, data: (parsed.append(len(data)), feed(self, data)))
-    monkeypatch.setattr("fnplane_core.server.backlog._ROUND_SECONDS", 0.0005)
+    monkeypatch.setattr("fnplane_core.net.backlog._ROUND_SECONDS", 0.0005)
 
     async def count_per_iteration():
         while len(app.scopes) < 20 or any(parsed) or not any(per_iteration):
