@@ -77,7 +77,7 @@ class BrowserTab:
 
 
 @contextmanager
-def chromium():
+def chromium(**context_options):
     """Start Chromium and yield a tab.
 
     The test fails if a script raises an error, violates the content security policy or fetches from another host.
@@ -88,7 +88,7 @@ def chromium():
         browser = playwright.chromium.launch(
             executable_path=shutil.which("chromium"), args=["--disable-gpu", "--disable-quic", "--no-proxy-server"]
         )
-        tab = BrowserTab(browser.new_context(), [])
+        tab = BrowserTab(browser.new_context(**context_options), [])
         try:
             yield tab
         finally:

@@ -5,20 +5,47 @@ So a connection parses only a small read at once. It keeps any other input, and 
 """
 
 import asyncio
+import heapq
+import itertools
+import math
 import time
-from collections import deque
 from collections.abc import Callable
 
-Parse = Callable[[float], None]
-"""A function that parses a connection's input, and stops soon after the given time on the monotonic clock."""
+Parse = Callable[[float], int]
+"""A function that parses a connection's input, and stops soon after the given time on the monotonic clock.
+
+It returns the number of bytes for which it needs another turn.
+"""
 
 _ALLOWANCE_BYTES = 128 * 1024
 _TURN_SECONDS = 0.0002
 _ROUND_SECONDS = 0.004
+_HALF_LIFE_SECONDS = 1
+_EXPECTED_SECONDS_PER_BYTE = 1e-8
+_HEAVY_USE_SECONDS = 0.002
+_MAX_HANDICAP_SECONDS = 2
+
+
+class Usage:
+    """How much time one connection has recently spent in turns. Older turns count for less and less."""
+
+    def __init__(self) -> None:
+        self.is_waiting = False
+        self._seconds = self._at = 0.0
+
+    def seconds(self, now: float) -> float:
+        return self._seconds * math.exp2((self._at - now) / _HALF_LIFE_SECONDS)
+
+    def add(self, seconds: float, now: float) -> None:
+        self._seconds, self._at = self.seconds(now) + seconds, now
 
 
 class Backlog:
-    """Gives connections turns at parsing, for a few milliseconds in each iteration of the event loop."""
+    """Gives connections turns at parsing, for a few milliseconds in each iteration of the event loop.
+
+    A connection queues as if it had arrived later, by a handicap that grows with the time it has recently used and with
+    its input. So an ordinary request passes a flood. The handicap has a maximum, so busy connections take equal turns.
+    """
 
     def __init__(self) -> None:
         self.allowance = _ALLOWANCE_BYTES
@@ -26,20 +53,17 @@ class Backlog:
 
         It bounds the work when thousands of connections each deliver a small read in one iteration of the loop.
         """
-        self._new: deque[Parse] = deque()
-        self._old: deque[Parse] = deque()
-        self._waiting: set[Parse] = set()
+        self._waiting: list[tuple[float, int, Parse, Usage]] = []
+        self._tiebreakers = itertools.count()
         self._is_scheduled = False
 
-    def add(self, parse: Parse, *, is_new: bool) -> None:
-        """Give `parse` one turn, unless it is already waiting for one.
-
-        `is_new` says that its input has just arrived. Such input has a queue of its own, as in FQ-CoDel, so that an
-        ordinary request does not wait behind every connection that is flooding the server.
-        """
-        if parse not in self._waiting:
-            self._waiting.add(parse)
-            (self._new if is_new else self._old).append(parse)
+    def add(self, parse: Parse, usage: Usage, unparsed_bytes: int) -> None:
+        """Give a connection one turn, unless it is already waiting for one."""
+        if not usage.is_waiting:
+            usage.is_waiting, now = True, time.monotonic()
+            seconds = usage.seconds(now) + unparsed_bytes * _EXPECTED_SECONDS_PER_BYTE
+            rank = now + _MAX_HANDICAP_SECONDS * min(1, seconds / _HEAVY_USE_SECONDS)
+            heapq.heappush(self._waiting, (rank, next(self._tiebreakers), parse, usage))
             self._schedule()
 
     def _schedule(self) -> None:
@@ -49,14 +73,19 @@ class Backlog:
 
     def _run_round(self) -> None:
         self.allowance = _ALLOWANCE_BYTES
-        end = time.monotonic() + _ROUND_SECONDS
+        now = time.monotonic()
+        end = now + _ROUND_SECONDS
         try:
-            while self._waiting and time.monotonic() < end:
-                for queue in (self._new, self._old):
-                    if queue:
-                        parse = queue.popleft()
-                        self._waiting.remove(parse)
-                        parse(time.monotonic() + _TURN_SECONDS)
+            while self._waiting and now < end:
+                _, _, parse, usage = heapq.heappop(self._waiting)
+                try:
+                    unparsed_bytes = parse(now + _TURN_SECONDS)
+                finally:
+                    usage.is_waiting = False
+                started, now = now, time.monotonic()
+                usage.add(now - started, now)
+                if unparsed_bytes:
+                    self.add(parse, usage, unparsed_bytes)
         finally:
             self._is_scheduled = False
             self._schedule()

@@ -18,7 +18,7 @@ from h2.settings import SettingCodes, Settings
 from hpack import Decoder, Encoder, HeaderTuple, HPACKDecodingError
 from hyperframe.frame import ContinuationFrame, Frame, GoAwayFrame, HeadersFrame, PushPromiseFrame, SettingsFrame
 
-from fnplane_core.net.backlog import Backlog
+from fnplane_core.net.backlog import Backlog, Usage
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -207,7 +207,7 @@ class _H2Connection(H2Connection):
         In HTTP/2, GOAWAY only forbids new streams. The `h2` library would treat it as the end of the connection.
         """
         event = events.ConnectionTerminated()
-        event.last_stream_id = frame.last_stream_id
+        event.error_code, event.last_stream_id = frame.error_code, frame.last_stream_id
         return [], [event]
 
 
@@ -233,6 +233,7 @@ class Connection(asyncio.Protocol):
         self.is_ending = False
         """Whether the connection accepts no new streams, and closes after the last open one."""
         self._backlog = backlog or Backlog()
+        self._usage = Usage()
         self._unparsed = bytearray()
         self._awaits_preface = not client
         self._header_block_bytes = 0
@@ -305,7 +306,7 @@ class Connection(asyncio.Protocol):
         self.h2.close_connection(code)
         raise ProtocolError(code.name)
 
-    def _take_turn(self, until: float) -> None:
+    def _take_turn(self, until: float) -> int:
         try:
             while size := self._next_frame_size():
                 self._parse_frame(size)
@@ -321,11 +322,12 @@ class Connection(asyncio.Protocol):
         self.flush()
         if not self._is_lost and self.transport.get_write_buffer_size() > _MAX_UNSENT_BYTES:
             self.transport.abort()  # The peer provokes replies but reads none.
-        self._parse_on(is_new=False)
+        self._parse_on()
+        return len(self._unparsed) if self._next_frame_size() else 0
 
-    def _parse_on(self, *, is_new: bool) -> None:
+    def _parse_on(self) -> None:
         if self._next_frame_size():
-            self._backlog.add(self._take_turn, is_new=is_new)
+            self._backlog.add(self._take_turn, self._usage, len(self._unparsed))
         elif self._is_lost:
             self.on_closed(self._loss)
         must_pause = len(self._unparsed) > _MAX_UNPARSED_BYTES
@@ -344,11 +346,11 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if not self._is_invalid:
             self._unparsed += data
-            self._parse_on(is_new=True)
+            self._parse_on()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.is_ending, self._is_lost, self._loss = True, True, exc
-        self._parse_on(is_new=False)
+        self._parse_on()
 
     def pause_writing(self) -> None:
         self.is_writable = False

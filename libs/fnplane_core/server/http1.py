@@ -16,6 +16,7 @@ from typing import Any
 
 from starlette.types import ASGIApp
 
+from fnplane_core.net.backlog import Usage
 from fnplane_core.server.connection_info import CLIENT, ENDLESS, ClientConnection
 from fnplane_core.server.http1_exchange import BUFFER_BYTES, Exchange
 from fnplane_core.server.http1_parser import MAX_HEAD_BYTES, Refusal, RequestParser
@@ -54,6 +55,7 @@ class Http1Connection(asyncio.Protocol):
         self._current: Exchange | None = None
         self._upgrade: WebSocketUpgrade | None = None
         self._idle_task: tuple[asyncio.Task[Any], asyncio.Future[Exchange | None]] | None = None
+        self._usage = Usage()
         self._writable = asyncio.Event()
         self._is_ready = False
         """Whether nothing is waiting or out of the ordinary, so that a small read can be parsed as it arrives."""
@@ -135,8 +137,8 @@ class Http1Connection(asyncio.Protocol):
     # Input.
 
     def _buffer(self, data: bytes) -> None:
-        is_new, self._quiet_seconds = not self.unparsed, 0
-        self.unparsed = memoryview(data if is_new else b"".join((self.unparsed, data)))
+        self._quiet_seconds = 0
+        self.unparsed = memoryview(b"".join((self.unparsed, data)) if self.unparsed else data)
         if not self._is_http1:
             start = bytes(self.unparsed[: len(_HTTP2_PREFACE)])
             if start == _HTTP2_PREFACE:
@@ -144,19 +146,21 @@ class Http1Connection(asyncio.Protocol):
             if _HTTP2_PREFACE.startswith(start):
                 return
             self._is_http1 = True
-        self.advance(is_new=is_new)
+        self.advance()
 
-    def _take_turn(self, until: float) -> None:
+    def _take_turn(self, until: float) -> int:
         """Parse buffered input, in a turn that the server's backlog gives."""
         data, parser, offset = self.unparsed, self._parser, 0
         if self.transport.is_closing():
-            return
+            return 0
         if self._discard_bytes_left is not None:
             offset = len(data)
             self._discard_bytes_left -= offset
             if self._discard_bytes_left < 0:
                 self.transport.abort()
-        while offset < min(len(data), _TURN_BYTES) and not (parser.requests or parser.refusal):
+        while offset < min(len(data), _TURN_BYTES) and not parser.refusal:
+            if parser.requests and parser.requests[0] is not parser.incoming:
+                break
             piece = data[offset : offset + _SLICE_BYTES]
             offset += len(piece)
             if self._upgrade:
@@ -167,8 +171,9 @@ class Http1Connection(asyncio.Protocol):
                 break
         self.unparsed = data[offset:] or _NO_INPUT
         self.advance()
+        return len(self.unparsed) if self._may_parse else 0
 
-    def advance(self, *, is_new: bool = False) -> None:
+    def advance(self) -> None:
         """Start the next request if its time has come, and parse and read on if there is room for more."""
         if self.transport.is_closing():
             return
@@ -190,16 +195,20 @@ class Http1Connection(asyncio.Protocol):
             self.transport.close()
             return
 
-        is_lingering = self._discard_bytes_left is not None
-        is_full = self._is_full
-        may_parse = is_lingering or not (is_full or parser.requests or parser.refusal)
+        may_parse = self._may_parse
         if may_parse and self.unparsed:
-            self.server.backlog.add(self._take_turn, is_new=is_new)
-        self._is_ready = may_parse and not (self.unparsed or is_lingering or self._upgrade or self.has_eof)
-        must_pause = is_full or len(self.unparsed) > BUFFER_BYTES
+            self.server.backlog.add(self._take_turn, self._usage, len(self.unparsed))
+        is_ordinary = self._discard_bytes_left is None and not (self._upgrade or self.has_eof)
+        self._is_ready = may_parse and is_ordinary and not self.unparsed
+        must_pause = self._is_full or len(self.unparsed) > BUFFER_BYTES
         if must_pause != self._is_read_paused and not self.has_eof:
             self._is_read_paused = must_pause
             (self.transport.pause_reading if must_pause else self.transport.resume_reading)()
+
+    @property
+    def _may_parse(self) -> bool:
+        parser = self._parser
+        return self._discard_bytes_left is not None or not (self._is_full or parser.requests or parser.refusal)
 
     @property
     def _is_full(self) -> bool:

@@ -8,10 +8,11 @@ from contextlib import closing
 import httpx2 as httpx
 import pytest
 
-from tests.support.plane import ok, refused
+from tests.support.commands import Up
+from tests.support.grpc_helpers import call_headers, websocket_function
+from tests.support.plane import Plane, ok, refused
+from tests.support.servers.certificates import make_certificates
 from tests.support.waiting import DEADLINE, until
-
-pytestmark = pytest.mark.also_distributed
 
 
 @pytest.fixture
@@ -21,6 +22,7 @@ def http2(plane):
         yield client
 
 
+@pytest.mark.also_distributed
 def test_calls_carry_their_bodies_and_headers(plane, http2):
     function = plane.probe(inferenceUrl="/mirror").deploy()
     for body in (b"", b"small", os.urandom(1_500_000)):
@@ -46,6 +48,7 @@ def test_calls_carry_their_bodies_and_headers(plane, http2):
     assert subprocess.check_output([*command, f"{plane.url}/mirror"], input=b"hi", timeout=DEADLINE) == b"hi 2"
 
 
+@pytest.mark.also_distributed
 def test_events_stream_beside_other_requests_and_leaving_frees_the_slot(plane, http2):
     function = plane.probe().deploy()
     with closing(http2.send(function.request("/events"), stream=True)) as response:
@@ -59,9 +62,47 @@ def test_events_stream_beside_other_requests_and_leaving_frees_the_slot(plane, h
     ok(function.call())
 
 
+@pytest.mark.also_distributed
 def test_the_api_reads_a_body_of_unknown_length_and_refuses_an_upload_early(plane, http2):
     headers = {"content-type": "application/json"}
-    request = plane.http.build_request("POST", "/v2/nvcf/functions", headers=headers, content=iter([b'{"name"', b":1}"]))
+    request = plane.http.build_request(
+        "POST", "/v2/nvcf/functions", headers=headers, content=iter([b'{"name"', b":1}"])
+    )
     refused(http2.send(request), 400, "name")
     refused(http2.post("/v2/nvcf/functions", content=bytes(2_000_000)), 401, "Authorization")
     assert ok(http2.post("/v1/admin/keys", headers=plane.bootstrap))["value"]
+
+
+_BROWSER_SCRIPT = """async ([http, websocket]) => {
+    const body = new Uint8Array(3_000_000);
+    const echoed = await (await fetch("/mirror", {method: "POST", headers: http, body})).arrayBuffer();
+    const refusal = await fetch("/v2/nvcf/functions", {method: "POST", body});
+    const socket = new WebSocket(`wss://${location.host}/chat`, websocket);
+    const greeting = await new Promise((resolve, reject) => {
+        socket.onmessage = (message) => resolve(message.data);
+        socket.onerror = reject;
+    });
+    const versions = new Set(performance.getEntriesByType("resource").map((entry) => entry.nextHopProtocol));
+    return [echoed.byteLength, refusal.status, greeting.includes("pid"), [...versions]];
+}"""
+
+
+@pytest.mark.real
+def test_a_browser_uses_http2_for_the_console_and_calls_and_can_still_open_a_websocket(tmp_path):
+    from tests.support.browser import chromium
+
+    class TlsUp(Up):
+        def connect(self):
+            return Plane(f"https://127.0.0.1:{self.settings['port']}", self.directory)
+
+    files = make_certificates(tmp_path / "tls")
+    with TlsUp(tmp_path, tls_cert=files.cert_file, tls_key=files.key_file) as up:
+        function, chat = up.plane.probe(name="over-http2").deploy(), websocket_function(up.plane).deploy()
+        with chromium(ignore_https_errors=True) as tab:
+            tab.page.goto(f"{up.plane.url}/ui/")
+            tab.press("Continue as local admin")
+            tab.visit("Functions")
+            tab.expect_text("over-http2")
+            credentials = [call_headers(function), [f"authorization.{up.plane.token}", f"function-id.{chat.id}"]]
+            assert tab.page.evaluate(_BROWSER_SCRIPT, credentials) == [3_000_000, 401, True, ["h2"]]
+        up.stop()

@@ -59,6 +59,7 @@ def test_open_admin_is_for_the_user_who_runs_up_and_for_root(tmp_path, host):
         for uid, allowed in [(OWNER, True), (0, True), (OTHER_USER, False)]:
             get_status = partial(status_for, uid)
             assert get_status(f"{url}/v1/admin/keys", "-X", "POST") == (200 if allowed else 403)
+            assert get_status(f"{url}/v1/admin/keys", "-XPOST", "--http2-prior-knowledge") == (200 if allowed else 403)
             assert get_status(f"{url}/v1/keys", *owner) == (200 if allowed else 403)
             assert get_status(f"{url}/ui/session", "--json", json.dumps({}), *page) in (
                 (200, 204) if allowed else (403,)

@@ -11,12 +11,11 @@ import httpx2 as httpx
 import pytest
 from h2 import events
 from h2.config import H2Configuration
-from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from h2.settings import SettingCodes
 from hyperframe.frame import ContinuationFrame, DataFrame, HeadersFrame, PingFrame, SettingsFrame
 
-from fnplane_core.net.http2 import MAX_STREAMS, STREAM_WINDOW
+from fnplane_core.net.http2 import MAX_STREAMS, STREAM_WINDOW, _H2Connection
 from fnplane_core.server import http2
 from fnplane_core.server.connection_info import CLIENT, ENDLESS
 from fnplane_core.server.tls import ReloadingCertificate
@@ -32,7 +31,8 @@ class RawClient:
 
     def __init__(self, server):
         self.socket = server.connect()
-        self.h2 = H2Connection(H2Configuration(validate_outbound_headers=False, normalize_outbound_headers=False))
+        config = H2Configuration(validate_outbound_headers=False, normalize_outbound_headers=False)
+        self.h2 = _H2Connection(config)  # Unlike its base class, it goes on after a GOAWAY.
         self.h2.initiate_connection()
         self.events = []
         self.wait_for(events.SettingsAcknowledged)
@@ -63,7 +63,6 @@ class RawClient:
             data = self.socket.recv(65536)
             assert data, self.events
             self.events += self.h2.receive_data(data)
-            self.h2.state_machine.state = type(self.h2.state_machine.state).CLIENT_OPEN  # `h2` gives up at a GOAWAY.
 
     def status(self, stream):
         return int(dict(self.wait_for(events.ResponseReceived, stream).headers)[b":status"])
