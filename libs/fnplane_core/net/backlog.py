@@ -19,7 +19,7 @@ It returns the number of bytes for which it needs another turn.
 
 _ALLOWANCE_BYTES = 128 * 1024
 _TURN_SECONDS = 0.0002
-_ROUND_SECONDS = 0.004
+_MIN_ROUND_SECONDS, _MAX_ROUND_SECONDS = 0.004, 0.02
 _HALF_LIFE_SECONDS = 1
 _EXPECTED_SECONDS_PER_BYTE = 1e-8
 _HEAVY_USE_SECONDS = 0.002
@@ -56,6 +56,7 @@ class Backlog:
         self._waiting: list[tuple[float, int, Parse, Usage]] = []
         self._tiebreakers = itertools.count()
         self._is_scheduled = False
+        self._scheduled_at = 0.0
 
     def add(self, parse: Parse, usage: Usage, unparsed_bytes: int) -> None:
         """Give a connection one turn, unless it is already waiting for one."""
@@ -68,13 +69,14 @@ class Backlog:
 
     def _schedule(self) -> None:
         if self._waiting and not self._is_scheduled:
-            self._is_scheduled = True
+            self._is_scheduled, self._scheduled_at = True, time.monotonic()
             asyncio.get_running_loop().call_soon(self._run_round)
 
     def _run_round(self) -> None:
         self.allowance = _ALLOWANCE_BYTES
         now = time.monotonic()
-        end = now + _ROUND_SECONDS
+        # A round may last as long as the loop's other work did, so that parsing keeps its share of a busy loop.
+        end = now + min(max(now - self._scheduled_at, _MIN_ROUND_SECONDS), _MAX_ROUND_SECONDS)
         try:
             while self._waiting and now < end:
                 _, _, parse, usage = heapq.heappop(self._waiting)

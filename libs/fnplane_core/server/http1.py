@@ -113,6 +113,8 @@ class Http1Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.server.connections.discard(self)
+        if self._upgrade and self.unparsed:  # A closing page sends its close frame and disconnects at once.
+            self._upgrade.data_received(bytes(self.unparsed))
         self._is_closed, self._is_ready, self.unparsed = True, False, _NO_INPUT
         self._parser.close()
         self._end_idle_task()
@@ -315,7 +317,6 @@ class Http1Connection(asyncio.Protocol):
             self.transport.close()
 
     def cut(self, *, reset: bool) -> None:
-        """Close the connection in mid-response. `reset` is for a response that an orderly close would complete."""
         if reset and not self.transport.is_closing():
             with suppress(OSError):
                 no_linger = struct.pack("ii", 1, 0)

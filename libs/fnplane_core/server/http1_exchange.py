@@ -2,21 +2,44 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from starlette.types import Message
 
 from fnplane_core.server.problem_details import problem_response
 from fnplane_core.server.response_headers import BAD_VALUE_MESSAGE, CONTROL_BYTES, checked_headers, ordinary_names
-
-if TYPE_CHECKING:
-    from fnplane_core.server.http1 import Http1Connection
+from fnplane_core.server.state import ServerState
 
 BUFFER_BYTES = 64 * 1024
 """The amount of unread input above which a connection stops reading."""
 
 # What `Exchange._bytes_left` holds for a response that has no Content-Length to count down.
 _NOT_STARTED, _CHUNKED, _UNTIL_CLOSE, _NO_BODY = -1, -2, -3, -4
+
+
+class ExchangeConnection(Protocol):
+    """What an exchange needs of the connection that carries it."""
+
+    server: ServerState
+    transport: asyncio.Transport
+    unparsed: memoryview
+    has_eof: bool
+    is_write_paused: bool
+
+    def advance(self) -> None:
+        """Parse and read on, now that there may be room."""
+
+    def write(self, data: bytes) -> None:
+        """Send bytes, unless the connection is closing."""
+
+    async def wait_until_writable(self) -> None:
+        """Wait until the client has read enough, or has left."""
+
+    def end_response(self, keep_alive: bool) -> None:
+        """Go on to the next request, or close the connection."""
+
+    def cut(self, *, reset: bool) -> None:
+        """Close the connection in mid-response. `reset` is for a response that an orderly close would complete."""
 
 
 class Exchange:
@@ -40,7 +63,7 @@ class Exchange:
         "scope",
     )
 
-    def __init__(self, connection: "Http1Connection", scope: dict[str, Any], keep_alive: bool) -> None:
+    def __init__(self, connection: ExchangeConnection, scope: dict[str, Any], keep_alive: bool) -> None:
         self.scope = scope
         self.keep_alive = keep_alive
         self.body = b""

@@ -7,17 +7,13 @@ unchanged between the client and the function, and no message is buffered whole.
 import asyncio
 import socket
 import sys
-from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fnplane_core.server.connection_info import UPGRADE
-from fnplane_core.server.http1_exchange import Exchange
+from fnplane_core.server.http1_exchange import Exchange, ExchangeConnection
 from fnplane_core.server.response_headers import checked_headers
 from fnplane_core.server.websocket_frames import FrameFilter
-
-if TYPE_CHECKING:
-    from fnplane_core.server.http1 import Http1Connection
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -66,7 +62,7 @@ class WebSocketUpgrade:
     response is sent as ordinary HTTP.
     """
 
-    def __init__(self, app: ASGIApp, exchange: Exchange, connection: "Http1Connection") -> None:
+    def __init__(self, app: ASGIApp, exchange: Exchange, connection: ExchangeConnection) -> None:
         self._app = app
         self._exchange = exchange
         self._connection = connection

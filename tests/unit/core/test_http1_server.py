@@ -245,7 +245,7 @@ def test_response_waits_for_the_client_to_read(app, server, client):
 def test_floods_are_parsed_over_many_iterations_of_the_loop(app, server, flood, monkeypatch):
     parsed, per_iteration, feed = [], [], http1.RequestParser.feed
     monkeypatch.setattr(http1.RequestParser, "feed", lambda self, data: (parsed.append(len(data)), feed(self, data)))
-    monkeypatch.setattr("fnplane_core.net.backlog._ROUND_SECONDS", 0.0005)
+    monkeypatch.setattr("fnplane_core.net.backlog._MAX_ROUND_SECONDS", 0.0005)
 
     async def count_per_iteration():
         while len(app.scopes) < 20 or any(parsed) or not any(per_iteration):
@@ -502,6 +502,21 @@ def test_requests_and_connections_are_freed_without_the_garbage_collector(app, s
         until(lambda: server.call(lambda: len(alive)) == 0)
     finally:
         gc.enable()
+
+
+def test_websocket_bytes_that_arrive_with_the_disconnect_reach_the_app(app, server, client):
+    received = []
+
+    @app.route
+    async def chat(scope, receive, send):
+        await start(send, status=101)
+        received.append(await read_body(receive))
+
+    client.sendall(request("/chat", "connection: upgrade", "upgrade: websocket"))
+    assert read_head(client)[0] == 101
+    frame = b"\x88\x80\0\0\0\0"
+    server.call(lambda: (client.sendall(frame), client.close()))
+    assert until(lambda: received) == [frame]
 
 
 def test_stalled_and_idle_clients_are_disconnected_but_a_waiting_one_is_not(app, monkeypatch):
