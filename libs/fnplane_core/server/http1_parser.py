@@ -60,14 +60,17 @@ class RequestParser:
     def feed(self, data: bytes | memoryview) -> None:
         """Parse more bytes. Call `deliver_body` afterwards if there is an `incoming` request."""
         self.head_bytes += len(data)
+        rest = None
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
-            self._parse_without_upgrade(data[upgrade.args[0] :])
+            rest = data[upgrade.args[0] :]
         except httptools.HttpParserError as error:
             cause = error.__context__
             self._refuse(cause if isinstance(cause, Refusal) else Refusal(400, f"This is not valid HTTP: {error}."))
-        if self.head_bytes:
+        if rest is not None:
+            self._parse_without_upgrade(rest)
+        elif self.head_bytes:
             if self._body:
                 self.head_bytes = 0
             if self.head_bytes > MAX_HEAD_BYTES or len(self._headers) > MAX_HEADERS:

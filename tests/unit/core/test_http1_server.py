@@ -153,6 +153,12 @@ def test_bad_request_is_refused_after_the_one_before_it_and_ends_the_connection(
     assert len(app.scopes) == 1
 
 
+def test_refusal_after_an_ignored_upgrade_names_its_own_cause(client):
+    client.sendall(request("/", "connection: upgrade", "upgrade: h2c") + request("/", "host: b"))
+    assert read_response(client)[0] == 200
+    assert b"one Host header" in read_response(client)[2]
+
+
 def test_body_that_goes_wrong_later_is_refused_and_never_looks_whole(app, client):
     bodies = []
 
