@@ -27,7 +27,10 @@ class AccountLimits(ApiModel):
     max_registry_credentials_allowed: int = 50
     """The maximum number of registry credentials."""
     max_storage_bytes_allowed: int = DEFAULT_STORAGE_BYTES
-    """The maximum number of bytes in the account's bundles. Content that bundles share counts once."""
+    """The maximum number of bytes in the account's bundles. Content that bundles share counts once.
+
+    The same limit applies separately to the account's assets, and to its tasks' output files.
+    """
     max_gpus_allowed: int | None = None
     """The maximum number of GPUs in use at once. Absent if there is no limit."""
 

@@ -13,10 +13,10 @@ from functools import partial
 
 from pydantic import BaseModel
 
+from fnplane_core.gc_pauses import THRESHOLDS, GcTuner
+from fnplane_core.loops import background
+
 _SLICE_SECONDS = 0.002
-# Relaying calls creates few reference cycles, so collections can be rare. The second value keeps the middle generation
-# small, because a collection stalls every call for a time that grows with the generation's size.
-_SERVING_GC_THRESHOLDS = (20_000, 1, 40)
 
 _postponed: deque[Callable[[], object]] = deque()
 
@@ -32,7 +32,7 @@ async def warm_up_until(stop: asyncio.Event) -> None:
     The work runs in short slices, which leave at least half of the time to requests.
     """
     gc.freeze()  # What a start creates is never freed, so spare the collector from scanning it.
-    gc.set_threshold(*_SERVING_GC_THRESHOLDS)
+    gc.set_threshold(*THRESHOLDS)
     # A model is built faster once those that it contains are complete, and routes contain models.
     _postponed.extendleft(reversed([partial(_build_model, model) for model in _deferred_models()]))
     while _postponed and not stop.is_set():
@@ -41,7 +41,8 @@ async def warm_up_until(stop: asyncio.Event) -> None:
             _postponed.popleft()()
         await asyncio.sleep(time.monotonic() - began)
     gc.freeze()
-    await stop.wait()
+    async with background(GcTuner().run()):
+        await stop.wait()
 
 
 def _build_model(model: type[BaseModel]) -> None:

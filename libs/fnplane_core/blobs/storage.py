@@ -21,6 +21,7 @@ from fnplane_core.store.expiry import ExpiryClock
 T = TypeVar("T")
 
 _READ_CHUNK_BYTES = 512 * 1024
+_ROOM_CHECK_BYTES = 4 * 1024 * 1024
 _RESERVED_BYTES = 2**30
 
 
@@ -41,7 +42,7 @@ class BlobStore:
 
         The blob is written to a temporary file, which is renamed only when complete. So a backup never copies a partial
         blob. Each upload has its own temporary file, so a failing upload cannot corrupt a retry that has already begun.
-        Once stored, the blob survives a power cut.
+        Once stored, the blob survives a power cut. Raise `TooLarge` if a large blob all but fills a local disk.
         """
         path = self._path(name)
         temp_path = f"{path}.{secrets.token_hex(4)}.part"
@@ -49,7 +50,11 @@ class BlobStore:
         try:
             file = await _run_in_thread(self._filesystem.open, temp_path, "wb")
             try:
+                unchecked = 0
                 async for chunk in chunks:
+                    if (unchecked := unchecked + len(chunk)) > _ROOM_CHECK_BYTES:
+                        await self.require_room(unchecked)
+                        unchecked = 0
                     await _run_in_thread(file.write, chunk)
             finally:
                 await _run_in_thread(file.close)

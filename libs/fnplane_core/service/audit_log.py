@@ -4,6 +4,7 @@ Each service has its own tables, which hold the entries for the requests that it
 `api` service merges the entries of all services.
 """
 
+from collections import deque
 from datetime import timedelta
 from uuid import UUID
 
@@ -77,6 +78,9 @@ class AuditLog:
         entries: list[AuditLogEntry] = []
         for hour_row in reversed(await self._hours.list(account)):
             if len(entries) < query.limit and query.overlaps_hour(hour_row.hour):
-                rows = await self._entries.list(account, hour_row.hour)
-                entries += [row.entry for row in reversed(rows) if query.matches(row.entry)]
+                latest = deque[AuditLogEntry](maxlen=query.limit)
+                async for row in self._entries.iterate(account, hour_row.hour):
+                    if query.matches(row.entry):
+                        latest.append(row.entry)
+                entries += reversed(latest)
         return entries[: query.limit]

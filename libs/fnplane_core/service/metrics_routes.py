@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from fastapi import Depends, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry
 from pydantic import SecretStr
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fnplane_contracts.errors import Forbidden, NotFound
 from fnplane_core.identity.authenticator import Authenticator, parse_bearer
+from fnplane_core.service.exposition import render
 from fnplane_core.service.guards import Guard
 from fnplane_core.service.problems import as_problem
 from fnplane_core.service.routing import get_component, provided, router
@@ -60,7 +61,7 @@ async def metrics(request: Request, served: Annotated[MetricsSource, provided(Me
     Needs an admin token or the metrics token, except on a private port (one that users cannot reach).
     """
     override = request.scope.get(METRICS_OVERRIDE)
-    return Response(await override() if override else generate_latest(served.registry), media_type=CONTENT_TYPE_LATEST)
+    return Response(await override() if override else await render(served.registry), media_type=CONTENT_TYPE_LATEST)
 
 
 def on_private_port(app: ASGIApp) -> ASGIApp:

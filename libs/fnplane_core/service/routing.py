@@ -41,6 +41,7 @@ _MAX_PUBLIC_BYTES = 32 * 1024
 _STREAM_BUFFER_BYTES = 1024 * 1024
 _UNAUDITED_HANDLERS: set[object] = set()
 _UNMETERED_HANDLERS: set[object] = set()
+_LISTING_HANDLERS: set[object] = set()
 
 
 def unaudited(handler: T) -> T:
@@ -52,6 +53,12 @@ def unaudited(handler: T) -> T:
 def unmetered(handler: T) -> T:
     """Exempt a route from the limit on an account's request rate, because one operation needs thousands of requests."""
     _UNMETERED_HANDLERS.add(handler)
+    return handler
+
+
+def listing(handler: T) -> T:
+    """Mark a route that may read thousands of rows. Only two such requests of one account run at a time."""
+    _LISTING_HANDLERS.add(handler)
     return handler
 
 
@@ -103,7 +110,7 @@ class GuardedRoute(APIRoute):
         async def run_for_user(request: Request, user: Principal, refusal: DomainError | None) -> Response:
             audit_log = request.app.state.components.get(AuditLog)
             throttle, takes_token = get_component(request, Throttle), handler not in _UNMETERED_HANDLERS
-            async with throttle.admitting(OWNER.get(), takes_token=takes_token):
+            async with throttle.admitting(OWNER.get(), takes_token=takes_token, lists=handler in _LISTING_HANDLERS):
                 if audit_log and is_management and request.method not in ("GET", "HEAD"):
                     run = partial(run_route, request, refusal)
                     return await run_audited(audit_log, request, user, run, admitted=not refusal)

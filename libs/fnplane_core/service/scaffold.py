@@ -146,6 +146,7 @@ class Service(AsyncExitStack):
             self.add_readiness_check(partial(check_disk_space, directory))
         self.audit_log: AuditLog | None = None
         self.body_budget = process_budget(settings.max_body_memory_bytes)
+        self.throttle = Throttle(settings.max_management_rate, settings.max_management_concurrency)
 
     def keyspace(self, schema: Schema, *, needed: bool = True) -> Keyspace:
         """Return the service's keyspace, which is its set of tables in the store.
@@ -261,10 +262,9 @@ class Service(AsyncExitStack):
         )
         settings = self._settings
         limits = BodyLimits(settings.max_body_bytes, settings.max_json_depth, settings.max_json_items, self.body_budget)
-        throttle = Throttle(settings.max_management_rate, settings.max_management_concurrency)
         metrics = metrics_routes.MetricsSource(self.metrics, self._settings.metrics_token)
         app.state.components = {
-            type(component): component for component in (self._probes, metrics, limits, throttle, *components)
+            type(component): component for component in (self._probes, metrics, limits, self.throttle, *components)
         }
         if Authenticator not in app.state.components:
             app.state.components[Authenticator] = self.authenticator(api_keys=False)

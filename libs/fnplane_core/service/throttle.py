@@ -5,12 +5,14 @@ import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
+from weakref import WeakValueDictionary
 
 from fnplane_contracts.errors import Overloaded
 
 _BURST_SECONDS = 10
 _MAX_DELAYED = 4
+_LISTINGS_AT_ONCE = 2
 _MIN_OWNERS_TO_SWEEP = 1000
 
 
@@ -26,13 +28,17 @@ class Throttle:
         self._concurrency = concurrency
         self._clock = clock
         self._in_progress = Counter[str]()
+        self._listings = WeakValueDictionary[str, asyncio.Semaphore]()
         self._full_at: dict[str, float] = {}
         """When each owner's bucket will be full again."""
         self._sweep_at_size = _MIN_OWNERS_TO_SWEEP
 
     @asynccontextmanager
-    async def admitting(self, owner: str, *, takes_token: bool = True) -> AsyncIterator[None]:
-        """Count a request as in progress for the `with` block, or raise `Overloaded`."""
+    async def admitting(self, owner: str, *, takes_token: bool = True, lists: bool = False) -> AsyncIterator[None]:
+        """Count a request as in progress for the `with` block, or raise `Overloaded`.
+
+        A request that `lists` many rows holds them all in memory, so it waits while two others of its owner's do.
+        """
         if self._in_progress[owner] >= self._concurrency:
             raise Overloaded(
                 f"The account has {self._concurrency} management requests in progress "
@@ -43,11 +49,15 @@ class Throttle:
         try:
             if delay > 0:
                 await asyncio.sleep(delay)
-            yield
+            async with self._listing_slots(owner) if lists else nullcontext():
+                yield
         finally:
             self._in_progress[owner] -= 1
             if not self._in_progress[owner]:
                 del self._in_progress[owner]
+
+    def _listing_slots(self, owner: str) -> asyncio.Semaphore:
+        return self._listings.setdefault(owner, asyncio.Semaphore(_LISTINGS_AT_ONCE))
 
     def _take_token(self, owner: str) -> float:
         """Take a token from an owner's bucket, and return the seconds until it may be used."""

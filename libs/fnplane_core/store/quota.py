@@ -22,6 +22,8 @@ class QuotaUse(ExtensibleModel):
 
     amount: int = 1
     since: datetime
+    until: datetime | None = None
+    """When the amount stops counting, in a `RunningTotal`."""
 
 
 class QuotaLedger(Record):

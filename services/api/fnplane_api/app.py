@@ -163,7 +163,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
             utc_now,
         )
         sharings = SharingService(store, accounts, reconciler.access_changed, utc_now)
-        assets = AssetService(keyspace, settings, utc_now)
+        assets = AssetService(keyspace, accounts, settings, utc_now)
         registries = RegistryService(keyspace, store, registry_secrets, accounts, utc_now)
         gpu_limits = GpuLimitSync(accounts, icms)
         resources = AccountResources(store, rollout_store, registries, telemetries, assets, collector, tasks, icms)

@@ -37,6 +37,8 @@ SCHEMA = Schema(
             ),
         ),
         Migration(3, adds=(Account, AssetLink)),
-        Migration(4, adds=(Bundle, BundleOwner, Chunk, FunctionVersion, RecordMarker, RolloutLock, EndedRollout)),
+        Migration(
+            4, adds=(Bundle, BundleOwner, Chunk, FunctionVersion, RecordMarker, RolloutLock, EndedRollout, Asset)
+        ),
     ),
 )

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Annotated
 
 from fastapi import FastAPI
-from pydantic import Field, SecretStr, field_validator
+from pydantic import Field, PositiveInt, SecretStr, field_validator
 
 from fnplane_apikeys.admin_access import AdminAccess
 from fnplane_apikeys.keys import admin_routes, internal_routes
@@ -50,6 +50,8 @@ class Settings(ServiceSettings):
     If false, as in `fnplane up`, open admin is limited to root and the service's own Unix user, and refuses requests
     with forwarding headers.
     """
+    max_keys: PositiveInt = 100_000
+    """The maximum number of unexpired API keys that an account may have. Creating another gets 400."""
     signing_key_lifetime: Annotated[Duration, Field(ge=timedelta(hours=1))] = timedelta(days=30)
     """How long a key signs tokens before it is replaced. At least one hour."""
     # Verifiers refetch the public keys at most every 5 s, so a new key must be published for longer than that before it
@@ -88,7 +90,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
             ],
             [
                 tokens,
-                KeyService(KeyStore(keyspace), service.bus, utc_now),
+                KeyService(KeyStore(keyspace, settings.max_keys, utc_now), service.bus, utc_now),
                 ConsoleSessionService(keyspace.table(ConsoleSession), utc_now),
                 AdminAccess(settings.bootstrap_secret, settings.open_admin, settings.behind_gateway),
                 service.authenticator(api_keys=False, keys=tokens.public_keys),

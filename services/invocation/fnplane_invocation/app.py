@@ -133,7 +133,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
         gossip = PrefixGossip(bus, dispatcher.name, prefixes)
         routing_state = RoutingState(prefixes, gossip.publish, preferred_count=settings.llm_session_instances)
         llm_proxy = LlmProxy(settings, pipeline, route_table, dispatcher, token_limiter, routing_state, meter)
-        llm_frontend = LlmFrontend(pipeline, llm_proxy, api, settings.max_buffered_bytes)
+        llm_frontend = LlmFrontend(pipeline, llm_proxy, api, service.throttle, settings.max_buffered_bytes)
 
         async def publish_stats() -> None:
             call_stats.publish(bus, metrics.take_stats())

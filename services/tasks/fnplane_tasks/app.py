@@ -19,6 +19,7 @@ from fnplane_core.service.chart_admission import ChartAdmission
 from fnplane_core.service.image_resolver import ImageResolver
 from fnplane_core.service.logs import LogReaders, LogSettings
 from fnplane_core.store.quota import Quota
+from fnplane_core.store.totals import RunningTotal
 from fnplane_tasks import usage
 from fnplane_tasks.archives import ResultArchives
 from fnplane_tasks.reconciler import TaskReconciler
@@ -53,8 +54,9 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
         store, quota = TaskStore(keyspace), Quota(keyspace, "tasks")
         icms, ess = service.client(IcmsClient), service.client(EssClient)
         charts = ChartAdmission(service.client(RevalClient), ess)
-        archives = ResultArchives(settings.blobs, settings.max_task_result_bytes)
         accounts, telemetries = service.client(AccountsClient), service.client(TelemetriesClient)
+        stored_bytes = RunningTotal(keyspace, "result bytes", utc_now)
+        archives = ResultArchives(settings.blobs, settings.max_task_result_bytes, stored_bytes, accounts)
         reconciler = TaskReconciler(
             store, quota, archives, accounts, icms, ess, telemetries, settings.keep_tasks_for, utc_now
         )

@@ -93,7 +93,7 @@ class TaskReconciler:
         await self._release_quota_and_secrets(entry)
         await self.icms.remove_workload(id, id)
         await self.telemetries.release(entry.account, id)
-        await self.archives.remove(id)
+        await self.archives.remove(entry.account, id)
         for result in await self.store.results.list(id):
             await self.store.results.delete(result)
         await self.store.index.discard(entry.bucket, id)
@@ -130,7 +130,7 @@ class TaskReconciler:
         archive_ids = {result.id for result in await self.store.results_of(task) if result.has_archive}
         if archive_ids and not retained.has_expired(self._expiry_clock.now(), self.retention):
             await self._release_quota_and_secrets(entry)
-            await self.archives.remove_orphans(task.id, archive_ids)
+            await self.archives.remove_orphans(task.account, task.id, archive_ids)
             await self.store.index.replace(retained)
         else:
             await self.erase(entry)

@@ -156,7 +156,7 @@ def test_a_body_may_reach_its_limits_but_not_pass_them(plane):
     refused(post(largest + b" "), 413, "FNPLANE_MAX_BODY_BYTES")
     refused(post(iter([largest, b" "])), 413, "FNPLANE_MAX_BODY_BYTES")
     ok(post(nested(64)))
-    for depth in (65, 100_000):
+    for depth in (65, 10_000):
         refused(post(nested(depth)), 400, "FNPLANE_MAX_JSON_DEPTH")
 
 

@@ -28,7 +28,7 @@ class DeleteTimesOutStore(SqliteStore):
 
 async def test_revocation_is_announced_even_if_the_store_response_is_lost(tmp_path):
     store, bus, notices = DeleteTimesOutStore(tmp_path / "store.db"), MemoryBus(), []
-    keys = KeyService(KeyStore(Keyspace(store, SCHEMA)), bus, utc_now)
+    keys = KeyService(KeyStore(Keyspace(store, SCHEMA), 1, utc_now), bus, utc_now)
     holding = OwnerScope(Principal("admin", "team", ALL_SCOPES, 0), "team", "owner", FUNCTIONS_SERVICE)
     key, value = await keys.create(
         holding,

@@ -3,17 +3,21 @@
 import asyncio
 import os
 import signal
+import subprocess
+import sys
 from contextlib import suppress
 
 import pytest
+from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
 
 from fnplane_contracts.errors import Forbidden, Overloaded, TooLarge, Unavailable
 from fnplane_core import offload
 from fnplane_core.identity.refusals import REFUSE_FOR, KeyLookupLimiter, RefusalCache
 from fnplane_core.pacing import OWNER, take_turn
 from fnplane_core.service.budget import BodyBudget, Reservation
+from fnplane_core.service.exposition import render
 from fnplane_core.service.throttle import Throttle
-from tests.support.waiting import eventually
+from tests.support.waiting import DEADLINE, eventually
 
 MIB = 1024 * 1024
 
@@ -154,3 +158,34 @@ async def test_a_child_returns_results_and_errors_and_is_replaced_when_it_dies()
     with pytest.raises(Unavailable):
         await interrupted
     assert await offload.run(len, b"abc") == 3
+
+
+async def test_metrics_rendered_in_turns_are_the_same_lines():
+    registry = CollectorRegistry()
+    Gauge("unused", "It has no series", ["n"], registry=registry)
+    histogram = Histogram("seconds", "It has many", ["n"], registry=registry)
+    for n in range(250):
+        histogram.labels(n).observe(n)
+    assert await render(registry) == generate_latest(registry)
+
+
+@pytest.mark.slow
+def test_cycles_that_were_frozen_to_keep_collections_short_are_freed_later():
+    program = """
+import asyncio, gc, weakref
+from fnplane_core.gc_pauses import GcTuner
+class Node: pass
+async def main():
+    tuning = asyncio.create_task(GcTuner(check_seconds=0.2).run())
+    await asyncio.sleep(0)
+    nodes = [Node() for _ in range(1_000_000)]
+    for node in nodes:
+        node.cycle = node
+    gc.collect()
+    assert gc.get_freeze_count() > 800_000
+    first = weakref.ref(nodes[0])
+    del nodes, node
+    while first():
+        await asyncio.sleep(0.05)
+asyncio.run(main())"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=DEADLINE)

@@ -17,9 +17,11 @@ from fnplane_contracts.scopes import Scope
 from fnplane_core.identity import Principal
 from fnplane_core.identity.authenticator import Authenticator, parse_bearer
 from fnplane_core.identity.keys import digest_of
+from fnplane_core.pacing import paced
 from fnplane_core.server.proxies import request_origin
 from fnplane_core.service import Guard, get_component, provided, requires, router
 from fnplane_core.service.guards import SENDER
+from fnplane_core.service.routing import listing
 
 routes = router()
 
@@ -81,12 +83,13 @@ async def create_asset(body: NewAsset, scope: AssetScopeDep, request: Request, a
 
 
 @routes.get(ASSETS_PATH)
+@listing
 async def list_assets(scope: AssetScopeDep, assets: AssetServiceDep) -> AssetList:
     """List the account's assets, oldest first.
 
     A key that is restricted to some functions sees only the assets that it created.
     """
-    return AssetList(assets=[AssetView.of(asset) for asset in await assets.all_of(scope)])
+    return AssetList(assets=[AssetView.of(asset) async for asset in paced(await assets.all_of(scope))])
 
 
 @routes.get(ASSET_PATH)
@@ -111,7 +114,8 @@ async def delete_asset(id: AssetId, scope: AssetScopeDep, assets: AssetServiceDe
 async def upload_asset(token: LinkToken, asset: LinkedAsset, request: Request, assets: AssetServiceDep) -> Response:
     """Upload an asset's content through its `uploadUrl`.
 
-    A complete upload replaces any earlier content. Returns 413 if the content exceeds the size limit.
+    A complete upload replaces any earlier content. Returns 413 if the content exceeds the size limit, or the
+    account's quota.
     """
     await assets.upload(asset, request.stream(), int(request.headers.get("content-length", 0)))
     return Response()

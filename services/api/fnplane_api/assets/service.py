@@ -10,6 +10,7 @@ from uuid import UUID, uuid4
 
 from pydantic import Field, PositiveInt
 
+from fnplane_api.accounts.store import AccountStore
 from fnplane_api.assets.store import Asset, AssetLink
 from fnplane_contracts.errors import Forbidden, Invalid, NotFound, TooLarge, Unavailable
 from fnplane_core.blobs.storage import ExpiringBlobStore
@@ -18,8 +19,10 @@ from fnplane_core.identity import Principal
 from fnplane_core.identity.keys import digest_of
 from fnplane_core.settings import Settings
 from fnplane_core.store import Keyspace
+from fnplane_core.store.totals import Bucket, Limit, RunningTotal, storage_limit
 
 _YEAR_SECONDS = 365 * 86400
+_BUCKETS = 48  # An asset that expires counts against the quotas for up to 1/48 of its lifetime longer.
 
 
 class AssetSettings(Settings):
@@ -34,6 +37,8 @@ class AssetSettings(Settings):
     """The scheme and host of asset links. By default, those of the current request."""
     max_asset_bytes: PositiveInt = 5 * 1024**3
     """The maximum size of an asset, in bytes. A larger upload gets 413."""
+    max_assets: PositiveInt = 100_000
+    """The maximum number of assets that an account may have at once. Creating another gets 400."""
     asset_seconds: int = Field(86400, gt=0, le=_YEAR_SECONDS)
     """How long an asset is kept, in seconds."""
     asset_link_seconds: int = Field(35 * 60, gt=0, le=_YEAR_SECONDS)
@@ -58,12 +63,14 @@ class AssetScope:
 class AssetService:
     """Creates, reads and deletes assets, their content and their presigned links."""
 
-    def __init__(self, keyspace: Keyspace, settings: AssetSettings, clock: Clock) -> None:
+    def __init__(self, keyspace: Keyspace, accounts: AccountStore, settings: AssetSettings, clock: Clock) -> None:
         self.settings = settings
         self._assets = keyspace.table(Asset)
         self._links = keyspace.table(AssetLink)
         self._blobs = ExpiringBlobStore(settings.blobs, "assets") if settings.blobs else None
         self._clock = clock
+        self._accounts = accounts
+        self._count, self._bytes = RunningTotal(keyspace, "assets", clock), RunningTotal(keyspace, "asset bytes", clock)
 
     async def create(self, scope: AssetScope, content_type: str, description: str) -> Asset:
         self._require_blobs()
@@ -77,6 +84,9 @@ class AssetService:
             created_at=now,
             keep_until=now + timedelta(seconds=self.settings.asset_seconds),
         )
+        most = self.settings.max_assets
+        limit = Limit(most, lambda _: Invalid(f"The account has {most} assets (FNPLANE_MAX_ASSETS). Delete some."))
+        await self._count.add(asset.account, _bucket_of(asset), 1, limit)
         await self._assets.insert(asset)
         return asset
 
@@ -93,6 +103,8 @@ class AssetService:
         while not await self._assets.delete(asset):
             asset = await self.get(AssetScope(asset.account), asset.id)
         await self._discard_blob(asset.blob)
+        await self._count.subtract(asset.account, _bucket_of(asset), 1)
+        await self._bytes.subtract(asset.account, _bucket_of(asset), asset.size)
 
     async def create_link(self, asset: Asset, caller: Principal, *, uploads: bool) -> str:
         """Create a presigned upload or download link for an asset, and return the secret token to put in its URL."""
@@ -122,23 +134,32 @@ class AssetService:
         raise Forbidden("The link is invalid or has expired, or its asset is gone.")
 
     async def upload(self, asset: Asset, chunks: AsyncIterable[bytes], declared_bytes: int) -> None:
-        """Store the asset's content. Earlier content is replaced only once the new upload is complete."""
+        """Store the asset's content. Earlier content is replaced only once the new upload is complete.
+
+        Until then, both count against the account's quota.
+        """
         assert asset.keep_until
         self._require_fits(declared_bytes)
         seconds = math.ceil((asset.keep_until - self._clock()).total_seconds()) + 1
-        blob, replaced = await self._require_blobs().write(self._size_limited(chunks), seconds=seconds), None
+        blobs, bucket, replaced = self._require_blobs(), _bucket_of(asset), asset
+        limit = storage_limit("assets", (await self._accounts.limits(asset.account)).max_storage_bytes_allowed)
+        async with self._bytes.counting(
+            asset.account, bucket, self._size_limited(chunks), declared_bytes, limit
+        ) as content:
+            blob = await blobs.write(content, seconds=seconds)
 
-        def set_blob(current: Asset | None) -> Asset:
-            nonlocal replaced
-            replaced = _require_found(current, asset.id).blob
-            return _require_found(current, asset.id).changed(blob=blob)
+            def set_blob(current: Asset | None) -> Asset:
+                nonlocal replaced
+                replaced = _require_found(current, asset.id)
+                return replaced.changed(blob=blob, size=content.size)
 
-        try:
-            await self._assets.update((asset.account, asset.id), set_blob)
-        except NotFound:
-            await self._discard_blob(blob)
-            raise
-        await self._discard_blob(replaced)
+            try:
+                await self._assets.update((asset.account, asset.id), set_blob)
+            except NotFound:
+                await self._discard_blob(blob)
+                raise
+        await self._discard_blob(replaced.blob)
+        await self._bytes.subtract(asset.account, bucket, replaced.size)
 
     async def download(self, asset: Asset) -> tuple[int, AsyncIterator[bytes]]:
         """Return the size of the asset's content in bytes, and a stream of it."""
@@ -168,6 +189,12 @@ class AssetService:
     def _require_fits(self, size: int) -> None:
         if size > self.settings.max_asset_bytes:
             raise TooLarge(f"The asset is larger than {self.settings.max_asset_bytes} bytes (FNPLANE_MAX_ASSET_BYTES).")
+
+
+def _bucket_of(asset: Asset) -> Bucket:
+    assert asset.keep_until
+    lifetime = timedelta(seconds=round((asset.keep_until - asset.created_at).total_seconds()))
+    return Bucket.expiring(asset.keep_until, max(timedelta(seconds=1), lifetime // _BUCKETS))
 
 
 def blob_of(asset: Asset) -> str:

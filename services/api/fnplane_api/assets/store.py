@@ -29,6 +29,8 @@ class Asset(Record):
     """
     blob: str | None = None
     """The name of the blob that holds the content. None until an upload has completed."""
+    size: int = 0
+    """The bytes of content that count against the account's quota."""
 
 
 class AssetLink(Record):

@@ -11,6 +11,7 @@ from fnplane_contracts.audit import AuditPage, AuditQuery
 from fnplane_contracts.scopes import Scope
 from fnplane_core.identity import Principal
 from fnplane_core.service import provided, requires, router
+from fnplane_core.service.routing import listing
 
 routes = router("/v2/nvcf")
 
@@ -26,6 +27,7 @@ class AuditFilters(AuditQuery):
 
 
 @routes.get("/audit")
+@listing
 async def list_audit(
     caller: Annotated[Principal, requires(Scope.READ_AUDIT, outlives_account=True)],
     filters: Annotated[AuditFilters, Query()],

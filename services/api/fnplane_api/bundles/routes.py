@@ -21,7 +21,7 @@ from fnplane_contracts.scopes import Scope
 from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.identity import Principal
 from fnplane_core.service import provided, requires, router
-from fnplane_core.service.routing import unaudited, unmetered
+from fnplane_core.service.routing import listing, unaudited, unmetered
 
 routes = router("/v2/nvcf")
 internal = router("/internal/v1/accounts/{account}/bundles/{digest}")
@@ -89,6 +89,7 @@ async def download_chunk(digest: Digest, sha256: ChunkHash, caller: CanLaunch, c
 
 
 @routes.get("/bundles")
+@listing
 async def list_bundles(
     caller: Annotated[Principal, requires(Scope.REGISTER_FUNCTION)], collector: Collector
 ) -> BundleList:

@@ -21,7 +21,9 @@ from fnplane_contracts.gpu_usage import GpuUsage
 from fnplane_contracts.scopes import Scope
 from fnplane_contracts.workloads import Timeout
 from fnplane_core.identity import Principal
+from fnplane_core.pacing import paced
 from fnplane_core.service import provided, requires, router
+from fnplane_core.service.routing import listing
 
 routes = router("/v2/nvcf")
 
@@ -124,14 +126,15 @@ async def patch_specification(
 
 
 @routes.get(DEPLOYMENTS_PATH)
+@listing
 async def list_deployments(caller: CanDeploy, deployments: DeploymentServiceDep) -> DeploymentList:
     """List the account's deployments, except those being deleted gracefully."""
-    return DeploymentList(
-        deployments=[DeploymentResponse.of(version).deployment for version in await deployments.list_deployed(caller)]
-    )
+    versions = paced(await deployments.list_deployed(caller))
+    return DeploymentList(deployments=[DeploymentResponse.of(version).deployment async for version in versions])
 
 
 @routes.get("/usage/gpus")
+@listing
 async def get_gpu_usage(caller: CanDeploy, deployments: DeploymentServiceDep) -> GpuUsage:
     """Get the total minimum and maximum instance counts of the account's deployments, by GPU and instance type."""
     return await deployments.usage(caller)

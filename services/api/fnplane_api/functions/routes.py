@@ -24,7 +24,9 @@ from fnplane_contracts.errors import Invalid
 from fnplane_contracts.fleet import WorkloadEvents
 from fnplane_contracts.scopes import Scope
 from fnplane_core.identity import Principal
+from fnplane_core.pacing import paced
 from fnplane_core.service import requires, router
+from fnplane_core.service.routing import listing
 
 routes = router("/v2/nvcf")
 
@@ -42,7 +44,7 @@ def _split_at_commas(values: list[str]) -> list[str]:
     return [part for value in values for part in value.split(",") if part]
 
 
-async def _visible_functions(
+async def _visible_versions(
     caller: CanList,
     functions: FunctionServiceDep,
     visibility: Annotated[
@@ -55,15 +57,15 @@ async def _visible_functions(
         ),
         BeforeValidator(_split_at_commas),
     ],
-) -> FunctionList:
-    return _function_list(caller, await functions.visible_to(caller, set(visibility or Visibility)))
+) -> tuple[Principal, list[FunctionVersion]]:
+    return caller, await functions.visible_to(caller, set(visibility or Visibility))
 
 
-def _function_list(caller: Principal, versions: list[FunctionVersion]) -> FunctionList:
-    return FunctionList(functions=[view_for(caller.account, version) for version in versions])
+async def _function_list(caller: Principal, versions: list[FunctionVersion]) -> FunctionList:
+    return FunctionList(functions=[view_for(caller.account, version) async for version in paced(versions)])
 
 
-VisibleFunctions = Annotated[FunctionList, Depends(_visible_functions)]
+VisibleVersions = Annotated[tuple[Principal, list[FunctionVersion]], Depends(_visible_versions)]
 
 
 @routes.post("/functions")
@@ -105,29 +107,33 @@ async def _register(
 
 
 @routes.get("/functions")
-async def list_functions(visible: VisibleFunctions) -> FunctionList:
+@listing
+async def list_functions(visible: VisibleVersions) -> FunctionList:
     """List the functions that the caller can see, with one entry for each version.
 
     `visibility` selects the account's own functions (`private`), those shared with it (`authorized`), or those shared
     with everyone (`public`). By default, all three kinds are listed.
     """
-    return visible
+    return await _function_list(*visible)
 
 
 @routes.get("/functions/ids")
-async def list_function_ids(visible: VisibleFunctions) -> FunctionIds:
+@listing
+async def list_function_ids(visible: VisibleVersions) -> FunctionIds:
     """List the ids of the functions that the caller can see.
 
     `visibility` selects the account's own functions (`private`), those shared with it (`authorized`), and `public`
     ones. By default, all three are listed.
     """
-    return FunctionIds(function_ids=list(dict.fromkeys(version.id for version in visible.functions)))
+    _, versions = visible
+    return FunctionIds(function_ids=list(dict.fromkeys(version.function_id for version in versions)))
 
 
 @routes.get(FUNCTION_PATH + "/versions")
+@listing
 async def list_versions(function_id: FunctionId, caller: CanList, functions: FunctionServiceDep) -> FunctionList:
     """List the versions of a function that the caller can see, oldest first."""
-    return _function_list(caller, await functions.usable_versions(caller, function_id))
+    return await _function_list(caller, await functions.usable_versions(caller, function_id))
 
 
 @routes.get(VERSION_PATH)

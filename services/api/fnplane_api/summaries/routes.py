@@ -7,6 +7,7 @@ from fnplane_api.functions.routes import CanList
 from fnplane_api.summaries.service import SummaryService
 from fnplane_contracts.api.summaries import SummaryList, SummaryResponse
 from fnplane_core.service import provided, router
+from fnplane_core.service.routing import listing
 
 routes = router("/v2/nvcf/summaries")
 
@@ -14,6 +15,7 @@ SummaryServiceDep = Annotated[SummaryService, provided(SummaryService)]
 
 
 @routes.get("/functions")
+@listing
 async def list_summaries(caller: CanList, summaries: SummaryServiceDep) -> SummaryList:
     """Summarize the status of each function that the caller can see, including those shared with its account."""
     return SummaryList(summaries=await summaries.all(caller))

@@ -14,6 +14,7 @@ from fnplane_contracts.api import llm
 from fnplane_contracts.api.functions import FunctionType, as_path
 from fnplane_contracts.routing import EVERYONE, FunctionStatus, LlmRouting, NamedFunction, NameList, Route, RouteList
 from fnplane_contracts.scopes import Scope
+from fnplane_core.pacing import paced
 from fnplane_core.service import provided, requires, router
 
 routes = router("/internal/v1")
@@ -54,7 +55,7 @@ async def list_llm_routes(
     return RouteList(
         routes=[
             route_of(version, version.deployment, [], weights[version.function_id])
-            for version in versions
+            async for version in paced(versions)
             if version.deployment
         ]
     )
@@ -70,7 +71,7 @@ async def list_function_names(
     versions, version_ids, functions = await store.versions.list(account), defaultdict(list), []
     for version in versions:
         version_ids[version.function_id].append(version.id)
-    for function_id, name in function_names(versions).items():
+    async for function_id, name in paced(function_names(versions).items()):
         sharing = await store.sharings.get(function_id) if shared else None
         parties = {id: frozenset(sharing.parties_of(id) if sharing else ()) for id in version_ids[function_id]}
         if not shared or any(parties.values()):

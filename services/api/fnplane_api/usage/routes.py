@@ -10,11 +10,13 @@ from fnplane_api.usage.schemas import UsageQuery, UsageResponse
 from fnplane_api.usage.service import UsageService
 from fnplane_core.identity import Principal
 from fnplane_core.service import provided, requires, router
+from fnplane_core.service.routing import listing
 
 routes = router("/v2/nvcf")
 
 
 @routes.get("/usage")
+@listing
 async def get_usage(
     caller: Annotated[Principal, requires(*MONITORING_SCOPES, outlives_account=True)],
     query: Annotated[UsageQuery, Query()],

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt
 from fnplane_contracts.base import ApiModel
 from fnplane_contracts.errors import Invalid
 from fnplane_contracts.usage import USAGE_RETENTION, UsageLine, UsagePeriod, hour_of, start_of_hour
+from fnplane_core.pacing import paced
 
 UtcTime = Annotated[datetime, AfterValidator(lambda time: time if time.tzinfo else time.replace(tzinfo=UTC))]
 
@@ -96,10 +97,10 @@ class UsageResponse(ApiModel):
     """The usage of each task."""
 
     @classmethod
-    def of(cls, period: UsagePeriod, lines: list[UsageLine]) -> Self:
+    async def of(cls, period: UsagePeriod, lines: list[UsageLine]) -> Self:
         return cls(
             start=start_of_hour(period.first),
             end=start_of_hour(period.end),
-            usage=[VersionUsage.of(line) for line in lines if not line.is_task],
-            tasks=[TaskUsage.of(line) for line in lines if line.is_task],
+            usage=[VersionUsage.of(line) async for line in paced(lines) if not line.is_task],
+            tasks=[TaskUsage.of(line) async for line in paced(lines) if line.is_task],
         )

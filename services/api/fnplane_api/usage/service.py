@@ -8,6 +8,7 @@ from fnplane_contracts.usage import UsageTotals
 from fnplane_core.clients.collectors import UsageClient
 from fnplane_core.clock import Clock
 from fnplane_core.identity import Principal
+from fnplane_core.pacing import paced
 
 
 class UsageService:
@@ -26,10 +27,11 @@ class UsageService:
         period, totals = query.period(self._clock()), UsageTotals()
         period = period.changed(generation=generation.number, since=generation.since, until=generation.until)
         for source in self._sources:
-            totals.add(await source.lines(caller.account, period))
+            async for line in paced(await source.lines(caller.account, period)):
+                totals.add([line])
         lines = [
             line for line in totals.values() if caller.covers(line.function_id, line.version_id, shared=line.shared)
         ]
-        return UsageResponse.of(
-            period, sorted(lines, key=lambda line: (line.hour or 0, line.function_id, line.version_id))
+        return await UsageResponse.of(
+            period, sorted(lines, key=lambda line: (line.hour or 0, line.function_id.int, line.version_id.int))
         )

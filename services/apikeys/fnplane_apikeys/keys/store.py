@@ -1,10 +1,13 @@
 """Stores API keys by owner, with an index that finds a key by its hash. A key's value is never stored."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from uuid import UUID
 
 from fnplane_apikeys.keys.model import MAX_KEYS_PER_OWNER, Authorizations, KeyStatus
+from fnplane_contracts.errors import Invalid
+from fnplane_core.clock import Clock
 from fnplane_core.store import Keyspace, Record
+from fnplane_core.store.totals import Bucket, Limit, RunningTotal
 
 
 class ApiKey(Record):
@@ -118,7 +121,11 @@ class KeyAccount(Record):
 class KeyStore:
     """The tables of API keys, their owners and their accounts, and the index that finds a key by its hash."""
 
-    def __init__(self, keyspace: Keyspace) -> None:
+    def __init__(self, keyspace: Keyspace, max_keys: int, clock: Clock) -> None:
+        self._count = RunningTotal(keyspace, "keys", clock)
+        self._limit = Limit(
+            max_keys, lambda _: Invalid(f"The account has {max_keys} keys (FNPLANE_MAX_KEYS). Revoke some.")
+        )
         self.keys = keyspace.table(ApiKey)
         self.owners = keyspace.table(KeyOwner)
         self.accounts = keyspace.table(KeyAccount)
@@ -133,7 +140,11 @@ class KeyStore:
         return await self.accounts.get(id) or KeyAccount(id=id)
 
     async def add(self, key: ApiKey) -> ApiKey | None:
-        """Store a new key. Return None if its owner already has the maximum number of keys from the issuing service."""
+        """Store a new key. Return None if its owner already has the maximum number of keys from the issuing service.
+
+        Raise `Invalid` if its account has the maximum number.
+        """
+        await self._count.add(key.account, _bucket_of(key), 1, self._limit)
         taken = {other.place for other in await self.keys.list(key.account, key.owner_id, key.issuer)}
         await self._digests.insert(
             KeyDigest(digest=key.digest, account=key.account, owner_id=key.owner_id, keep_until=key.keep_until)
@@ -142,6 +153,7 @@ class KeyStore:
             if slot not in taken and (stored := await self.keys.insert(key.changed(place=slot))):
                 return stored
         await self._digests.discard(key.digest)
+        await self._count.subtract(key.account, _bucket_of(key), 1)
         return None
 
     async def get_by_digest(self, digest: str) -> ApiKey | None:
@@ -153,3 +165,9 @@ class KeyStore:
         while (current := await self.get_by_digest(key.digest)) and not await self.keys.delete(current):
             pass
         await self._digests.discard(key.digest)
+        if current:
+            await self._count.subtract(key.account, _bucket_of(key), 1)
+
+
+def _bucket_of(key: ApiKey) -> Bucket:
+    return Bucket.expiring(key.expires_at, timedelta(days=1))

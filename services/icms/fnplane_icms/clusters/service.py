@@ -17,6 +17,8 @@ from fnplane_icms.inventory.store import Cluster, ClusterStore
 
 _GROUP_ID_NAMESPACE = UUID("5f1d3a52-6c0b-4a57-9d53-0c6a3f1f7e21")
 
+MAX_CLUSTERS = 100
+
 
 class ClusterService:
     """Registers, reads, updates and deletes clusters, and manages the keys that authenticate their agents."""
@@ -34,8 +36,11 @@ class ClusterService:
             raise Invalid("ncaId must be the account in the path.")
         # nvcf-cli looks for the words "already exists".
         name_taken = Invalid(f"clusterName: a cluster named {request.cluster_name} already exists.")
-        if any((other.account, other.name) == (account, request.cluster_name) for other in await self._store.all()):
+        names = [other.name for other in await self._store.all() if other.account == account]
+        if request.cluster_name in names:
             raise name_taken
+        if len(names) >= MAX_CLUSTERS and not by_admin:
+            raise Invalid(f"The account has {len(names)} clusters. Only an admin can register more.")
         await self._require_unique_keys(request.jwks, None)
         identity: dict[str, Any] = {
             "account": account,

@@ -11,6 +11,7 @@ from uuid import UUID
 from fnplane_contracts.launches import FunctionLaunch, TaskLaunch
 from fnplane_contracts.usage import USAGE_RETENTION, UsageLine, UsagePeriod, UsageTotals, start_of_hour
 from fnplane_core.clock import Clock, as_stored
+from fnplane_core.pacing import paced
 from fnplane_icms.fleet.gpu_holds import GpuHold, months
 from fnplane_icms.fleet.store import FleetStore
 from fnplane_icms.inventory.heartbeats import HeartbeatTracker
@@ -60,7 +61,7 @@ class GpuMeter:
         for month in months(start_of_hour(period.first), start_of_hour(period.end) - datetime.resolution):
             holds |= {hold.instance_id: hold for hold in await self._fleet.holds.list(account, month)}
         totals = UsageTotals()
-        for hold in holds.values():
+        async for hold in paced(holds.values()):
             if period.is_in_lifetime(hold.began_at):
                 totals.add(hold.lines(period))
         return list(totals.values())

@@ -98,7 +98,7 @@ class UsageMeter:
         await self.save()
         totals = UsageTotals()
         for day in range(period.first // 24, (period.end + 23) // 24):
-            for batch in await self._table.list(account, day):
+            async for batch in self._table.iterate(account, day):
                 if batch.generation == period.generation and period.first <= batch.hour < period.end:
                     totals.add((it.changed(hour=batch.hour) for it in batch.lines) if period.by_hour else batch.lines)
         return list(totals.values())

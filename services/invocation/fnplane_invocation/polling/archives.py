@@ -2,7 +2,7 @@
 
 from starlette.responses import StreamingResponse
 
-from fnplane_contracts.errors import NotFound, Unavailable
+from fnplane_contracts.errors import NotFound, TooLarge, Unavailable
 from fnplane_core.blobs.storage import ExpiringBlobStore
 from fnplane_core.server.proxies import request_origin
 from fnplane_invocation.pipeline.context import RequestContext
@@ -30,7 +30,7 @@ class ArchiveStore:
             raise CallAborted(Abort(response.call, NO_BLOB_STORE, 502))
         try:
             return self.link(context, await self._blobs.write(context.body(response), seconds=_RETENTION_SECONDS))
-        except Unavailable as error:  # Avoid 503, which would invite the caller to run the call again.
+        except (Unavailable, TooLarge) as error:  # Avoid 503, which would invite the caller to run the call again.
             raise CallAborted(
                 Abort(response.call, f"The call ran, but its result cannot be stored. {error}", 502)
             ) from error

@@ -11,9 +11,11 @@ from fnplane_contracts.errors import NotFound
 from fnplane_contracts.fleet import WorkloadEvents
 from fnplane_contracts.scopes import Scope
 from fnplane_core.identity import Principal
+from fnplane_core.pacing import paced
 from fnplane_core.service import provided, requires, router
 from fnplane_core.service.admin_routes import original_path
 from fnplane_core.service.logs import AS_JSON_LINES, LogQuery, LogReaders, LogTarget
+from fnplane_core.service.routing import listing
 from fnplane_tasks.store import Task, TaskStatus
 from fnplane_tasks.tasks.paging import Paging
 from fnplane_tasks.tasks.schemas import (
@@ -60,6 +62,7 @@ async def launch_task(
 
 
 @routes.get("/tasks")
+@listing
 async def list_tasks(
     caller: CanList,
     tasks: TaskServiceDep,
@@ -71,10 +74,11 @@ async def list_tasks(
     page, page_fields = paging.page(
         matching, lambda task: _MAX_TIMESTAMP_MS - int(task.created_at.timestamp() * 1000) << 128 | task.id.int
     )
-    return TaskList(tasks=[TaskView.of(task) for task in page], **page_fields)
+    return TaskList(tasks=[TaskView.of(task) async for task in paced(page)], **page_fields)
 
 
 @routes.post("/tasks/bulk")
+@listing
 async def summarize_tasks(body: TaskIds, caller: CanList, tasks: TaskServiceDep) -> TaskSummaryList:
     """Get the name and status of several tasks by their ids.
 
@@ -145,6 +149,7 @@ async def read_task_log(
 
 
 @routes.get(_TASK_PATH + "/results")
+@listing
 async def list_results(
     task: Annotated[Task, _task_in_path(Scope.LIST_RESULTS)], tasks: TaskServiceDep, paging: Paging, request: Request
 ) -> TaskResultList:
@@ -153,7 +158,7 @@ async def list_results(
     A result is a progress step that the task reported, with any output files that were uploaded for it.
     """
     page, page_fields = paging.page(await tasks.store.results_of(task), lambda result: result.number)
-    results = [TaskResultView.of(task, result, original_path(request.scope)) for result in page]
+    results = [TaskResultView.of(task, result, original_path(request.scope)) async for result in paced(page)]
     return TaskResultList(results=results, results_pending=task.results_pending, **page_fields)
 
 

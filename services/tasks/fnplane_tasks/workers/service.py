@@ -73,10 +73,10 @@ class TaskReportService:
         if any(result.id == archive for result in await self.store.results_of(task)):
             raise Conflict("That result has been recorded, and cannot change.")
         try:
-            await self.archives.write(task.id, archive, content)
+            await self.archives.write(task.account, task.id, archive, content)
         finally:
             if await self.store.tasks.get(task.account, task.id) is None:
-                await self.archives.remove(task.id)
+                await self.archives.remove(task.account, task.id)
 
     async def _add_result(self, task: Task, progress: TaskProgress) -> bool:
         """Store a progress report as the task's next result. A task's results are numbered in sequence.

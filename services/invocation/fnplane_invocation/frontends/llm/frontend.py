@@ -10,6 +10,8 @@ from fnplane_contracts.hosts import host_name
 from fnplane_core.clients.api import ApiClient
 from fnplane_core.identity import Principal
 from fnplane_core.pacing import paced
+from fnplane_core.service.guards import owner_of_principal
+from fnplane_core.service.throttle import Throttle
 from fnplane_invocation.frontends.llm import errors, prompts, response_writer
 from fnplane_invocation.frontends.llm.prompts import SESSION_HEADER, OpenAiEndpoint
 from fnplane_invocation.frontends.llm.proxy import LlmProxy, LlmRequest
@@ -42,10 +44,13 @@ def models_response_body(path: str, models: dict[str, dict[str, object]]) -> byt
 class LlmFrontend:
     """Parses and authenticates OpenAI API requests, and passes them to the `LlmProxy`."""
 
-    def __init__(self, pipeline: CallPipeline, proxy: LlmProxy, api: ApiClient, max_body_bytes: int) -> None:
+    def __init__(
+        self, pipeline: CallPipeline, proxy: LlmProxy, api: ApiClient, throttle: Throttle, max_body_bytes: int
+    ) -> None:
         self._admission = pipeline.admission
         self._proxy = proxy
         self._api = api
+        self._throttle = throttle
         self._max_body_bytes = max_body_bytes
         self._endpoint = Endpoint("llm", self.llm)
 
@@ -127,9 +132,11 @@ class LlmFrontend:
 
     async def _list_models(self, context: RequestContext) -> bytes:
         caller = await self._authenticate(context)
+        async with self._throttle.admitting(owner_of_principal(caller), lists=True):  # `api` reads all the functions.
+            routes = await self._api.llm_routes(caller.account)
         models = {
             id: model_entry(id, int(route.llm.created_at.timestamp()), route.account)
-            async for route in paced(await self._api.llm_routes(caller.account))
+            async for route in paced(routes)
             if route.llm and route.status.takes_calls and route.weight != 0
             if caller.covers(route.function_id, route.version_id, shared=route.account != caller.account)
             for id in (f"{route.function}/{name}" for name in route.llm.models)
