@@ -10,8 +10,10 @@ import json
 import multiprocessing
 import re
 import select
+import shlex
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -32,7 +34,7 @@ from fnplane_contracts.bundles import BundleFile, Manifest, sha256_of
 from fnplane_core.files import write_atomically
 from tests.support.commands import Up
 from tests.support.llms import CHAT, HELLO, llm
-from tests.support.plane import CONTAINER, CPU, bearer, ok
+from tests.support.plane import CONTAINER, CPU, PROBE, bearer, ok
 from tests.support.teams import Team, ids_of
 from tests.support.waiting import until
 
@@ -172,6 +174,14 @@ class Installation:
         total = re.search(r"(\d+) requests in", report)[1]
         return [f"{int(refused[1]) if refused else 0:,} of {int(total):,} refused"]
 
+    def print_and_read(self, lines: int) -> Statuses:
+        """Deploy a function that prints many lines as it starts, and read the end of its log."""
+        program = f"seq {lines}; exec {shlex.join([sys.executable, '-S', str(PROBE)])}"
+        function = self.plane.probe(containerArgs=shlex.join(["sh", "-c", program])).deploy(clusters=["local"])
+        path = f"/v2/nvcf/logs/{function.ids}"
+        until(lambda: f'"{lines}"' in self.plane.http.get(path, params={"tail": 1}).text)
+        return self.get(f"{path}?tail=10000", times=4)
+
     def upload_manifest(self, files: int) -> Statuses:
         listed = [BundleFile(path=f"d{n % 99}/{n}", size=1, chunks=[sha256_of(b"%d" % n)]) for n in range(files)]
         manifest = Manifest(files=listed).encode()
@@ -226,6 +236,7 @@ def loads(it: Installation, functions: int) -> dict[str, Callable[[], Statuses]]
         "60 MiB of embeddings": lambda: it.respond(*numbers, path="/v1/embeddings", kind="application/json"),
         "A call that leaves 60,000 files": lambda: it.probe(do="litter", files=60_000),
         "A response of 500,000 1-byte chunks": lambda: it.probe(do="crumbs", bytes=500_000),
+        "A function that prints 300,000 lines, and reading them": lambda: it.print_and_read(300_000),
         f"Listing {functions:,} functions": lambda: it.get("/v2/nvcf/functions"),
         "The same, 8 at once": lambda: it.get("/v2/nvcf/functions", times=8),
         "Their summaries, as the console lists them": lambda: it.get("/v2/nvcf/summaries/functions"),

@@ -11,7 +11,7 @@ import gc
 import sys
 import time
 
-THRESHOLDS = (20_000, 0, 0)  # Relaying calls creates few reference cycles, so collections are rare.
+THRESHOLDS = (10_000, 0, 0)  # Relaying calls creates few reference cycles, so collections are rare.
 _SLOW_SECONDS = 0.01
 _CHECK_SECONDS = 10
 _IDLE_CPU_SHARE = 0.02

@@ -61,12 +61,12 @@ async def run(function: Callable[..., T], data: bytes | bytearray, *arguments: o
 class _Child:
     def __init__(self) -> None:
         try:
-            # In a session of its own, it outlasts the Ctrl-C that begins a graceful stop. It ends when its input does.
+            # In its own process group, it outlasts the Ctrl-C that begins a graceful stop. It ends with its input.
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                start_new_session=True,
+                process_group=0,
             )
         except OSError as error:
             raise Unavailable(f"A process to parse the body cannot be started: {error.strerror}.") from error

@@ -4,6 +4,8 @@ The tokens have the shape of Kubernetes' projected service account tokens. Reque
 `fnplane_contracts`. These are here instead, because validating their public keys needs the joserfc library.
 """
 
+import json
+from contextlib import suppress
 from typing import Annotated, Self
 from uuid import UUID
 
@@ -37,10 +39,17 @@ def sign_host_token(key: ECKey, cluster_id: UUID, now: float | None = None) -> s
     return tokens.sign(key, claims, lifetime=600, now=now)
 
 
+def _has_private_member(jwks: str) -> bool:
+    with suppress(ValueError, TypeError, KeyError, RecursionError):  # `parse_key_set` reports these.
+        return any("d" in key for key in json.loads(jwks)["keys"] if isinstance(key, dict))
+    return False
+
+
 def _check_public_key_set(jwks: str) -> str:
     if len(jwks.encode()) > _MAX_KEY_SET_BYTES:
         raise ValueError(f"can be at most {_MAX_KEY_SET_BYTES} bytes long")
-    if any(key.is_private for key in tokens.parse_key_set(jwks)):
+    # Importing a large private RSA key takes seconds, so one is refused by its text.
+    if _has_private_member(jwks) or any(key.is_private for key in tokens.parse_key_set(jwks)):
         raise ValueError("must hold only public keys")
     return jwks
 

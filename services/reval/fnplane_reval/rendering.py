@@ -16,11 +16,13 @@ from typing import Any
 
 from fnplane_contracts.chart_validation import ChartValidationRequest, RenderedObject
 from fnplane_contracts.charts import RELEASE_NAME
+from fnplane_core import offload
 from fnplane_reval.archive import repack
 from fnplane_reval.errors import InvalidChart
 from fnplane_reval.helm import HelmRunner
 from fnplane_reval.settings import ChartSettings
 
+_SPLIT_ON_LOOP_BYTES = 256 * 1024
 _DEFAULT_KUBERNETES_VERSION = "v1.34.0"
 _VERSION = re.compile(r"v?[0-9]+(\.[0-9]+){0,2}([-+][0-9A-Za-z.+-]+)?")
 _SEPARATOR = re.compile(r"^---(?=\s|$)", re.MULTILINE)
@@ -61,8 +63,10 @@ async def render(
         try:
             async with asyncio.timeout(seconds):
                 text = await helm.template("chart.tgz", request.configuration, *options, limit=limit)
-                documents = [item for item in _SEPARATOR.split(re.sub(r"\r\n?", "\n", text)) if _CONTENT.search(item)]
-                _check_object_count(len(documents), settings)
+                arguments = text.encode(), settings.max_chart_objects
+                is_small = len(text) <= _SPLIT_ON_LOOP_BYTES
+                count, documents = _split(*arguments) if is_small else await offload.run(_split, *arguments)
+                _check_object_count(count, settings)
                 parsed = await _yaml_to_json(helm, documents, limit)
         except TimeoutError:
             raise InvalidChart(
@@ -72,6 +76,13 @@ async def render(
     objects = await asyncio.to_thread(_load_objects, documents, parsed)
     _check_object_count(len(objects), settings)
     return objects
+
+
+def _split(rendered: bytes, most: int) -> tuple[int, list[str]]:
+    """Return the number of YAML documents that are not empty, and the first `most` of them."""
+    text = re.sub(r"\r\n?", "\n", rendered.decode())
+    documents = [item for item in _SEPARATOR.split(text) if _CONTENT.search(item)]
+    return len(documents), documents[:most]
 
 
 async def _yaml_to_json(helm: HelmRunner, documents: list[str], limit: int) -> list[str]:

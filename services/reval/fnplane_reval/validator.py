@@ -61,7 +61,8 @@ class ChartValidator:
             PolicyResult(id=policy.id, valid=not policy_errors, validation_errors=policy_errors)
             for policy, policy_errors in zip(policies, errors, strict=False)
         ]
-        return self._build_response("validate", objects, errors).changed(validation_policies=results or None)
+        response = await self._build_response("validate", objects, errors)
+        return response.changed(validation_policies=results or None)
 
     async def render(self, request: ChartValidationRequest) -> ChartValidationResponse:
         """Check a chart against one validation policy and, if it is valid, return its Kubernetes objects.
@@ -70,7 +71,7 @@ class ChartValidator:
         """
         policy, settings = request.validation_policy or _DEFAULT_POLICY, self._settings
         objects, errors = await self._render_and_check(request, [policy])
-        response = self._build_response("render", objects, errors)
+        response = await self._build_response("render", objects, errors)
         if response.valid and policy.name is ChartPolicyName.DEFAULT:
             for workload in (obj for obj in objects if obj.pod):
                 rewrites.confine_pod(workload)
@@ -80,12 +81,13 @@ class ChartValidator:
                 )
         return response.changed(output=[obj.raw for obj in objects] if response.valid else [])
 
-    def _build_response(
+    async def _build_response(
         self, method: str, objects: list[DecodedObject], errors_by_policy: list[list[str]]
     ) -> ChartValidationResponse:
         valid = not all(errors_by_policy)
         self._invalid_charts.labels(method).inc(not valid)
-        registries = sorted({registry_of(image)[:256] for obj in objects for image in images_in(obj.raw) if image})
+        found = (registry_of(image)[:256] for obj in objects for image in images_in(obj.raw) if image)
+        registries = sorted(await asyncio.to_thread(set, found))
         errors = [] if valid else sorted(set().union(*errors_by_policy))
         return ChartValidationResponse(valid=valid, validation_errors=errors, registries=registries[:_MAX_REGISTRIES])
 
