@@ -1,8 +1,13 @@
 """Contract tests that every implementation of the bus must pass."""
 
+from contextlib import closing
+
 import pytest
 
-from fnplane_core.bus import MAX_PAYLOAD, NoResponder, request
+from fnplane_core.bus import MAX_PAYLOAD, NoResponder, is_connected, request
+from fnplane_core.bus.memory import MemoryBus
+from fnplane_core.bus.unix import UnixBus, serving_bus
+from fnplane_launcher.processes.forwarding import PrivateSocket
 from tests.support.waiting import DEADLINE, eventually
 
 
@@ -121,3 +126,27 @@ async def test_a_failing_handler_is_logged_and_gets_the_next_message(bus, caplog
     bus.publish("divide", b"2")
     await eventually(lambda: quotients == [3])
     assert "ZeroDivisionError" in caplog.text
+
+
+async def test_a_unix_bus_is_down_without_its_server_and_resubscribes_to_the_next():
+    with closing(PrivateSocket()) as private:
+        first, second = UnixBus(private.path), UnixBus(private.path)
+        messages = collect(first, "news")
+        first.subscribe("shout", lambda message: first.publish(message.reply, b"here"))
+        for text in (b"one", b"two"):
+            assert not is_connected(second)
+            assert not second.publish("news", b"lost")
+            async with serving_bus(MemoryBus(), private.listener.dup()):
+                await eventually(lambda: is_connected(first) and is_connected(second))
+                assert await request(first, "shout", b"", timeout=DEADLINE) == b"here"
+                second.publish("news", text)
+                await eventually(lambda text=text: messages and messages[-1].data == text)
+            await eventually(lambda: not (is_connected(first) or is_connected(second)))
+        assert len(messages) == 2
+
+        async with serving_bus(MemoryBus(), private.listener.dup()):
+            await eventually(lambda: is_connected(first) and is_connected(second))
+            await first.close()
+            with pytest.raises(NoResponder):
+                await request(second, "shout", b"", timeout=DEADLINE)
+            await second.close()
