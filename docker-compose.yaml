@@ -137,6 +137,7 @@ services:
       <<: *settings
       FNPLANE_BLOBS: /home/fnplane/blobs
       FNPLANE_FUNCTION_DOMAIN: ${FNPLANE_FUNCTION_DOMAIN:-}
+      FNPLANE_WORKERS: ${FNPLANE_WORKERS:-}
     # A new volume inherits the owner of its mount point, and the user owns only the home directory.
     volumes: ["secrets-invocation:/secrets:ro", "blobs:/home/fnplane"]
     ports: ["127.0.0.1:10081:10081"]

@@ -88,6 +88,7 @@ ess: {}
 icms: {}
 functionautoscaler: {}
 invocation:
+  # With `workers: N`, each pod runs N replicas as processes, to use N cores. Raise its resources to match.
   resources:
     requests: {cpu: 250m, memory: 192Mi}
     limits: {memory: 2Gi}

@@ -57,7 +57,7 @@ def up(
     port: Port = None,
     grpc_port: GrpcPort = None,
     workers: Annotated[
-        int | None, option("Serve calls from this many processes, to use several cores. Default: one in all.", "NUMBER")
+        int | None, option("Serve calls in this many more processes, to use several cores. Default: none.", "NUMBER")
     ] = None,
     demo: Annotated[bool | None, flag("--demo", "Deploy an example function and call it.")] = None,
     fake_gpus: FakeGpus = None,

@@ -68,6 +68,9 @@ FNPLANE_AGENT_BUS: {{ $values.global.workerEndpoints.nats | default (include "pl
 {{- else if eq $name "invocation" }}
 FNPLANE_GRPC_PORT: 10081
 FNPLANE_TLS_GRPC_ONLY: true
+  {{- with $values.invocation.workers }}
+FNPLANE_WORKERS: {{ . }}
+  {{- end }}
 FNPLANE_FUNCTION_DOMAIN: {{ $values.global.functionDomain | default (print "invocation." $values.global.domain) | quote }}
 FNPLANE_DOORS: http,grpc{{ if $values.addons.llm.enabled }},llm{{ end }}{{ if $values.addons.vanityGateway.enabled }},vanity{{ end }}
   {{- if $values.addons.vanityGateway.enabled }}

@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import subprocess
+import sys
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -48,10 +49,10 @@ def status_for(uid, url, *options):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
-def test_open_admin_is_for_the_user_who_runs_up_and_for_root(tmp_path, host):
+@pytest.mark.parametrize(("host", "workers"), [("127.0.0.1", ""), ("::1", ""), ("::1", 1)])
+def test_open_admin_is_for_the_user_who_runs_up_and_for_root(tmp_path, host, workers):
     install_debian_packages({"curl": "curl", "setpriv": "util-linux"})
-    up = Up(tmp_path, "--host", host, program=[*as_user(OWNER), *FNPLANE], PYTHONDONTWRITEBYTECODE=1)
+    up = Up(tmp_path, "--host", host, program=[*as_user(OWNER), *FNPLANE], workers=workers, PYTHONDONTWRITEBYTECODE=1)
     try:
         url = up.launch().until_output_matches(r"is up at (\S+),")[1]
         owner = ("-H", f"Key-Issuer-Id: {FUNCTIONS_SERVICE}", "-H", "Key-Owner-Id: me")
@@ -66,6 +67,10 @@ def test_open_admin_is_for_the_user_who_runs_up_and_for_root(tmp_path, host):
             )
         secret = (up.data_dir / "bootstrap-secret").read_text().strip()
         assert status_for(OTHER_USER, f"{url}/v1/admin/keys", "-XPOST", "-H", f"Authorization: Bearer {secret}") == 200
+        address, family = (host, int(url.rpartition(":")[2])), socket.AF_INET6 if ":" in host else socket.AF_INET
+        join = f"import socket; socket.create_server({address}, family={family:d}, reuse_port=True)"
+        command = [*as_user(OTHER_USER), sys.executable, "-Bc", join]
+        assert "in use" in subprocess.run(command, capture_output=True, text=True).stderr
         up.stop()
     finally:
         up.kill()

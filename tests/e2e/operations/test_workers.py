@@ -73,7 +73,7 @@ def calls_counted(client, function, url="/metrics"):
     return metric_total(client.get(url, headers=INVOCATION), "function_request", function_id=function.id)
 
 
-def test_keep_alive_connections_spread_over_the_replicas_and_the_supervisor_has_none(up):
+def test_keep_alive_connections_spread_over_the_replicas(up):
     with ExitStack() as stack:
         connections = [stack.enter_context(up.plane.connect()) for _ in range(64)]
         ports = {connection.getsockname()[1] for connection in connections}
@@ -245,6 +245,19 @@ def test_a_kill_ends_every_child_and_a_stop_finishes_calls_in_order(tmp_path, co
         up.start()
         assert children_of(up) == {}
         assert download_zip(plane, slow.poll(polled).headers["location"])["frame"] == b"pixels"
+
+
+def test_a_second_interrupt_ends_every_process_at_once(tmp_path):
+    with Up(tmp_path, "--workers", 1) as up:
+        function, children = up.plane.probe().deploy(), children_of(up).values()
+        running = function.call_soon("/hold")
+        until(lambda: function.journal("began"))
+        up.process.send_signal(signal.SIGINT)
+        up.until_output_matches("Stopping")
+        up.process.send_signal(signal.SIGINT)
+        assert up.process.wait() == 128 + signal.SIGINT
+        until_gone(children)
+        assert isinstance(running.exception(), httpx.TransportError)
 
 
 @pytest.mark.real

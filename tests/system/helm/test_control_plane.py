@@ -235,10 +235,17 @@ def test_section_overrides_the_defaults_and_strings_are_not_reinterpreted():
     assert [it.issuer for it in tasks.trusted_issuers] == ["https://tasks.example"]
 
 
+def test_workers_are_set_only_for_invocation():
+    deployments = of_kind(render({"invocation": {"workers": 4}}), "Deployment")
+    assert [settings_of(ServeSettings, deployments[name]).workers for name in ("invocation", "api")] == [4, None]
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ("api.replicas=2", "replicas"),
+        ("api.workers=2", "workers"),
+        ("invocation.workers=0", "invocation/workers"),
         ("cassandra.existing.host=a", "host"),
         ("icms.resources.limits.memory=lots", "icms/resources/limits/memory"),
         ("icms.resources.limits.memory=512m", "icms/resources/limits/memory"),

@@ -90,7 +90,7 @@ class Forwarder(ServiceProxy):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         marks = {key: scope[key] for key in _MARKS if key in scope}
         original = _OriginalRequest(
-            self._service, scope["headers"], scope["scheme"], scope["client"], scope["server"], marks
+            self._service, scope["headers"], scope["scheme"], scope.get("client"), scope.get("server"), marks
         )
         # The caller's headers travel inside ours, so none of them can pose as ours, and the proxy changes none.
         headers = [header for header in scope["headers"] if header[0] in _FRAMING_HEADERS]
