@@ -12,6 +12,7 @@ import pytest
 from fnplane_contracts.errors import Misconfigured
 from fnplane_core.datadir import lock_data_dir
 from tests.support.commands import Up, error_line, fnplane
+from tests.support.console import ConsoleClient
 from tests.support.distributed_stack import status_of
 from tests.support.grpc_helpers import GrpcClient, call_headers, grpc_function, grpc_url
 from tests.support.llms import CHAT, HELLO, llm
@@ -150,10 +151,17 @@ def test_forwarded_requests_keep_their_callers_headers_and_bodies(up, clients):
     for headers in ({"x-forwarded-for": "127.0.0.1"}, {"via": "1.1 proxy", "connection": "via"}):
         refused(http.post("/v1/admin/keys", headers=headers), 403, "forwarded requests")
     refused(http.get("/metrics", headers={"fnplane-original-request": "AAAA"}), 401, "Send an API key")
-    assert "<html" in http.get("/ui/", follow_redirects=True).text
+    with ConsoleClient(up.plane.url) as page:
+        page.sign_in()
+        assert ok(page.put(f"/ui/call/{up.plane.probe().deploy().id}/a", content="four"))["size"] == 4
     definition = json.dumps({"name": "chunked", "inferenceUrl": "/", "containerImage": "registry.example/a:1"}).encode()
     parts, as_json = iter([definition[:9], definition[9:]]), {"content-type": "application/json"}
-    assert ok(clients[1].post("/v2/nvcf/functions", content=parts, headers=as_json))["function"]["name"] == "chunked"
+    with httpx.Client(http1=False, http2=True, trust_env=False, headers=bearer(up.plane.token)) as http2:
+        created = http2.post(f"{up.plane.url}/v2/nvcf/functions", content=parts, headers=as_json)
+    assert ok(created)["function"]["name"] == "chunked"
+
+
+def test_children_have_no_secret_in_their_command_lines_and_no_socket_with_a_path(up):
     secret = (up.data_dir / "bootstrap-secret").read_text().strip()
     for child in children_of(up).values():
         assert all(word.isdigit() for word in child.cmdline()[6:])

@@ -2,6 +2,7 @@
 
 import asyncio
 import ssl
+from abc import ABC, abstractmethod
 from collections import deque
 from dataclasses import dataclass
 
@@ -29,40 +30,14 @@ class _Replica:
     ready: bool = True
 
 
-class ServiceProxy:
-    """An ASGI app that balances requests over a service's replicas.
+class ReverseProxy(ABC):
+    """An ASGI app that streams each request to `service`, and its response back.
 
-    A request is retried on another replica only if the connection to the first could not be made. So no request is ever
-    sent twice. The `X-Forwarded-*` headers are this proxy's own, whatever the client sent.
+    The `X-Forwarded-*` headers are this proxy's own, whatever the client sent.
     """
 
-    def __init__(self, service: str, urls: str, trust: ssl.SSLContext) -> None:
+    def __init__(self, service: str) -> None:
         self._service = service
-        self._replicas = deque(
-            _Replica(url, ConnectionPool(url.host, url.port or (443 if secure else 80), trust if secure else None))
-            for url in map(httpx.URL, urls.split(","))
-            for secure in [url.scheme == "https"]
-        )
-
-    async def probe(self, http: httpx.AsyncClient) -> None:
-        """Check each replica's readiness endpoint, unless the service has only one replica.
-
-        The proxy uses the results to avoid replicas that are stopping, are stuck, or cannot reach a backend such as the
-        database.
-        """
-
-        async def probe(replica: _Replica) -> None:
-            try:
-                replica.ready = (await http.get(replica.url.join("/ready"), timeout=_CONNECT_SECONDS)).is_success
-            except httpx.TransportError:
-                replica.ready = False
-
-        if len(self._replicas) > 1:
-            await asyncio.gather(*map(probe, self._replicas))
-
-    def close(self) -> None:
-        for replica in self._replicas:
-            replica.pool.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -101,6 +76,46 @@ class ServiceProxy:
         finally:
             upload.cancel()
             pool.release(connection)
+
+    @abstractmethod
+    async def _connect(self) -> tuple[ConnectionPool, HttpConnection]:
+        """Return a connection to the service and the pool that it belongs to, or raise `Unavailable`."""
+
+
+class ServiceProxy(ReverseProxy):
+    """A proxy that balances requests over a service's replicas.
+
+    A request is retried on another replica only if the connection to the first could not be made. So no request is ever
+    sent twice.
+    """
+
+    def __init__(self, service: str, urls: str, trust: ssl.SSLContext) -> None:
+        super().__init__(service)
+        self._replicas = deque(
+            _Replica(url, ConnectionPool(url.host, url.port or (443 if secure else 80), trust if secure else None))
+            for url in map(httpx.URL, urls.split(","))
+            for secure in [url.scheme == "https"]
+        )
+
+    async def probe(self, http: httpx.AsyncClient) -> None:
+        """Check each replica's readiness endpoint, unless the service has only one replica.
+
+        The proxy uses the results to avoid replicas that are stopping, are stuck, or cannot reach a backend such as the
+        database.
+        """
+
+        async def probe(replica: _Replica) -> None:
+            try:
+                replica.ready = (await http.get(replica.url.join("/ready"), timeout=_CONNECT_SECONDS)).is_success
+            except httpx.TransportError:
+                replica.ready = False
+
+        if len(self._replicas) > 1:
+            await asyncio.gather(*map(probe, self._replicas))
+
+    def close(self) -> None:
+        for replica in self._replicas:
+            replica.pool.close()
 
     async def _connect(self) -> tuple[ConnectionPool, HttpConnection]:
         """Return a connection to the next replica in round-robin order, trying ready replicas first."""

@@ -23,7 +23,7 @@ from fnplane_core.server.listeners import serving
 from fnplane_core.server.proxies import FORWARDED_HOST
 from fnplane_core.service.metrics_routes import PRIVATE_PORT
 from fnplane_core.service.problems import as_problem
-from fnplane_launcher.gateway.proxy import ServiceProxy
+from fnplane_launcher.gateway.proxy import ReverseProxy
 from fnplane_relay.protocol.http1_client import ConnectionPool, HttpConnection
 
 _ORIGINAL_HEADER = b"fnplane-original-request"
@@ -79,12 +79,12 @@ class _UnixPool(ConnectionPool):
         return (await asyncio.get_running_loop().create_unix_connection(HttpConnection, self._path))[1]
 
 
-class Forwarder(ServiceProxy):
+class Forwarder(ReverseProxy):
     """An ASGI app that forwards each request to `service`, in the process that serves the private socket at `path`."""
 
     def __init__(self, path: str, service: str) -> None:
+        super().__init__(service)
         self.path = path
-        self._service = service
         self._pool = _UnixPool(path)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
