@@ -12,7 +12,7 @@ from fnplane_core.identity import Principal
 from fnplane_core.pacing import paced
 from fnplane_core.service.guards import owner_of_principal
 from fnplane_core.service.throttle import Throttle
-from fnplane_invocation.frontends.llm import errors, prompts, response_writer
+from fnplane_invocation.frontends.llm import errors, prompts, sending
 from fnplane_invocation.frontends.llm.prompts import SESSION_HEADER, OpenAiEndpoint
 from fnplane_invocation.frontends.llm.proxy import LlmProxy, LlmRequest
 from fnplane_invocation.pipeline import parsing, requests
@@ -81,11 +81,11 @@ class LlmFrontend:
                 streams = request.prompt.streams
                 await self._proxy.handle(context, request)
             elif method == "GET" and (path == MODELS_PATH or path.startswith(f"{MODELS_PATH}/")):
-                await response_writer.send_json(context, 200, headers, await self._list_models(context))
+                await sending.send_json(context, 200, headers, await self._list_models(context))
             else:
                 raise errors.LlmError(405 if endpoint else 404, f"There is no route {method} {path}.")
         except (CallAborted, DomainError) as error:
-            await response_writer.send_error(context, error, headers, streams=streams)
+            await sending.send_error(context, error, headers, streams=streams)
         finally:
             if endpoint:
                 endpoint_metrics = self._proxy.metrics.for_endpoint(

@@ -5,16 +5,16 @@ from contextlib import suppress
 from copy import copy
 from typing import TypeVar
 
-from fnplane_contracts.errors import DomainError, Overloaded, Retryable, TooLarge, Unauthenticated
+from fnplane_contracts.errors import DomainError, Overloaded, TooLarge
 from fnplane_core import offload
-from fnplane_core.pacing import paced, take_turn
+from fnplane_core.pacing import take_turn
 from fnplane_core.service.budget import Parts
-from fnplane_core.service.problems import STATUS_BY_ERROR
 from fnplane_invocation.frontends.llm import errors, stream_parsers
 from fnplane_invocation.frontends.llm.errors import LlmError
 from fnplane_invocation.frontends.llm.prompts import SESSION_HEADER, OpenAiEndpoint, Prompt
+from fnplane_invocation.frontends.llm.sending import send_json, write_large
 from fnplane_invocation.frontends.llm.sse import SseDecoder
-from fnplane_invocation.frontends.llm.stream_parsers import PARSE_ERRORS, StreamParser, TokenUsage
+from fnplane_invocation.frontends.llm.stream_parsers import StreamParser, TokenUsage
 from fnplane_invocation.pipeline import parsing
 from fnplane_invocation.pipeline.context import RequestContext
 from fnplane_invocation.pipeline.parsing import SMALL_BYTES
@@ -32,19 +32,6 @@ _REWRITTEN_HEADERS = _PLATFORM_HEADERS | _BODY_HEADERS
 _MAX_MERGED_ON_LOOP_BYTES = 512 * 1024
 _CHUNK_COST_BYTES = 256
 _EVENT_STREAM = (b"content-type", b"text/event-stream")
-
-
-async def send_json(context: RequestContext, status: int, headers: Headers, body: bytes) -> None:
-    await context.start_response(
-        status, [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body)), *headers]
-    )
-    await (context.write(body, end=True) if len(body) <= CHUNK_BYTES else _write_large(context, body, end=True))
-
-
-async def _write_large(context: RequestContext, body: bytes, *, end: bool) -> None:
-    """Write a body in parts, as the server would otherwise copy or encrypt all of it at once."""
-    async for start in paced(range(0, len(body), CHUNK_BYTES)):
-        await context.write(body[start : start + CHUNK_BYTES], end=end and start + CHUNK_BYTES >= len(body))
 
 
 def _upstream_headers(response: ResponseStart, excluded: frozenset[bytes]) -> Headers:
@@ -112,58 +99,54 @@ class ResponseWriter:
             await (self._send_with_client_model(response) if self._is_completion else self._send_unchanged(response))
 
     async def _send_from_events(self, response: ResponseStart) -> None:
-        decoder, streams = SseDecoder(), self._prompt.streams
-        merges = self._is_completion and not streams
+        last = await self._read_events(response)
+        self._on_complete(self.parser.usage)
+        if self._prompt.streams:
+            await self._flush(response, last, end=True)
+        else:
+            await send_json(self._context, 200, _upstream_headers(response, _REWRITTEN_HEADERS) + self._headers, last)
+
+    async def _read_events(self, response: ResponseStart) -> bytes:
+        """Parse the server's events, forward them if the caller is streaming, and return what remains to be sent."""
+        decoder, merges = SseDecoder(), self._is_completion and not self._prompt.streams
         event_limit = _MAX_CHAT_EVENT_BYTES if self._is_completion else self._max_bytes
         chunk: Chunk = response
-        size = offset = unpaced = 0
+        size = offset = since_turn = 0
         started = False
         while True:
             # A chunk may hold a hundred thousand events, so it is parsed in pieces.
             piece = chunk.body[offset : offset + SMALL_BYTES]
-            offset, size, unpaced = offset + SMALL_BYTES, size + len(piece), unpaced + len(piece) + _CHUNK_COST_BYTES
-            end = chunk.end and offset >= len(chunk.body)
+            if merges and size + len(piece) > min(_MAX_MERGED_ON_LOOP_BYTES, self._max_bytes):
+                if not started:
+                    self._on_first_token()
+                return await self._merge_rest(Chunk("", 0, chunk.body[offset:], chunk.end), decoder, size)
+            offset, size = offset + len(piece), size + len(piece)
+            end = chunk.end and offset == len(chunk.body)
             text = decoder.take(piece, end)
             if size > SMALL_BYTES:
                 self._reserve(size if merges else len(text) + len(decoder.unfinished))
-            if merges and size > self._max_bytes:
-                raise self._too_large()
-            if merges and size > _MAX_MERGED_ON_LOOP_BYTES:
-                decoder.unfinished[:0] = text
-                if not started:
-                    self._on_first_token()
-                last = await self._merge_rest(Chunk("", 0, chunk.body[offset:], chunk.end), decoder, size)
-                output = b""
-                break
-            self.parser, output, error = await self._parse(stream_parsers.read_events, text, self.parser)
+            if len(text) <= SMALL_BYTES:
+                _, output, error = stream_parsers.read_events(text, self.parser, end)
+            else:
+                self.parser, output, error = await self._parse(stream_parsers.read_events, text, self.parser, end)
             if len(decoder.unfinished) > event_limit:
                 error = error or _event_too_large(event_limit)
-            if self.parser.events and not (started or error):
+            if error:
+                await self._flush(response, output)
+                raise error
+            if self.parser.events and not started:
                 started = True
                 self._on_first_token()
-            if end and not error:
-                try:
-                    last = self.parser.close()
-                    break
-                except LlmError as truncated:
-                    error = truncated
-                except PARSE_ERRORS as malformed:
-                    error = stream_parsers.unreadable_event_error(malformed)
-            if self.parser.finished and not error:
+            if end:
+                return output
+            if self.parser.finished:
                 self._on_complete(self.parser.usage)
             await self._flush(response, output)
-            if error:
-                raise error
-            if unpaced >= SMALL_BYTES:
-                unpaced = 0
+            if (since_turn := since_turn + len(piece) + _CHUNK_COST_BYTES) >= SMALL_BYTES:
+                since_turn = 0
                 await take_turn()
-            if offset >= len(chunk.body):
+            if offset == len(chunk.body):
                 chunk, offset = await self._next_chunk(), 0
-        self._on_complete(self.parser.usage)
-        if streams:
-            await self._flush(response, output + last, end=True)
-        else:
-            await send_json(self._context, 200, _upstream_headers(response, _REWRITTEN_HEADERS) + self._headers, last)
 
     async def _merge_rest(self, chunk: Chunk, decoder: SseDecoder, size: int) -> bytes:
         """Collect the rest of a long stream, from `chunk` on, and return the single response that it amounts to.
@@ -235,7 +218,7 @@ class ResponseWriter:
             if len(output) <= CHUNK_BYTES:
                 await self._context.write(output, end=end)
             else:
-                await _write_large(self._context, output, end=end)
+                await write_large(self._context, output, end=end)
 
     async def _send_with_client_model(self, response: ResponseStart) -> None:
         """Send a non-streamed completion, with `model` set to the name that the client used."""
@@ -296,38 +279,3 @@ class ResponseWriter:
 
 def _event_too_large(limit: int) -> LlmError:
     return LlmError(502, f"The function sent an event of more than {limit} bytes.")
-
-
-def _as_llm_error(error: CallAborted | DomainError) -> LlmError:
-    """Convert any error of a call to an `LlmError`.
-
-    A `DomainError` keeps its usual HTTP status and headers. A `CallAborted` always becomes a 502.
-    """
-    if isinstance(error, LlmError):
-        return error
-    if isinstance(error, CallAborted):
-        return LlmError(502, str(error))
-    llm_error = LlmError(
-        next(STATUS_BY_ERROR[error_type] for error_type in type(error).__mro__ if error_type in STATUS_BY_ERROR),
-        str(error),
-    )
-    if isinstance(error, Retryable):
-        llm_error.headers.append((b"retry-after", b"%d" % error.retry_after))
-    if isinstance(error, Unauthenticated):
-        llm_error.headers.append((b"www-authenticate", b"Bearer"))
-    return llm_error
-
-
-async def send_error(
-    context: RequestContext, error: CallAborted | DomainError, headers: Headers, *, streams: bool
-) -> None:
-    """Send an error to the caller as a JSON response, or as a server-sent event if a stream has already started.
-
-    OpenAI's SDKs raise an exception when they see such an event, but other clients may ignore it. After the event, the
-    HTTP body is therefore deliberately left unfinished, so that those clients see a broken connection.
-    """
-    error_response, context.failed = _as_llm_error(error), bool(context.status)
-    if not context.status:
-        await send_json(context, error_response.status, error_response.headers + headers, error_response.body)
-    elif streams and context.status == 200:
-        await context.write(b"data: %b\n\n" % error_response.body)

@@ -16,7 +16,7 @@ from fnplane_invocation.frontends.llm.prompts import Prompt, encode
 from fnplane_invocation.frontends.llm.sse import SseDecoder, event_data, split_events
 
 DONE = b"data: [DONE]\n\n"
-PARSE_ERRORS = (msgspec.DecodeError, ValueError, RecursionError, TypeError, AttributeError)
+_PARSE_ERRORS = (msgspec.DecodeError, ValueError, RecursionError, TypeError, AttributeError)
 _MAX_CHOICES = 10_000
 _TERMINAL_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 _ERROR_LINE = re.compile(rb"^(?:error:(.*)|event: *error *)$", re.MULTILINE)
@@ -136,12 +136,12 @@ class CompletionStreamParser(StreamParser):
             _raise_if_error(event)
         data = event_data(event)
         if not data:
-            return event + b"\n\n"
+            return b"" if self._merger else event + b"\n\n"
         if self.finished or data == b"[DONE]":
             if self.events and not self._open_choices:
                 raise errors.LlmError(502, "The function's stream ended with no choice.")
             was_finished, self.finished = self.finished, True
-            return DONE if self.events and not was_finished else b""
+            return DONE if self.events and not (was_finished or self._merger) else b""
         chunk = decode_object(data)
         self.events += 1
         chunk["model"], choices = self._model, chunk.get("choices") or ()
@@ -208,18 +208,26 @@ class ResponsesStreamParser(StreamParser):
             raise _parse_error(data)
 
 
-def read_events(text: bytes | bytearray, parser: StreamParser) -> tuple[StreamParser, bytes, errors.LlmError | None]:
-    """Give a parser the text of some complete events, up to the first that is an error or is malformed.
+def read_events(
+    text: bytes | bytearray, parser: StreamParser, end: bool
+) -> tuple[StreamParser, bytes, errors.LlmError | None]:
+    """Give a parser the text of some complete events, and close it if they are the last. Stop at the first error.
 
     Return the parser, which is a copy if this ran in another process, the bytes to send, and any error.
     """
     output: list[bytes] = []
     try:
         output.extend(map(parser.read, split_events(text)))
+        if end:
+            output.append(parser.close())
     except errors.LlmError as error:
         return parser, b"".join(output), error
-    except PARSE_ERRORS as error:
-        return parser, b"".join(output), unreadable_event_error(error)
+    except _PARSE_ERRORS as error:
+        return (
+            parser,
+            b"".join(output),
+            errors.LlmError(502, f"The function sent an event that cannot be read: {error}."),
+        )
     return parser, b"".join(output), None
 
 
@@ -234,14 +242,8 @@ class MergedStream(NamedTuple):
 
 def merge_rest(rest: bytes, parser: StreamParser, decoder: SseDecoder) -> MergedStream:
     """Parse the rest of a stream whose caller wants a single response, and build that response."""
-    _, _, error = read_events(decoder.take(rest, True), parser)
-    try:
-        response = error or parser.close()
-    except errors.LlmError as truncated:
-        response = truncated
-    except PARSE_ERRORS as malformed:
-        response = unreadable_event_error(malformed)
-    return MergedStream(response, parser.usage, parser.events, parser.finished)
+    _, response, error = read_events(decoder.take(rest, True), parser, True)
+    return MergedStream(error or response, parser.usage, parser.events, parser.finished)
 
 
 def with_model(completion: bytes, model: str) -> tuple[bytes, TokenUsage | None]:
@@ -249,9 +251,5 @@ def with_model(completion: bytes, model: str) -> tuple[bytes, TokenUsage | None]
     try:
         fields = decode_object(completion) | {"model": model}
         return encode(fields), parse_usage(fields.get("usage"))
-    except PARSE_ERRORS as error:
+    except _PARSE_ERRORS as error:
         raise errors.LlmError(502, f"The function's response cannot be read: {error}.") from error
-
-
-def unreadable_event_error(cause: Exception) -> errors.LlmError:
-    return errors.LlmError(502, f"The function sent an event that cannot be read: {cause}.")
