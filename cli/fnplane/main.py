@@ -11,6 +11,7 @@ import typer
 from fnplane.commands import (
     account,
     admin,
+    browse,
     cluster,
     context,
     deploy,
@@ -40,6 +41,7 @@ for top_level in (
     init.app,
     deploy.app,
     invoke.app,
+    browse.app,
     logs.app,
     status.app,
     functions.app,

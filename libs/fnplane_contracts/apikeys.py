@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from fnplane_contracts.accounts import AccountId
+from fnplane_contracts.assertions import MAX_DELEGATION_SECONDS
 from fnplane_contracts.base import ApiModel, ExtensibleModel
 
 ASSERTION_SECONDS = 3 * 3600
@@ -144,7 +145,7 @@ class NotarizeRequest(BaseModel):
     """The services that the assertion is addressed to."""
     data: dict[str, Any] = Field(min_length=1)
     """The content to sign, which becomes the `assertion` claim."""
-    seconds: int = Field(ASSERTION_SECONDS, gt=0, le=ASSERTION_SECONDS)
+    seconds: int = Field(ASSERTION_SECONDS, gt=0, le=MAX_DELEGATION_SECONDS)
     """The assertion's lifetime in seconds."""
 
 

@@ -11,6 +11,7 @@ ESS_AUDIENCE = "ess-api"
 REVAL_AUDIENCE = "nvcf-reval"
 TASKS_AUDIENCE = "nvct-api"
 ASSERTION_VALIDITY_PATH = "/internal/v1/assertion"
+MAX_DELEGATION_SECONDS = 12 * 3600
 
 
 class TokenGrant(ApiModel):

@@ -9,6 +9,7 @@ from fnplane_contracts.base import ApiModel
 from fnplane_contracts.enums import CaseInsensitiveEnum
 from fnplane_contracts.llm import Priority
 from fnplane_contracts.rate_limits import RateLimit, RateWindows
+from fnplane_contracts.web import HostHeader, SessionAffinity
 
 EVERYONE = "*"
 """The value that stands for every account in the list of accounts that a function is shared with."""
@@ -98,6 +99,12 @@ class Route(ApiModel):
 
     It is absent if the function has no traffic split.
     """
+    name: str = ""
+    """The version's name."""
+    session_affinity: SessionAffinity | None = None
+    """The header or cookie that holds the version's session ids."""
+    host_header: HostHeader | None = None
+    """Which address the version gets in `Host`. If this is absent, fnplane chooses."""
 
     @cached_property
     def version(self) -> str:

@@ -14,6 +14,9 @@ from fnplane_contracts.scopes import Scope
 
 Backend = Literal["store", "bus", "vault", "blobs"]
 
+SIGN_IN_PATH = "/.fnplane/sign-in"
+"""The path, on a function's own host, at which a browser signs in."""
+FUNCTION_ORIGIN_PATH = "/v2/nvcf/pexec/function-origin"
 NAMED_CALL_PREFIX = "/f/"
 """The start of the path of a call that names its function, as in `/f/NAME/path`.
 

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from playwright.sync_api import expect, sync_playwright
 
+from fnplane_contracts.hosts import is_loopback
 from tests.support.servers.programs import install_debian_packages
 from tests.support.waiting import DEADLINE
 
@@ -29,7 +30,7 @@ class BrowserTab:
             self.faults.append(message.text)
 
     def _record_external_request(self, request):
-        if urlsplit(request.url).hostname not in ("localhost", "127.0.0.1"):
+        if not is_loopback(urlsplit(request.url).hostname or ""):
             self.faults.append(f"The page fetched the external URL {request.url}")
 
     @contextmanager

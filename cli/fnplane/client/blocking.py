@@ -161,6 +161,7 @@ class Client:
     needed_versions = _blocking(ApiMethods.needed_versions)
 
     invoke = _blocking(ApiMethods.invoke)
+    browser_link = _blocking(ApiMethods.browser_link)
     stream = _blocking_generator(ApiMethods.stream)
     stream_events = _blocking_generator(ApiMethods.stream_events)
 

@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager
 from os import fsencode
 from typing import Any, NamedTuple, TypedDict, Unpack
+from urllib.parse import urlencode
 
 import httpx2 as httpx
 
@@ -18,8 +19,10 @@ from fnplane.client.functions import FunctionMethods
 from fnplane.client.lookup import is_uuid
 from fnplane.client.models import Answer, Function, Version
 from fnplane.client.session import CONNECT_TIMEOUT_SECONDS, path_segment, split_lines
+from fnplane_contracts.services import FUNCTION_ORIGIN_PATH, SIGN_IN_PATH
 
 _DEFAULT_TIMEOUT_SECONDS = 300
+_BROWSER_SECONDS = 12 * 3600
 _MAX_POLL_SECONDS = 3600
 _POLL_PAUSE_SECONDS = 0.1
 _LARGE_RESULT_PATH = re.compile(r"/v2/nvcf/pexec/results/[\w-][\w.-]*/[\w-]+\.zip$")
@@ -104,6 +107,19 @@ class CallMethods(FunctionMethods):
                 elif data and not line:
                     yield b"\n".join(data).decode(errors="replace")
                     data = []
+
+    async def browser_link(self, function: CallTarget, path: str = "/") -> str:
+        """Return a link that signs a browser in to a function, and then opens `path` on the function's own host.
+
+        Whoever has the link can call that function as you, for 12 hours or until your credential stops working.
+        """
+        function_id, version_id = await self._resolve_target(function)
+        template = (await self._session.request_json("GET", FUNCTION_ORIGIN_PATH))["template"]
+        functions = [{"functionId": function_id, "functionVersionId": version_id}]
+        request = {"clientId": "browser", "expiresIn": _BROWSER_SECONDS, "functions": functions}
+        token = (await self._session.request_json("POST", "/v2/nvcf/tokens/functions", json=request))["access_token"]
+        fragment = urlencode({"next": path, "token": token})
+        return f"{template.replace('{functionId}', function_id)}{SIGN_IN_PATH}#{fragment}"
 
     @asynccontextmanager
     async def _open_call(

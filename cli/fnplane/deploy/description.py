@@ -33,6 +33,7 @@ from fnplane_contracts.enums import BundleRuntime
 from fnplane_contracts.llm import Priority
 from fnplane_contracts.rate_limits import RateLimit
 from fnplane_contracts.telemetries import Telemetries
+from fnplane_contracts.web import HostHeader, SessionAffinity
 from fnplane_contracts.workloads import (
     PROCESS_SCHEME,
     PROCESS_VARIABLES,
@@ -147,6 +148,10 @@ class FunctionDescription(ApiModel):
 
     It is a string such as `10-S,300-M` (10 calls a second and 300 a minute), or the API's whole `rateLimit` object.
     """
+    session_affinity: Annotated[SessionAffinity, not_a_switch("`{header: NAME}` or `{cookie: NAME}`")] | None = None
+    """A header or cookie whose session ids keep calls on one instance, as `Mcp-Session-Id` always does."""
+    host_header: HostHeader | None = None
+    """Whether `Host` has the function's `public` host or the `instance`'s address. By default, fnplane chooses."""
 
     env: Variables | None = None
     """Environment variables for the function's instances, as a mapping or as a list of `NAME=value`.
@@ -295,7 +300,8 @@ class FunctionDescription(ApiModel):
     def to_api_definition(self, image: str | None) -> dict[str, Any]:
         """Return the API's JSON for the function's definition, without its secrets."""
         health = self.health
-        return self.model_dump(include={"name", "description", "tags", "rate_limit", "resources", "telemetries"}) | {
+        copied = {"name", "description", "tags", "rate_limit", "resources", "telemetries"}
+        return self.model_dump(include=copied | {"session_affinity", "host_header"}) | {
             "functionType": "LLM" if self.llm else "DEFAULT",
             "containerImage": image,
             "containerArgs": self.command,

@@ -31,6 +31,7 @@ _PATTERNS_IN_WORDS = {
     "name": "must start with a letter or a digit, and have only those, and any of _ . -",
     "service helmChartServiceName volumes": "may have only lower-case letters, digits and hyphens between them",
     "path routes uri uris inferenceUrl healthUri": "must be written as in a URL, with no spaces",
+    "header cookie": "may have only letters, digits, and any of _ . -",
     "chart helmChart": "must be a URL that starts with oci://, https:// or http://",
 }
 """The rule that a field's regular expression stands for, by the names of the fields that have it."""

@@ -95,6 +95,12 @@ class NewFunction(FunctionDefinition):
         return self
 
     @model_validator(mode="after")
+    def _takes_direct_calls(self) -> Self:
+        if self.inference_url == "/grpc" and (self.session_affinity or self.host_header):
+            raise ValueError("sessionAffinity and hostHeader are not for a gRPC function")
+        return self
+
+    @model_validator(mode="after")
     def _has_valid_models(self) -> Self:
         models, is_llm = self.models or [], self.function_type is FunctionType.LLM
         require_unique("models", (model.name for model in models))

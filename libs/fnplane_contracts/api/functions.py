@@ -11,6 +11,7 @@ from fnplane_contracts.definitions import Description, Program, Tags
 from fnplane_contracts.enums import CaseInsensitiveEnum
 from fnplane_contracts.llm import Priority
 from fnplane_contracts.rate_limits import RateLimit
+from fnplane_contracts.web import HostHeader, SessionAffinity
 
 DEFAULT_PORT = 8000
 
@@ -152,6 +153,13 @@ class FunctionDefinition(Program):
     """Free-form labels for the version."""
     rate_limit: RateLimit | None = None
     """Limits on the rate of calls to the version."""
+    session_affinity: SessionAffinity | None = None
+    """A header or cookie whose session ids keep direct calls on one instance, as `Mcp-Session-Id` always does."""
+    host_header: HostHeader | None = None
+    """Whether the `Host` header of a direct call has the function's public host, or the instance's address.
+
+    By default it has the public host, except in MCP calls, and for a server whose health check refuses other hosts.
+    """
     llm_invocation_config: LlmInvocationConfig | None = None
     """The priorities that decide which account's queued calls are served first.
 

@@ -64,6 +64,9 @@ class Call(CallStream):
     frontend does not notice these retries.
     """
 
+    pinned: WorkerState | None = None
+    """The worker that has the call's session. It gets one offer even if it is draining, which no policy could make."""
+
     def __init__(self, request: RequestStart, account: str, *, priority: int = 0) -> None:
         super().__init__(request.call, 0, WINDOW_BYTES)
         self.sent = 1

@@ -86,6 +86,17 @@ class Dispatcher:
     def has_workers(self, version: str) -> bool:
         return version in self.pools and self.pools[version].has_workers
 
+    def known_workers(self, version: str) -> list[WorkerState]:
+        """Return a version's workers, oldest first, with those that accept no calls but have not stopped."""
+        pool = self.pools.get(version)
+        return [worker for worker in pool.worker_states.values() if worker.limit] if pool else []
+
+    def discover_workers(self, version: str) -> None:
+        """Ask a version's workers to report, without starting an instance if it has none."""
+        pool = self.pools.get(version) or self._create_pool(version)
+        pool.keep_active()
+        pool.probe_workers()
+
     async def available_workers(self, versions: list[str]) -> list[WorkerState]:
         """Return the workers of these function versions that accept calls.
 

@@ -277,6 +277,9 @@ class WorkerPool:
     def _worker_for(self, call: Call) -> WorkerState | None:
         if call.policy is None:
             return self._worker_with_most_free_slots()
+        if (pinned := call.pinned) and not pinned.accepting and not pinned.is_unresponsive:
+            call.pinned = None
+            return pinned
         if self.awaits_probe_responses or not (workers := self.available_workers):
             return None
         worker = call.policy.choose(workers, time.monotonic() - call.arrived)

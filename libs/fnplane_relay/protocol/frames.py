@@ -41,6 +41,14 @@ class CallMode(IntEnum):
     OPEN_SESSION = 5  # Reserve a slot for the owner named in `target`, until it has been idle for `poll_seconds`.
 
 
+class HostChoice(IntEnum):
+    """Which `Host` header a worker is to send to its function."""
+
+    PREFERRED = 0  # The request's `host`, if it has one and the function accepts any host. Else the instance's address.
+    REQUIRED = 1  # The request's `host`, if it has one.
+    LOOPBACK = 2  # A loopback address, wherever the instance is.
+
+
 class Outcome(IntEnum):
     """What a worker's response to a call holds.
 
@@ -116,6 +124,11 @@ class RequestStart(Chunk, tag=1):
     If so, the worker does not discard the result after sending it. It keeps the result until the control plane
     confirms, with a `Cancel` frame, that the result is stored.
     """
+    host: bytes = b""
+    """The function's public host. It is not among `headers`, because a worker of release 0.1.0 adds its own."""
+    host_choice: HostChoice = HostChoice.PREFERRED
+    is_pinned: bool = False
+    """Whether the call continues a session of the function's own, so that even a draining worker admits it."""
 
 
 class ResponseStart(Chunk, tag=2):

@@ -11,6 +11,7 @@ _CHECK_INTERVAL_SECONDS = 10.0
 _MIN_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.002, 0.5
 _waiting: set["HealthChecker"] = set()
 """The checkers in this process whose functions are not healthy yet."""
+_UNKNOWN_HOST = b"fnplane.invalid"
 
 
 class HealthChecker:
@@ -31,7 +32,7 @@ class HealthChecker:
         self.checks = 0
         self._address = (host, port)
         self._pool = ConnectionPool(host, port)
-        self._header_lines = f"host: {host}:{port}\r\nconnection: close\r\n".encode()
+        self._host = f"{host}:{port}".encode()
         self._check = check
         self._connect_failed = asyncio.Event()
 
@@ -73,7 +74,7 @@ class HealthChecker:
         status, is_unreachable = None, True
         try:
             async with asyncio.timeout(check.timeout.total_seconds()):
-                status = await (self._probe_grpc() if check.grpc else self._probe_http())
+                status = await (self._probe_grpc() if check.grpc else self._probe_http(self._host))
         except TimeoutError:
             reason, is_unreachable = f"{name} timed out after {check.timeout.total_seconds():g} s", False
         except ConnectionRefusedError:
@@ -87,15 +88,22 @@ class HealthChecker:
         self.failure_reason, self.status, self.is_unreachable = reason, status, is_unreachable
         return status == expected
 
+    async def accepts_any_host(self) -> bool:
+        """Return whether the health check also passes with a `Host` that the function cannot know."""
+        with suppress(OSError, ConnectionBroken):
+            async with asyncio.timeout(self._check.timeout.total_seconds()):
+                return not self._check.grpc and await self._probe_http(_UNKNOWN_HOST) == self._check.expected_status
+        return False
+
     async def _probe_grpc(self) -> str:
         from fnplane_relay.worker import grpc
 
         return await grpc.check_health(*self._address)
 
-    async def _probe_http(self) -> int:
+    async def _probe_http(self, host: bytes) -> int:
         connection = await self._pool.connect()
         try:
-            connection.request("GET", self._check.uri.encode(), [], self._header_lines, b"", True)
+            connection.request("GET", self._check.uri.encode(), [(b"host", host)], b"connection: close\r\n", b"", True)
             await connection.read_headers()
             self.server = dict(connection.headers).get(b"server", b"")
             while not (await connection.read())[1]:

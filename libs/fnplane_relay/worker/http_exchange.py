@@ -115,14 +115,14 @@ class HttpExchange(Exchange):
 
     def with_redirect_path(self, status: int, headers: Headers) -> Headers:
         """Return the headers of the function's response, with the path that any redirect within the function has."""
-        return with_redirect_path(status, headers, self.request.target, self._upstream.host, self._upstream.port)
+        return with_redirect_path(status, headers, self.request, self._upstream.host, self._upstream.port)
 
     def _send(self, connection: HttpConnection) -> None:
         request, upstream, self.connection = self.request, self._upstream, connection
-        header_lines = upstream.host_line
+        header_lines = b"host: %b\r\n" % upstream.hosts.host_for(request)
         if not request.in_session:
             self.output_dir = upstream.outputs.create(request.request_id)
-            header_lines = b"%bnvcf-large-output-dir: %b\r\nnvcf-poll-seconds: %d\r\n" % (
+            header_lines += b"%bnvcf-large-output-dir: %b\r\nnvcf-poll-seconds: %d\r\n" % (
                 upstream.header_lines,
                 os.fsencode(upstream.path_in_function(self.output_dir)),
                 math.ceil(request.timeout_seconds),

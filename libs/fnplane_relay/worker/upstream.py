@@ -10,6 +10,7 @@ from pathlib import Path
 from fnplane_relay.protocol import tracing
 from fnplane_relay.protocol.frames import MAX_INLINE_BYTES
 from fnplane_relay.worker.assets import ASSETS_DIR_NAME, AssetDirs
+from fnplane_relay.worker.hosts import HostChooser
 from fnplane_relay.worker.outputs import OutputDirs
 
 _CONNECT_TIMEOUT_SECONDS = 5
@@ -63,14 +64,14 @@ class Upstream:
         )
 
     @cached_property
-    def host_line(self) -> bytes:
-        return f"host: {self.host}:{self.port}\r\n".encode()
+    def hosts(self) -> HostChooser:
+        return HostChooser(self.host, self.port)
 
     @cached_property
     def header_lines(self) -> bytes:
-        """The Host header and the other fixed headers of a call outside a sticky session, in HTTP/1.1 format."""
+        """The fixed headers of a call outside a sticky session, in HTTP/1.1 format."""
         headers = {"nvcf-max-response-size-bytes": MAX_INLINE_BYTES, **self.headers}
-        return self.host_line + "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode()
+        return "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode()
 
 
 class UpstreamUnreachable(Exception):

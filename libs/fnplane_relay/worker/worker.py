@@ -203,7 +203,7 @@ class Worker:
             self._on_poll(link, request)
         elif request.in_session:
             self._on_session_call(link, request)
-        elif not (self._accepting and self._slots.admit(dispatcher)):
+        elif not ((self._accepting or (request.is_pinned and self._is_draining)) and self._slots.admit(dispatcher)):
             link.send(Refused(request.call, self._accepting))
         elif request.mode is CallMode.OPEN_SESSION:
             self._holders[opening := Exchange(request, link, self._on_end)] = dispatcher

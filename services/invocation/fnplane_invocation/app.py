@@ -29,6 +29,9 @@ from fnplane_invocation.frontends.llm.prefixes import PrefixGossip, PrefixIndex
 from fnplane_invocation.frontends.llm.proxy import LlmProxy
 from fnplane_invocation.frontends.llm.routing import RoutingState
 from fnplane_invocation.frontends.llm.token_limits import TokenLimiter
+from fnplane_invocation.frontends.web.affinity import SessionRouter
+from fnplane_invocation.frontends.web.proxy import WebProxy
+from fnplane_invocation.frontends.web.routes import origins
 from fnplane_invocation.pipeline.admission import CACHE_SECONDS, Admission
 from fnplane_invocation.pipeline.assets import AssetResolver
 from fnplane_invocation.pipeline.calls import CallPipeline
@@ -124,7 +127,9 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
         pending = PendingCallManager(
             pending_calls, polls, result_store, collector, pipeline, route_table, dispatcher, wiring.drain, utc_now
         )
-        http_frontend = HttpFrontend(pipeline, pending, archives, assets, settings.max_buffered_bytes)
+        session_router = SessionRouter(route_table, dispatcher, workers)
+        web = WebProxy(pipeline, route_table, session_router, settings.function_domain)
+        http_frontend = HttpFrontend(pipeline, web, pending, archives, assets, settings.max_buffered_bytes)
         # Any replica may own a token bucket, even if its LLM frontend is disabled.
         token_limiter = TokenLimiter(bus, load_aggregator, dispatcher.name, counters)
         service.push_async_callback(rate_limiter.close)
@@ -177,14 +182,16 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
             *([repeat("Sweeping results", blobs.sweep, every=600)] if blobs else []),
         )
 
-        routers = [*([routes, lookups] if FrontendName.HTTP in settings.doors else []), results, internal]
-        service_routes = service.app(routers, [pipeline, http_frontend, names, archives, meter, flusher, authenticator])
+        routers = [*([routes, lookups, origins] if FrontendName.HTTP in settings.doors else []), results, internal]
+        service_routes = service.app(
+            routers, [pipeline, http_frontend, web, names, archives, meter, flusher, authenticator]
+        )
         frontends: list[Frontend] = []
         if FrontendName.GRPC in settings.doors:
             session_client = SessionClient(bus)
             sessions = SessionManager(settings, session_client, pipeline, route_table, dispatcher, revocations)
             await service.run(session_client.run())
-            frontends.append(GrpcFrontend(pipeline, GrpcHandler(pipeline, sessions, session_client)).classify)
+            frontends.append(GrpcFrontend(web, GrpcHandler(pipeline, sessions, session_client)).classify)
         else:
             frontends.append(refuse_grpc_port)
         if FrontendName.VANITY in settings.doors and settings.vanity_file:

@@ -72,7 +72,8 @@ def test_all_four_kinds_of_call_work_with_their_metadata_status_and_reflection(c
 
     seen = caller.inspect(timeout=50, mine="kept", nvcf_sub="forged")
     metadata = {name: value for name, value in seen["metadata"] if name != "user-agent"}
-    assert metadata == {"function-id": function.id, "mine": "kept", "nvcf-reqid": seen["session_id"]}
+    address = {"x-forwarded-for": "127.0.0.1", "x-forwarded-proto": "http"}
+    assert metadata == address | {"function-id": function.id, "mine": "kept", "nvcf-reqid": seen["session_id"]}
     assert 0 < seen["seconds"] < 51
 
 

@@ -16,6 +16,7 @@ from tests.support.model_folder import model_files, model_wheels
 from tests.support.servers import programs
 from tests.support.servers.chat_model import chat_example
 from tests.support.servers.process import run_in_parallel
+from tests.support.web import web_apps_python
 
 
 def from_debian():
@@ -34,6 +35,7 @@ def from_conda():
     compose_program()
     python_and_wheels()
     chat_example()
+    web_apps_python()
     install_kubernetes()
 
 

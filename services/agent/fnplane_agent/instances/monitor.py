@@ -77,6 +77,7 @@ class InstanceMonitor:
             is_own_process=launch.runtimes == {RuntimeKind.PROCESS},
             sampler=self.sampler,
         )
+        self._hosts = upstream.hosts if endpoint.health_port == endpoint.port else None
         self.health = HealthChecker(endpoint.host, endpoint.health_port, launch.health)
         self.worker = Worker(bus, upstream, self.health.report_connect_failure, self._abandoned_timeout.total_seconds())
         # A container engine may forward a loopback port to the container, which has a loopback interface of its own.
@@ -130,6 +131,8 @@ class InstanceMonitor:
                     return f"The function {timeout_reason}: {result}"
             has_been_ready = True
             self.worker.abandoned.server = health.server
+            if self._hosts and not self._hosts.accepts_any_host:
+                self._hosts.accepts_any_host = await health.accepts_any_host()
             self.worker.set_accepting(True)
             set_state(InstanceState.RUNNING)
             await health.wait_until_unhealthy()

@@ -7,8 +7,8 @@ from pydantic import BaseModel, Field
 
 from fnplane_api.functions.dependencies import FUNCTION_PATH, VERSION_PATH, FunctionId, VersionId
 from fnplane_api.tokens.service import DelegatedTokens
-from fnplane_contracts.assertions import IntendedFunction
-from fnplane_contracts.base import ApiModel, Text
+from fnplane_contracts.assertions import MAX_DELEGATION_SECONDS, IntendedFunction
+from fnplane_contracts.base import ApiModel, Integer, Text
 from fnplane_contracts.scopes import Scope
 from fnplane_core.identity import Principal
 from fnplane_core.service import provided, requires, router
@@ -28,6 +28,8 @@ DelegatedTokensDep = Annotated[DelegatedTokens, provided(DelegatedTokens)]
 class TokenRequest(ApiModel):
     client_id: Annotated[Text, Field(min_length=1, max_length=256, pattern=r"\S")]
     """Any name for the token's recipient. It is passed to the function with each call."""
+    expires_in: Annotated[Integer, Field(ge=1, le=MAX_DELEGATION_SECONDS)] = 600
+    """The token's lifetime in seconds, at most 12 hours."""
 
 
 class MultiFunctionTokenRequest(TokenRequest):
@@ -48,9 +50,9 @@ async def delegate_functions(
 ) -> DelegatedTokenResponse:
     """Issue a token that can only call and poll the listed functions.
 
-    It expires after 10 minutes, or when the caller's own credential expires if that is sooner.
+    It expires after `expiresIn`, or when the caller's own credential expires if that is sooner.
     """
-    grant = await tokens.issue(caller, body.client_id, body.functions)
+    grant = await tokens.issue(caller, body.client_id, body.functions, body.expires_in)
     return DelegatedTokenResponse(access_token=grant.token, expires_in=grant.seconds)
 
 
@@ -60,12 +62,10 @@ async def delegate_function(
 ) -> DelegatedTokenResponse:
     """Issue a token that can only call and poll this function.
 
-    It expires after 10 minutes, or when the caller's own credential expires if that is sooner.
+    It expires after `expiresIn`, or when the caller's own credential expires if that is sooner.
     """
     intended = IntendedFunction(function_id=function_id)
-    return await delegate_functions(
-        MultiFunctionTokenRequest(client_id=body.client_id, functions=[intended]), caller, tokens
-    )
+    return await delegate_functions(MultiFunctionTokenRequest(**dict(body), functions=[intended]), caller, tokens)
 
 
 @routes.post(VERSION_PATH, dependencies=UNCACHED)
@@ -74,9 +74,7 @@ async def delegate_version(
 ) -> DelegatedTokenResponse:
     """Issue a token that can only call and poll this function version.
 
-    It expires after 10 minutes, or when the caller's own credential expires if that is sooner.
+    It expires after `expiresIn`, or when the caller's own credential expires if that is sooner.
     """
     intended = IntendedFunction(function_id=function_id, function_version_id=version_id)
-    return await delegate_functions(
-        MultiFunctionTokenRequest(client_id=body.client_id, functions=[intended]), caller, tokens
-    )
+    return await delegate_functions(MultiFunctionTokenRequest(**dict(body), functions=[intended]), caller, tokens)

@@ -11,8 +11,6 @@ from fnplane_core.clock import Clock
 from fnplane_core.identity import Principal
 from fnplane_core.identity.delegation import AUDIENCE
 
-_LIFETIME_SECONDS = 600
-
 
 class DelegatedTokens:
     """Issues tokens that can call only the requested functions.
@@ -25,7 +23,9 @@ class DelegatedTokens:
         self._notary = notary
         self._clock = clock
 
-    async def issue(self, caller: Principal, client_id: str, intended: list[IntendedFunction]) -> TokenGrant:
+    async def issue(
+        self, caller: Principal, client_id: str, intended: list[IntendedFunction], seconds: int
+    ) -> TokenGrant:
         for target in intended:
             version, *_ = await self._functions.usable_versions(caller, target.function_id, target.function_version_id)
             caller.require_covers(
@@ -37,7 +37,7 @@ class DelegatedTokens:
             subject=caller.subject,
             client_id=client_id,
             intended_functions=intended,
-            expires_at=int(min(now + _LIFETIME_SECONDS, caller.expires_at)),
+            expires_at=int(min(now + seconds, caller.expires_at)),
             generation=caller.generation,
             key=caller.key,
             issuer=caller.issuer,

@@ -94,6 +94,9 @@ def route_of(version: FunctionVersion, deployment: Deployment, parties: list[str
         llm=_llm(version) if version.definition.function_type is FunctionType.LLM else None,
         parties=frozenset(parties),
         weight=weights.get(version.id, 0) if weights else None,
+        name=version.definition.name,
+        session_affinity=version.definition.session_affinity,
+        host_header=version.definition.host_header,
     )
 
 

@@ -95,7 +95,7 @@ async def notarize(
 ) -> NotarizeResponse:
     """Issue an assertion: a signed token that contains the request's `data` and names the caller.
 
-    The assertion is valid for up to 3 hours.
+    The assertion is valid for 3 hours by default, and for at most 12.
     """
     if len(body.model_dump_json().encode()) > _MAX_NOTARIZED_BYTES:
         raise Invalid(f"The body must be at most {_MAX_NOTARIZED_BYTES} bytes.")

@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 from fnplane_contracts.errors import DomainError, Forbidden
 from fnplane_contracts.routing import Route
 from fnplane_core.server.draining import DrainState
+from fnplane_core.server.proxies import caller_headers
 from fnplane_core.service.budget import BodyBudget
 from fnplane_invocation.pipeline import requests, responses
 from fnplane_invocation.pipeline.admission import Admission, Target, draining_error
@@ -70,6 +71,8 @@ class CallSpec:
     policy: BalancingPolicy | None = None
     charge: Callable[[Route], Awaitable[None]] | None = None
     """Applies the frontend's own limits, each time that the call is assigned to a version."""
+    prepare: Callable[[Call], None] | None = None
+    """Completes the call just before it is submitted."""
 
 
 class CallPipeline:
@@ -154,6 +157,8 @@ class CallPipeline:
         if self._trace_ratio is not None:
             self.trace_if_sampled(context, route, request)
         call.policy, call.on_slow = spec.policy, partial(self._on_slow, context, spec, call, rest)
+        if spec.prepare:
+            spec.prepare(call)
         context.attach(call)
         self._dispatcher.submit(route.version, call)
         context.request_id = call.request_id.encode()
@@ -200,6 +205,7 @@ class CallPipeline:
         if b"content-type" not in dict(headers):
             headers.append((b"content-type", b"application/json"))
         headers += ((b"nvcf-reqid", request_id or id.encode()), *context.identity_headers, self._region_header)
+        headers += caller_headers(context.scope)
         if mode is CallMode.STREAM:
             headers.append(requests.PASS_THROUGH_HEADER)
         return RequestStart(id, 0, b"", True, id, method, path, headers, mode, timeout_seconds, timeout_seconds)

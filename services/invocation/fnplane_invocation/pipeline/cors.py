@@ -1,8 +1,9 @@
 """The CORS policy of all frontends: a page of any origin may make any call, and read every header of the response.
 
 This does not let a page act as the browser's user. Calls are authenticated by the `Authorization` header, which a
-browser never adds by itself. Cookies may be sent only where NVCF's clients expect that: to the `pexec` and `exec`
-routes, and to the gRPC port. A function's own CORS headers are replaced, as it never sees the preflight request.
+browser never adds by itself, or by a sign-in cookie that only the function's own pages can use. Other cookies
+may be sent only where NVCF's clients expect that: to the `pexec` and `exec` routes, and to the gRPC port. A function's
+own CORS headers are replaced, as it never sees the preflight request.
 """
 
 from starlette.responses import Response
@@ -10,6 +11,7 @@ from starlette.types import Message, Scope, Send
 
 from fnplane_contracts.services import service_for_path
 from fnplane_core.server.connection_info import CLIENT
+from fnplane_invocation.pipeline.cookies import confine_cookies
 from fnplane_invocation.pipeline.requests import direct_target
 from fnplane_relay.protocol.frames import Headers
 
@@ -42,11 +44,23 @@ def allowing(scope: Scope, headers: dict[bytes, bytes], send: Send) -> Send:
     async def send_allowing(message: Message) -> None:
         if message["type"] == "http.response.start":
             kept = [header for header in message["headers"] if not header[0].startswith(b"access-control-")]
+            if headers[b"origin"].partition(b"://")[2] != headers.get(b"host"):
+                kept = isolated(kept)
             exposed = (b"access-control-expose-headers", b", ".join(_ALWAYS_EXPOSED | dict(kept)))
             message = {**message, "headers": [*kept, *_allow(scope, headers), exposed]}
         await send(message)
 
     return send_allowing
+
+
+def isolated(headers: Headers) -> Headers:
+    """Return a response's headers, changed so that the response cannot affect the origin that it comes from.
+
+    A page chooses the function that answers, and the origin may be the console's. A browser would otherwise cache the
+    answer as one of the console's scripts, show it as a page there, or let it replace the console's cookies.
+    """
+    kept = [header for header in confine_cookies(headers, b"") if header[0] != b"clear-site-data"]
+    return [*kept, (b"cache-control", b"no-store"), (b"content-security-policy", b"sandbox allow-scripts allow-forms")]
 
 
 def _allow(scope: Scope, headers: dict[bytes, bytes]) -> Headers:

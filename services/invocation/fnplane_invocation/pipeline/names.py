@@ -10,14 +10,12 @@ from uuid import UUID
 
 from fnplane_contracts.errors import Conflict, Forbidden, NotFound, Overloaded
 from fnplane_contracts.routing import EVERYONE, NamedFunction
-from fnplane_contracts.services import NAMED_CALL_PREFIX
 from fnplane_core.cache import Cache, Epoch
 from fnplane_core.clients.api import ApiClient
 from fnplane_core.identity import Principal
 from fnplane_core.identity.keys import digest_of
 from fnplane_invocation.pipeline.route_table import CallTarget
 from fnplane_invocation.ratelimit.request_limits import FixedWindows
-from fnplane_relay.protocol.frames import REDIRECT_PATH_HEADER, Headers
 
 _NAME = re.compile(r"(?P<name>\w[\w.-]{0,127})(@(?P<owner>[^\W_][\w.-]{0,127}))?", re.ASCII)
 _MAX_CACHED_ACCOUNTS = 10_000
@@ -104,20 +102,6 @@ class NameTable:
         for function in await self._api.function_names(account, shared=shared):
             functions[function.name].append(function)
         return _AccountNames(functions, time.monotonic())
-
-
-def with_named_location(headers: Headers, name: str) -> Headers:
-    """Return a redirect's headers, with a `Location` under `/f/NAME` if it leads to a path of the same function.
-
-    The function's own `Location` has its private address, or a path that would reach the control plane's routes.
-    """
-    fields, prefix = dict(headers), f"{NAMED_CALL_PREFIX}{name}".encode()
-    if not (path := fields.get(REDIRECT_PATH_HEADER)):
-        return headers
-    _, hash_sign, fragment = fields.get(b"location", b"").partition(b"#")
-    # A server that has been told its prefix, for example with `--root-path`, has already added it.
-    location = (path if path.startswith(prefix + b"/") else prefix + path) + hash_sign + fragment
-    return [(header, location if header == b"location" else value) for header, value in headers]
 
 
 def _callable_ids(caller: Principal, functions: list[NamedFunction], shared: bool) -> list[UUID]:

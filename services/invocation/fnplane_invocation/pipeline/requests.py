@@ -14,6 +14,8 @@ from starlette.types import Scope
 from fnplane_contracts.errors import HeadersTooLarge, Invalid
 from fnplane_contracts.services import NAMED_CALL_PREFIX
 from fnplane_core.identity import Principal
+from fnplane_core.server.proxies import ADDRESS_HEADERS, FORWARDED_PREFIX
+from fnplane_invocation.pipeline.cookies import without_platform_cookies
 from fnplane_invocation.pipeline.names import NamedTarget
 from fnplane_invocation.pipeline.route_table import CallTarget
 from fnplane_relay.protocol.frames import MAX_HEADER_BYTES, Headers
@@ -29,8 +31,10 @@ _SET_BY_PLATFORM = b"""
     nvcf-env nvcf-nspectid nvcf-invocation-region nvcf-poll-seconds nvcf-feature-disable-worker-compatibility
     nvcf-client-id
 """.split()
-_DROPPED_HEADERS = HOP_BY_HOP | {b"authorization", b"host", b"expect", *_SET_BY_PLATFORM}
+_DROPPED_HEADERS = HOP_BY_HOP | {b"authorization", b"host", b"expect", *_SET_BY_PLATFORM, *ADDRESS_HEADERS}
+_FILTERED_HEADERS = _DROPPED_HEADERS | {b"cookie"}
 _UNDERSCORE = ord("_")
+_FORWARDED_LENGTH = len(FORWARDED_PREFIX)
 _MAX_ASSETS = 100
 _LLM_ROUTER_HEADERS = frozenset(
     b"x-routing-key x-model x-input-tokens x-routing-method x-cache-affinity-key x-priority".split()
@@ -116,7 +120,7 @@ def asset_ids(references: Iterable[bytes]) -> list[UUID]:
 
 
 def forwarded_headers(client_headers: Headers, path: bytes) -> Headers:
-    """Return the client's headers that a function may get: not its credential, nor those that only fnplane sets.
+    """Return the client's headers that a function may get: not its credentials, nor those that only fnplane sets.
 
     Raises `HeadersTooLarge` if they and `path` (with the query) together exceed `MAX_HEADER_BYTES`.
     """
@@ -124,8 +128,12 @@ def forwarded_headers(client_headers: Headers, path: bytes) -> Headers:
     for header in client_headers:
         name, value = header
         # Many servers treat an underscore as a hyphen, which would let a caller spoof the identity headers.
-        if (name.replace(b"_", b"-") if _UNDERSCORE in name else name) not in _DROPPED_HEADERS:
+        spelling = name.replace(b"_", b"-") if _UNDERSCORE in name else name
+        if spelling not in _FILTERED_HEADERS and spelling[:_FORWARDED_LENGTH] != FORWARDED_PREFIX:
             headers.append(header)
+            size += len(name) + len(value) + 4
+        elif name == b"cookie":
+            headers += without_platform_cookies([header]) if b"fnplane" in value else [header]
             size += len(name) + len(value) + 4
         elif name == b"connection" and value != b"keep-alive":
             connection_options += b"," + value

@@ -159,16 +159,18 @@ class RouteTable:
         routes = await self._routes_of(target.function_id)
         return all(route.is_open_to(account) for route in routes if route.version_id == target.version_id)
 
+    async def deployed_route(self, target: CallTarget) -> Route | None:
+        """Return a version's `Route`, whatever its status and weight, or None if the version is not deployed."""
+        routes = await self._routes_of(target.function_id)
+        return next((route for route in routes if route.version_id == target.version_id), None)
+
     async def _accessible_route(self, caller: Principal, target: CallTarget) -> Route | None:
         """Return the `Route` of a function version, or raise if it is no longer shared with the caller's account.
 
         Return None if the version is no longer deployed. That is not an error, because calls that are in progress may
         still finish.
         """
-        route = next(
-            (route for route in await self._routes_of(target.function_id) if route.version_id == target.version_id),
-            None,
-        )
+        route = await self.deployed_route(target)
         if route and not route.is_open_to(caller.account):
             raise self._rejection(caller.account, target, [])
         return route

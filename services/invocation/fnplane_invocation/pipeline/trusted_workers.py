@@ -45,6 +45,9 @@ class TrustedWorkerCache:
         self._reply_to: set[str] = set()
         self._untrusted_refresh_at = -math.inf
 
+    def __contains__(self, instance_id: object) -> bool:
+        return instance_id in self._instance_ids
+
     async def check(self) -> None:
         """The readiness check that fails until the list of trusted instances has been fetched once.
 

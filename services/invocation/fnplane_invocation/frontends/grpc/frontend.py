@@ -4,9 +4,10 @@ from fnplane_contracts.errors import NotFound
 from fnplane_core.server.connection_info import CLIENT, UPGRADE
 from fnplane_invocation.frontends.grpc import errors
 from fnplane_invocation.frontends.grpc.handler import GrpcHandler
+from fnplane_invocation.frontends.web.proxy import WebProxy
 from fnplane_invocation.pipeline import requests
 from fnplane_invocation.pipeline.admission import Target
-from fnplane_invocation.pipeline.calls import CallPipeline, CallSpec, Endpoint
+from fnplane_invocation.pipeline.calls import CallSpec, Endpoint
 from fnplane_invocation.pipeline.classifier import NOT_A_CALL, Match
 from fnplane_invocation.pipeline.context import RequestContext
 from fnplane_relay.protocol.frames import CallMode
@@ -18,8 +19,8 @@ _SERVICE_PATHS = ("/health", "/info")
 class GrpcFrontend:
     """The endpoints for requests on the gRPC port, and for WebSockets on the main port."""
 
-    def __init__(self, pipeline: CallPipeline, handler: GrpcHandler) -> None:
-        self._pipeline = pipeline
+    def __init__(self, web: WebProxy, handler: GrpcHandler) -> None:
+        self._web = web
         self._bound = Endpoint("bound", handler.handle, errors.send_error)
         self._websocket = Endpoint("websocket", self.websocket)
 
@@ -36,11 +37,12 @@ class GrpcFrontend:
         """Proxy a WebSocket that arrived on the main HTTP port to an instance of the function.
 
         The connection counts as one call against the instance's concurrency limit, until it closes. Unlike a connection
-        on the gRPC port, it gets no sticky session, so a later connection may reach another instance.
+        on the gRPC port, it gets no sticky session.
         """
         spec = CallSpec(target, CallMode.UPGRADE, "GET", request_target(context.scope), context.scope["headers"])
         with errors.close_websocket_on_stop(context):
-            await context.stream_response(await self._pipeline.call(context, spec))
+            if response := await self._web.call(context, spec):
+                await context.stream_response(response)
 
 
 def refuse_grpc_port(context: RequestContext) -> Match | None:

@@ -10,6 +10,7 @@ from starlette.types import Scope
 
 from fnplane_contracts.errors import Invalid
 from fnplane_core.identity import Principal
+from fnplane_core.server.proxies import caller_headers
 from fnplane_invocation.pipeline import requests
 from fnplane_invocation.pipeline.context import RequestContext
 from fnplane_invocation.pipeline.names import NamedTarget
@@ -95,7 +96,7 @@ def forwarded_metadata(context: RequestContext, session_id: str) -> Headers:
     """Return the gRPC metadata (request headers) to send to the function.
 
     This is the caller's metadata, without the caller's credential and without headers that only the platform may set.
-    The sticky session's id is added as `nvcf-reqid`. Unlike on the main HTTP port, no header identifies the caller.
+    The sticky session's id is added as `nvcf-reqid`. Unlike on the main HTTP port, no header names the account.
     `grpc-timeout` is reduced by the time that the call has already waited.
     """
     headers = requests.forwarded_headers(context.scope["headers"], request_target(context.scope))
@@ -105,4 +106,4 @@ def forwarded_metadata(context: RequestContext, session_id: str) -> Headers:
         milliseconds := max(1, math.ceil(remaining * 1000))
     ) <= _MAX_TIMEOUT_VALUE:
         headers = [(b"grpc-timeout", b"%dm" % milliseconds), *(it for it in headers if it[0] != b"grpc-timeout")]
-    return [*headers, (b"nvcf-reqid", session_id.encode())]
+    return [*headers, *caller_headers(context.scope), (b"nvcf-reqid", session_id.encode())]

@@ -8,18 +8,17 @@ import re
 from functools import lru_cache, partial
 from uuid import UUID
 
-import msgspec
 from starlette.responses import RedirectResponse
 
 from fnplane_core.pacing import take_turn
 from fnplane_invocation.frontends.http import envelope
+from fnplane_invocation.frontends.web.proxy import WebProxy
 from fnplane_invocation.pipeline import parsing, requests
 from fnplane_invocation.pipeline.admission import Target
 from fnplane_invocation.pipeline.assets import AssetResolver
 from fnplane_invocation.pipeline.calls import CallPipeline, CallSpec, Endpoint
 from fnplane_invocation.pipeline.classifier import Match
 from fnplane_invocation.pipeline.context import BUFFER_SETTING, RequestContext
-from fnplane_invocation.pipeline.names import NamedTarget, with_named_location
 from fnplane_invocation.pipeline.route_table import CallTarget
 from fnplane_invocation.polling.archives import ArchiveStore
 from fnplane_invocation.polling.pending import PendingCallManager
@@ -41,6 +40,7 @@ class HttpFrontend:
     def __init__(
         self,
         pipeline: CallPipeline,
+        web: WebProxy,
         pending: PendingCallManager,
         archives: ArchiveStore,
         assets: AssetResolver,
@@ -48,6 +48,7 @@ class HttpFrontend:
     ) -> None:
         self._pipeline = pipeline
         self._admission = pipeline.admission
+        self._web = web
         self._pending = pending
         self._archives = archives
         self._assets = assets
@@ -72,11 +73,10 @@ class HttpFrontend:
         """Proxy a request to the function with its own method and path, and stream the response back."""
         scope = context.scope
         spec = CallSpec(target, CallMode.STREAM, scope["method"], request_target(scope), scope["headers"], body)
-        response = await self._pipeline.call(context, spec)
+        if not (response := await self._web.call(context, spec)):
+            return
         if response.status == 202:
             response = await self._pending.make_pollable(context, response)
-        elif 300 <= response.status < 400 and isinstance(target, NamedTarget):
-            response = msgspec.structs.replace(response, headers=with_named_location(response.headers, target.name))
         await context.stream_response(response)
 
     async def pexec(self, context: RequestContext, target: CallTarget, body: bytes | None = None) -> None:

@@ -12,6 +12,7 @@ from pydantic import AfterValidator, AwareDatetime, BeforeValidator, ConfigDict,
 from fnplane_contracts.base import ApiModel
 from fnplane_contracts.hosts import host_name
 from fnplane_contracts.services import SERVICE_BY_SUBDOMAIN, service_for_path
+from fnplane_core.server.proxies import is_proxy_header
 from fnplane_invocation.pipeline.requests import MAX_POLL_SECONDS
 from fnplane_invocation.pipeline.route_table import CallTarget
 from fnplane_relay.protocol.frames import Headers
@@ -39,7 +40,11 @@ def _validate_path(path: str) -> str:
 
 def _validate_header_name(name: str) -> str:
     normalized = name.lower().replace("_", "-")
-    if normalized.encode() in _RESERVED_HEADERS or normalized.startswith("nvcf-"):
+    if (
+        normalized.encode() in _RESERVED_HEADERS
+        or is_proxy_header(normalized.encode())
+        or normalized.startswith("nvcf-")
+    ):
         raise ValueError("is a header that only the platform sets")
     return name
 
@@ -87,7 +92,7 @@ class VanityEntry(VanitySection):
     custom_headers: dict[HeaderName, HeaderValue] = Field(default_factory=dict)
     """Request headers to set, replacing the caller's.
 
-    Routing, credential, protocol and `NVCF-*` headers are forbidden.
+    Routing, credential, protocol, `X-Forwarded-*` and `NVCF-*` headers are forbidden.
     """
     eol: Annotated[AwareDatetime, BeforeValidator(_validate_timestamp)] | None = None
     """The end-of-life time. Until then, responses have a `Deprecation` header. After it, requests get 410."""
