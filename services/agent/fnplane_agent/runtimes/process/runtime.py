@@ -10,6 +10,7 @@ import marshal
 import os
 import random
 import re
+import select
 import shutil
 import socket
 import subprocess
@@ -50,8 +51,10 @@ _RECORD_FILE = "instance.json"
 _INHERITED_VARIABLES = re.compile(r"PATH|HOME|LANG|LANGUAGE|LC_\w+")
 # These are below the kernel's ephemeral range, where an outgoing connection could take a port while a model loads.
 _PORTS = range(20_000, 30_000)
-# Creating a process blocks for milliseconds, or much longer on a busy host. A single thread also spaces out starts.
-_SPAWNER = ThreadPoolExecutor(1, "spawn")
+# Creating a process blocks for milliseconds, or much longer on a busy host. The number of threads also limits how many
+# supervisors start at once, so that a burst of starts leaves CPU for the calls of running instances.
+_SPAWNER = ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 2), "spawn")
+_SUPERVISOR_START_MILLISECONDS = 1000
 
 
 class ProcessRuntime:
@@ -171,13 +174,18 @@ def _spawn_supervisor(instance_dir: Path) -> tuple[subprocess.Popen[bytes], int]
         child = subprocess.Popen(
             [sys.executable, "-I", "-S", "-X", "utf8", _SUPERVISOR, *map(str, descriptors)],
             stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             cwd=instance_dir,
             env={},
             pass_fds=descriptors,
             start_new_session=True,
         )
+    assert child.stdout
+    with child.stdout:  # The supervisor closes it once it has started.
+        poller = select.poll()
+        poller.register(child.stdout)
+        poller.poll(_SUPERVISOR_START_MILLISECONDS)
     return child, port
 
 
