@@ -94,6 +94,12 @@ def test_a_session_outlasts_a_traffic_split_and_is_served_while_its_instance_dra
     assert ok(old.call(headers={MCP: session}))["pid"] in new.pids()
 
 
+def test_the_202_for_an_mcp_notification_is_not_stored(plane):
+    function = web_probe(plane).deploy()
+    ok(function.poll(function.call(params={"status": 202})))
+    assert function.poll(function.call(params={"status": 202}, headers={MCP: "s1"})).status_code == 404
+
+
 def test_a_session_id_reaches_no_other_function_and_no_forbidden_version(plane):
     first, other = web_probe(plane).deploy(), web_probe(plane).deploy()
     second = web_probe(plane, version_of=first).deploy()

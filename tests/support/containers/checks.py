@@ -53,7 +53,8 @@ def check_exports(rig, sink, restart_agent, gpu):
     def print_in_function(words):
         ok(function.call("/say", params={"words": words}))
 
-    inspected = ok(function.call())
+    inspected = ok(function.call(headers={"host": "invocation.test"}))
+    assert inspected["headers"]["host"] == f"{function.id}.invocation.test"
     (span,) = until(sink.spans)
     assert inspected["headers"]["traceparent"] == f"00-{span.trace_id.hex()}-{span.span_id.hex()}-01"
     until(lambda: sink.response_count(function) == 1)

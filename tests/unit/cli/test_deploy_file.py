@@ -30,6 +30,8 @@ env:
 secrets: [TOKEN]
 volumes: {weights: /models}
 rateLimit: 5-S
+sessionAffinity: {cookie: sid}
+hostHeader: public
 llm: {models: tiny, routing: Prefix_Aware}
 models: [{name: tiny, version: 1.0, uri: "hf://a/b"}]
 """
@@ -53,6 +55,8 @@ def test_file_becomes_the_api_definition_and_specification(project):
         "secretEnvironment": ["TOKEN"],
         "health": {"protocol": "HTTP", "uri": "/ok", "port": 9000, "timeout": "PT1M30S", "expectedStatusCode": 200},
         "rateLimit": {"rateLimit": "5-S"},
+        "sessionAffinity": {"cookie": "sid"},
+        "hostHeader": "PUBLIC",
         "models": [
             {
                 "name": "tiny",
@@ -111,6 +115,7 @@ def test_a_file_saved_on_windows_means_the_same(project, encoding):
         (BASE + "values: {a: 1}", "line 3: values: is only for a chart"),
         (BASE + "volumes: {a: /dev/shm}", "line 3: volumes: the mountPath of a overlaps"),
         (BASE + "llm: {models: [a, a]}", "line 3: llm.models: has a name twice"),
+        (BASE + "sessionAffinity: {header: Host}", "line 3: sessionAffinity: the header Host has a meaning"),
         (BASE + "rateLimit: 5/s", "line 3: rateLimit.rateLimit: must be like 5-S"),
         ("name: a\ncommand: x\nport: 80\nruntime: process", "line 3: port: is not for a process"),
         ("name: a\ncommand: x\nbaseImage: b\nruntime: process", "line 3: baseImage: is not for a process"),

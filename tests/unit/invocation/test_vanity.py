@@ -68,7 +68,10 @@ def test_values_are_read_as_they_were_written(file, encoding):
         ("path: /v1", "paht: /v1", "line 10: .*paht: there is no such field"),
         ("2030-01-31T00:00:00Z", "2030", "line 11: .* must be a time"),
         ("2030-01-31T00:00:00Z", "2030-01-31 00:00", "line 11: .*timezone"),
-        *(("X-Tier", name, "line 13: .* only the platform") for name in ["Authorization", "NVCF-SUB", "Function_Id"]),
+        *(
+            ("X-Tier", name, "line 13: .* only the platform")
+            for name in ["Authorization", "NVCF-SUB", "Function_Id", "Forwarded"]
+        ),
         ("010", '"a\\r\\nb: c"', "line 13: "),
         ("functionId: 1", "functionId: x", "line 19: .*functionID"),
         ('functionVersionID: ""', "shadowPercentage: 0", "line 20: .*shadowPercentage"),

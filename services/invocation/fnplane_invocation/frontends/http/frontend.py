@@ -12,6 +12,7 @@ from starlette.responses import RedirectResponse
 
 from fnplane_core.pacing import take_turn
 from fnplane_invocation.frontends.http import envelope
+from fnplane_invocation.frontends.web import mcp
 from fnplane_invocation.frontends.web.proxy import WebProxy
 from fnplane_invocation.pipeline import parsing, requests
 from fnplane_invocation.pipeline.admission import Target
@@ -75,7 +76,8 @@ class HttpFrontend:
         spec = CallSpec(target, CallMode.STREAM, scope["method"], request_target(scope), scope["headers"], body)
         if not (response := await self._web.call(context, spec)):
             return
-        if response.status == 202:
+        # MCP acknowledges every notification with 202. Nobody polls for that, so it is not worth a write to the store.
+        if response.status == 202 and not mcp.is_later_message(context):
             response = await self._pending.make_pollable(context, response)
         await context.stream_response(response)
 

@@ -128,7 +128,7 @@ def _prepare(context: RequestContext, address: addresses.PublicAddress, pinned: 
         call.pinned, request.is_pinned = pinned, True
     if wanted is HostHeader.PUBLIC:
         request.host, request.host_choice = address.host, HostChoice.REQUIRED
-    elif wanted is None and mcp.is_mcp_call(context.headers, context.scope["raw_path"], context.scope["query_string"]):
+    elif wanted is None and mcp.is_mcp_call(context):
         request.host_choice = HostChoice.LOOPBACK
         request.headers = [header for header in request.headers if header[0] != b"origin"]
     elif wanted is None:
