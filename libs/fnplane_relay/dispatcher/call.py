@@ -157,11 +157,13 @@ class Call(CallStream):
             self.error = error
             if self.link:
                 self.link.send(abort)
-                if self.request.mode is CallMode.COLLECT:  # A 202 may be on its way, and then no poll will follow it.
-                    self.link.send(Cancel(self.request_id))
             self.fail(CallAborted(abort))
 
     def fail(self, error: Exception) -> None:
+        if (
+            self.link and self.request.mode is CallMode.COLLECT
+        ):  # The worker may have sent a 202 that no poll will follow.
+            self.link.send(Cancel(self.request_id))
         self.leave_pool()
         super().fail(error)
 

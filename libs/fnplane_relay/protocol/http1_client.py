@@ -4,6 +4,7 @@ import asyncio
 import ssl
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import httptools
 
@@ -135,8 +136,10 @@ class HttpConnection(asyncio.Protocol):
 
     def close_for_writing(self) -> None:
         """Let the server see the connection end, while its response can still arrive."""
+        self.request_sent = False  # No further request can follow.
         if not self._transport.is_closing():
-            self._transport.write_eof()
+            with suppress(OSError):  # The server has just reset the connection.
+                self._transport.write_eof()
 
     def close(self) -> None:
         self._fail("the connection was closed")

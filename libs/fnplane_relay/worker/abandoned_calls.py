@@ -24,7 +24,7 @@ class AbandonedCalls:
         self.server = b""
         """The function's `Server` header, if it is known."""
         self.answered_at = 0.0
-        """When the function last finished a call, on the monotonic clock."""
+        """When the function last responded to a call, on the monotonic clock."""
         self.stuck = asyncio.Event()
         """Set once an abandoned call has been held for the timeout, and the function has finished no call since."""
         self._timeout_seconds = timeout_seconds
@@ -41,11 +41,18 @@ class AbandonedCalls:
         if not exchange.timed_out or self.server.startswith(_THREADED_SERVERS):
             exchange.connection.close_for_writing()
 
-    def tick(self) -> None:
-        """Give up the calls that have been held for the timeout, or set `stuck`. Call this once a second."""
+    def tick(self, *, has_other_calls: bool) -> None:
+        """Give up the calls that have been held for the timeout, or set `stuck`. Call this once a second.
+
+        Other calls may be long and healthy, so the function is not judged until they have ended or are abandoned too.
+        """
         for exchange, since in list(self._since.items()):
-            if time.monotonic() - since > self._timeout_seconds:
-                self._release(exchange) if self.answered_at > since else self.stuck.set()
+            if time.monotonic() - since <= self._timeout_seconds:
+                continue
+            if self.answered_at > since:
+                self._release(exchange)
+            elif not has_other_calls:
+                self.stuck.set()
 
     def close(self) -> None:
         for exchange in list(self._since):

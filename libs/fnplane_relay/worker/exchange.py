@@ -30,7 +30,7 @@ class Exchange(CallStream):
         self.status = 0
         self.task: asyncio.Task[None] | None = None
         self.is_answered = False
-        """Whether the function's whole response has been read."""
+        """Whether the function's whole response has been read. For a sticky session: whether any call got one."""
         self.is_unreachable = False
         """Whether the exchange ended because the function accepted no connection."""
         self._on_end = on_end

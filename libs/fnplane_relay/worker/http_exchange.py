@@ -97,6 +97,8 @@ class HttpExchange(Exchange):
         if self.connection:
             self._pool.release(self.connection)
             self.connection = None
+        if status >= 500:
+            self._upstream.outputs.on_server_error()
         if self.output_dir:
             self._upstream.outputs.remove(self.output_dir)
         if self._has_assets:

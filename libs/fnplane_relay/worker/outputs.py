@@ -10,6 +10,7 @@ import os
 import re
 import shutil
 import stat
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -40,9 +41,8 @@ class OutputDirs:
     A directory is never reused, even under a new name, because a function that still has it open could write to it
     during the next call.
 
-    On a disk, a directory can cost more than all the rest of a call. So if the function is a plain process, which sees
-    the host's paths, and has left many directories in a row empty, the next ones are made in memory. The first call
-    that leaves a file ends that.
+    On a disk, a directory can cost more than all the rest of a quick call. So a plain process, which sees the host's
+    paths, gets its directories in memory while it serves over a hundred calls a second, if it has never left a file.
     """
 
     def __init__(self, root: Path, process_id: str | None = None) -> None:
@@ -50,7 +50,8 @@ class OutputDirs:
         self._disk_root = self._root = str(root)
         self._memory_root = f"{_MEMORY_DIR}/fnplane-{process_id}" if process_id else None
         self._in_use: set[str] = set()
-        self._empty_in_a_row = 0
+        self._may_use_memory = bool(process_id)
+        self._empty_in_a_row, self._counted_since = 0, time.monotonic()
 
     def create(self, request_id: str) -> str:
         """Create the directory for a call's output files, and return its path.
@@ -77,13 +78,20 @@ class OutputDirs:
         try:
             os.rmdir(directory)
         except OSError:
+            self._may_use_memory = False
             self._use_disk()
             return False
         self._in_use.discard(directory)
         self._empty_in_a_row += 1
         if self._empty_in_a_row == _EMPTY_BEFORE_MEMORY:
-            self._use_memory()
+            self._use_memory() if time.monotonic() - self._counted_since < 1 else self._use_disk()
         return True
+
+    def on_server_error(self) -> None:
+        """Stop using memory for good. The function may have failed to rename a file across file systems."""
+        if self._root is not self._disk_root:
+            self._may_use_memory = False
+            self._use_disk()
 
     def remove(self, directory: str) -> None:
         if not self.remove_if_empty(directory):
@@ -112,11 +120,15 @@ class OutputDirs:
             remove_in_background(*os.path.split(self._memory_root))
 
     def _use_disk(self) -> None:
-        self._root, self._empty_in_a_row = self._disk_root, 0
+        self._root, self._empty_in_a_row, self._counted_since = self._disk_root, 0, time.monotonic()
 
     def _use_memory(self) -> None:
         with suppress(OSError):
-            if self._memory_root and shutil.disk_usage(_MEMORY_DIR).free >= _MIN_FREE_MEMORY_BYTES:
+            if (
+                self._may_use_memory
+                and self._memory_root
+                and shutil.disk_usage(_MEMORY_DIR).free >= _MIN_FREE_MEMORY_BYTES
+            ):
                 Path(self._memory_root).mkdir(0o700, exist_ok=True)
                 if _is_own_directory(self._memory_root):
                     self._root = self._memory_root

@@ -117,5 +117,6 @@ class WorkerSession:
     def _on_end(self, exchange: Exchange) -> None:
         self._calls.remove(exchange)
         self._used_at = time.monotonic()
+        self.first.is_answered |= bool(exchange.status)
         if exchange.is_unreachable:
             self._on_unreachable()

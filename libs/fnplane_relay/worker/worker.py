@@ -153,7 +153,7 @@ class Worker:
             self._announce(self._status())
         if self._held or self.abandoned:
             self._report_held()
-        self.abandoned.tick()
+        self.abandoned.tick(has_other_calls=len(self._holders) > len(self.abandoned))
         self._unstored.tick()
         self._was_busy = bool(self._slots.in_use)
 
@@ -296,7 +296,7 @@ class Worker:
         holder, now = self._holders.pop(exchange), time.monotonic()
         self._slots.release(holder)
         self.latencies.observe(now - exchange.started_at)
-        if exchange.is_answered:
+        if exchange.is_answered or (exchange.status and holder is not HELD_BY_WORKER):
             self.abandoned.answered_at = now
         elif exchange.is_unreachable:
             self._stop_accepting()

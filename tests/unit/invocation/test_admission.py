@@ -94,3 +94,11 @@ async def test_made_up_function_ids_cause_few_lookups_and_do_not_affect_other_ac
     assert {type(it) for it in await asyncio.gather(*flood, return_exceptions=True)} == {NotFound, Overloaded}
     assert replica.lookups < 300
     assert await replica.admission.admit(request(), TARGET) == [ROUTE]
+
+
+async def test_many_refusals_by_one_function_do_not_keep_the_account_from_another():
+    admission, undeployed = Replica().admission, CallTarget(uuid4(), None)
+    for _ in range(200):
+        with pytest.raises(NotFound):
+            await admission.admit(request(), undeployed)
+    assert await admission.admit(request(), TARGET) == [ROUTE]

@@ -6,6 +6,7 @@ from uuid import uuid4
 
 import pytest
 
+from fnplane_contracts.errors import TimedOut
 from fnplane_core.loops import background
 from fnplane_relay.dispatcher import Call, PollClient
 from fnplane_relay.dispatcher.call import GRACE_SECONDS
@@ -300,3 +301,41 @@ async def test_a_worker_that_ignores_flow_control_loses_the_call(rig):
     await eventually(lambda: call.error)
     with pytest.raises(CallAborted, match="flow control"):
         await response_size(call)
+
+
+async def test_a_call_whose_202_is_lost_is_cancelled(rig):
+    worker = await rig.worker()
+    rig.gate.clear()
+    rig.bus.lose_one(ResponseStart, status=202)
+    call = Call(RequestStart("", 0, b"", True, str(uuid4()), "GET", b"/1/held", [], CallMode.COLLECT, 1, 3600), "a")
+    (await rig.dispatcher()).submit(str(VERSION_ID), call)
+    with pytest.raises(CallAborted, match="lost"):
+        await call.read()
+    await eventually(lambda: rig.closed == ["held"] and not worker.calls)
+
+
+async def test_the_connection_of_an_abandoned_call_is_not_reused_after_an_empty_response(rig):
+    await rig.worker()
+    dispatcher = await rig.dispatcher()
+    rig.gate.clear()
+    left, waiting = submit(dispatcher, "left", size=0), submit(dispatcher)
+    await eventually(lambda: rig.began)
+    left.close()
+    await eventually(lambda: rig.closed)
+    rig.gate.set()
+    assert await response_size(waiting) == 1
+
+
+async def test_a_function_is_not_stuck_while_another_call_is_open(rig):
+    upstream = Upstream(str(VERSION_ID), "slow", "127.0.0.1", rig.port, 2, {}, rig.directory)
+    worker, dispatcher = Worker(rig.bus, upstream, lambda: None, 0), await rig.dispatcher()
+    async with background(worker.run()):
+        worker.set_accepting(True)
+        rig.gate.clear()
+        first, second = submit(dispatcher), submit(dispatcher)
+        await eventually(lambda: len(rig.began) == 2)
+        first.close(TimedOut("Too slow."))
+        await eventually(lambda: rig.bus.frames.count(frames.Heartbeat) >= 4)
+        assert (worker.calls, worker.abandoned.stuck.is_set()) == (2, False)
+        second.close(TimedOut("Too slow."))
+        await eventually(worker.abandoned.stuck.is_set)

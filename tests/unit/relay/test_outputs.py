@@ -65,18 +65,21 @@ def test_a_sweep_removes_only_the_directories_of_calls_that_have_ended(outputs):
     until(lambda: set(ended.parent.iterdir()) == {running, cache})
 
 
+def after_a_burst(outputs):
+    for _ in range(200):
+        outputs.remove(outputs.create(str(uuid4())))
+    return Path(outputs.create(str(uuid4())))
+
+
 @pytest.mark.skipif(shutil.disk_usage("/dev/shm").free < 2 * 1024**3, reason="/dev/shm is too small to be used")
 def test_a_process_gets_directories_in_memory_until_it_leaves_a_file(tmp_path):
     outputs = OutputDirs(tmp_path, str(uuid4()))
-    for _ in range(100):
-        outputs.remove(outputs.create(str(uuid4())))
-    in_memory = Path(outputs.create(str(uuid4())))
-    assert in_memory.is_relative_to("/dev/shm")
+    in_memory = until(lambda: (it := after_a_burst(outputs)).is_relative_to("/dev/shm") and it)
     assert in_memory.parent.stat().st_mode & 0o777 == 0o700
 
     (in_memory / "image").touch()
     outputs.remove(str(in_memory))
-    assert Path(outputs.create(str(uuid4()))).parent == tmp_path
+    assert after_a_burst(outputs).parent == tmp_path
     outputs.close()
     until(lambda: not in_memory.parent.exists())
 

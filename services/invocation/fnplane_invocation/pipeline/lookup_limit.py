@@ -5,33 +5,29 @@ The route cache cannot absorb them, because a caller can make up any number of f
 
 import asyncio
 import time
-from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections import defaultdict
+from uuid import UUID
 from weakref import WeakValueDictionary
 
-from fnplane_contracts.errors import DomainError
-
 _MAX_CONCURRENT = 8
-_MAX_REFUSALS_PER_SECOND = 50
+_MAX_REFUSED_PER_SECOND = 50
 
 
 class LookupLimit:
-    """Lets each account have a few lookups running, and a few each second that end in a refusal."""
+    """Lets each account look up a few functions at once, and be refused by a few different ones each second."""
 
     def __init__(self) -> None:
         self._running: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
-        self._refusals: Counter[str] = Counter()
+        self._refused: defaultdict[str, set[UUID]] = defaultdict(set)
         self._since = 0.0
 
-    @asynccontextmanager
-    async def turn(self, account: str) -> AsyncIterator[bool]:
-        """Wait for the account's turn, and yield whether it may look a function up. An error counts as a refusal."""
-        async with self._running.setdefault(account, asyncio.Semaphore(_MAX_CONCURRENT)):
-            if (now := time.monotonic()) - self._since > 1:
-                self._refusals, self._since = Counter(), now
-            try:
-                yield self._refusals[account] < _MAX_REFUSALS_PER_SECOND
-            except DomainError:
-                self._refusals[account] += 1
-                raise
+    def turn(self, account: str) -> asyncio.Semaphore:
+        return self._running.setdefault(account, asyncio.Semaphore(_MAX_CONCURRENT))
+
+    def is_spent(self, account: str) -> bool:
+        if (now := time.monotonic()) - self._since > 1:
+            self._refused, self._since = defaultdict(set), now
+        return len(self._refused[account]) >= _MAX_REFUSED_PER_SECOND
+
+    def count_refusal(self, account: str, function_id: UUID) -> None:
+        self._refused[account].add(function_id)

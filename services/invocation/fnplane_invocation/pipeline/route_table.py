@@ -83,20 +83,23 @@ class RouteTable:
 
         If no version can, raise an error that says why. If `model` is given, only versions that serve that LLM qualify.
         """
-        function_id = target.function_id
-        if function_id in self._routes:
-            routes = await self._routes_of(function_id)
-            with suppress(DomainError):
-                return self._filter_eligible(caller, target, routes, model)
-        async with self._lookups.turn(caller.account) as may_look_up:
-            if may_look_up:
-                # The caller may have seen a change, such as ACTIVE, before its notification reached this replica.
-                routes = await self._routes.get_latest(function_id, partial(self._api.routes, function_id))
-            elif function_id in self._routes:
+        function_id, account = target.function_id, caller.account
+        if function_id not in self._routes:
+            async with self._lookups.turn(account):
+                if self._lookups.is_spent(account):
+                    raise Overloaded("Your calls have named too many unknown functions in one second.")
                 routes = await self._routes_of(function_id)
-            else:
-                raise Overloaded("Your calls have named too many unknown functions in one second.")
+        else:
+            routes = await self._routes_of(function_id)
+        try:
             return self._filter_eligible(caller, target, routes, model)
+        except DomainError:
+            if self._lookups.is_spent(account):
+                raise
+            self._lookups.count_refusal(account, function_id)
+        # The caller may have seen a change, such as ACTIVE, before its notification reached this replica.
+        routes = await self._routes.get_latest(function_id, partial(self._api.routes, function_id))
+        return self._filter_eligible(caller, target, routes, model)
 
     async def has_traffic_split(self, function_id: UUID) -> bool:
         return any(route.weight is not None for route in await self._routes_of(function_id))
