@@ -11,7 +11,7 @@ import pytest
 
 from fnplane_agent.instances.base import StartFailed
 from fnplane_agent.runtimes.base import StartRequest
-from fnplane_agent.runtimes.process import runtime
+from fnplane_agent.runtimes.process import spawning
 from fnplane_agent.runtimes.process.runtime import ProcessRuntime
 from fnplane_contracts.agents import Assignment
 from fnplane_contracts.workloads import InstanceState
@@ -49,15 +49,15 @@ async def test_daemons_end_with_their_function_while_no_agent_runs(tmp_path):
 
 
 async def test_a_start_that_is_cancelled_while_it_spawns_runs_nothing_and_leaves_nothing(tmp_path, monkeypatch):
-    is_spawning, may_spawn, spawn = threading.Event(), threading.Event(), runtime._spawn_supervisor
+    is_spawning, may_spawn, spawn = threading.Event(), threading.Event(), spawning._spawn
 
-    def slow_spawn(instance_dir):
-        spawned = spawn(instance_dir)
+    def slow_spawn(*arguments):
+        spawned = spawn(*arguments)
         is_spawning.set()
         may_spawn.wait()
         return spawned
 
-    monkeypatch.setattr(runtime, "_spawn_supervisor", slow_spawn)
+    monkeypatch.setattr(spawning, "_spawn", slow_spawn)
     starting = asyncio.create_task(start(tmp_path / "data", tmp_path, "mark('ran')"))
     await eventually(is_spawning.is_set)
     (supervisor,) = processes_in(tmp_path)
@@ -70,7 +70,7 @@ async def test_a_start_that_is_cancelled_while_it_spawns_runs_nothing_and_leaves
 
 async def test_no_other_agent_gives_away_a_port_until_its_instance_ends(tmp_path, monkeypatch):
     port = free_port()
-    monkeypatch.setattr(runtime, "_PORTS", range(port, port + 1))
+    monkeypatch.setattr(spawning, "_PORTS", range(port, port + 1))
     loading = await start(tmp_path / "one", tmp_path, "wait('go')")
     try:
         with pytest.raises(StartFailed, match="no port is free"):

@@ -4,21 +4,13 @@ Each instance has a supervisor process, and a directory that is named after the 
 instances over from those directories.
 """
 
-import asyncio
 import logging
 import marshal
 import os
-import random
 import re
-import select
 import shutil
-import socket
-import subprocess
 import sys
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -30,9 +22,8 @@ from fnplane_agent.instances.identity import DEFAULT_VARIABLES, result_variables
 from fnplane_agent.instances.secrets import ACCOUNTS_SECRETS_FILE, SECRETS_FILE, SecretDirectory
 from fnplane_agent.runtimes.base import RunningProgram, StartRequest
 from fnplane_agent.runtimes.process.bundles import WORKING_DIR, host_sandbox, prepare_bundle
-from fnplane_agent.runtimes.process.supervisor import EXIT_BYTES
+from fnplane_agent.runtimes.process.spawning import spawn_supervisor
 from fnplane_agent.runtimes.process.workload import (
-    HOST,
     INSTANCE_DIR_VARIABLE,
     ProcessRecord,
     SupervisedProcess,
@@ -46,15 +37,8 @@ from fnplane_core.files import write_atomically
 
 log = logging.getLogger(__name__)
 
-_SUPERVISOR = Path(__file__).with_name("supervisor.py")
 _RECORD_FILE = "instance.json"
 _INHERITED_VARIABLES = re.compile(r"PATH|HOME|LANG|LANGUAGE|LC_\w+")
-# These are below the kernel's ephemeral range, where an outgoing connection could take a port while a model loads.
-_PORTS = range(20_000, 30_000)
-# Creating a process blocks for milliseconds, or much longer on a busy host. The number of threads also limits how many
-# supervisors start at once, so that a burst of starts leaves CPU for the calls of running instances.
-_SPAWNER = ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 2), "spawn")
-_SUPERVISOR_START_MILLISECONDS = 1000
 
 
 class ProcessRuntime:
@@ -113,12 +97,7 @@ class ProcessRuntime:
         then sends it the command to run. If the agent crashes at any point, a restarted agent can therefore find every
         function that is running.
         """
-        spawning = _SPAWNER.submit(_spawn_supervisor, instance_dir)
-        try:
-            child, port = await asyncio.wrap_future(spawning)
-        except asyncio.CancelledError:
-            spawning.add_done_callback(partial(_discard_supervisor, instance_dir))
-            raise
+        child, port = await spawn_supervisor(instance_dir)
         assert child.stdin
         with child.stdin:
             assignment = request.assignment
@@ -160,52 +139,3 @@ def _supervisor_input(request: StartRequest, instance_dir: Path, port: int) -> b
         environment |= sandbox.variables(launch, port) | {"PATH": path}
     read_only = str(bundle.root) if bundle else None
     return marshal.dumps((directory, command, environment, rlimit_marker(instance_dir), read_only))
-
-
-def _spawn_supervisor(instance_dir: Path) -> tuple[subprocess.Popen[bytes], int]:
-    """Start a supervisor that waits for its command. Return it, and the port that it reserves until it exits."""
-    (instance_dir / "log").touch()
-    # Preallocate, as the disk may be full when the function ends.
-    with (instance_dir / "exit").open("wb") as exit_file:
-        os.posix_fallocate(exit_file.fileno(), 0, EXIT_BYTES)
-    os.mkfifo(instance_dir / "alive", 0o600)
-    with socket.socket(socket.AF_UNIX) as port_lock, (instance_dir / "alive").open("r+b", buffering=0) as alive:
-        port, descriptors = _reserve_port(port_lock), [alive.fileno(), port_lock.fileno()]
-        child = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-X", "utf8", _SUPERVISOR, *map(str, descriptors)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            cwd=instance_dir,
-            env={},
-            pass_fds=descriptors,
-            start_new_session=True,
-        )
-    assert child.stdout
-    with child.stdout:  # The supervisor closes it once it has started.
-        poller = select.poll()
-        poller.register(child.stdout)
-        poller.poll(_SUPERVISOR_START_MILLISECONDS)
-    return child, port
-
-
-def _discard_supervisor(instance_dir: Path, spawning: Future[tuple[subprocess.Popen[bytes], int]]) -> None:
-    """End the supervisor of a start that was cancelled, and delete the files that were created for it."""
-    if not spawning.cancelled() and not spawning.exception():
-        with spawning.result()[0] as child:
-            child.kill()
-    remove_instance_dir(instance_dir)
-
-
-def _reserve_port(lock: socket.socket) -> int:
-    """Return a free port, and reserve it for as long as the Unix socket `lock` stays open.
-
-    A function may take minutes to listen on its port. Until then, the reservation keeps every agent on this host from
-    giving the port to another function. It consists of binding `lock` to an abstract address that names the port.
-    """
-    for port in random.choices(_PORTS, k=200):
-        with suppress(OSError), socket.socket() as probe:
-            probe.bind((HOST, port))
-            lock.bind(f"\0fnplane-port-{port}")
-            return port
-    raise OSError(0, f"no port is free from {_PORTS.start} to {_PORTS.stop - 1}")

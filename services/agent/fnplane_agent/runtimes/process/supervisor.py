@@ -241,7 +241,7 @@ def main() -> None:
     instance_dir = os.getcwd()
     for descriptor in sys.argv[1:]:
         os.set_inheritable(int(descriptor), False)
-    os.dup2(2, 1)  # This closes the pipe on which the agent waits for this process to start.
+    os.dup2(2, 1)  # This closes the socket on which the agent waits for this process to start.
     # The agent sends the command only after saving its record of this supervisor, so nothing runs unrecorded.
     if supervisor_input := sys.stdin.buffer.read():
         exit_file = os.open("exit", os.O_WRONLY)
