@@ -7,6 +7,7 @@ from collections import Counter
 from contextlib import ExitStack
 
 import httpx2 as httpx
+import psutil
 import pytest
 
 from fnplane_contracts.errors import Misconfigured
@@ -84,6 +85,19 @@ def test_keep_alive_connections_spread_over_the_replicas(up):
 
         until(lambda: sum(shares()) == 64)
         assert min(shares()) >= 10
+
+
+def test_warm_calls_do_not_need_the_process_that_does_management_work(up, clients):
+    function, supervisor = up.plane.probe().deploy(), psutil.Process(up.process.pid)
+    for client in clients:
+        ok(call(client, function))
+    supervisor.suspend()
+    try:
+        for client in clients * 10:
+            ok(call(client, function))
+            ok(client.post(function.pexec_path))
+    finally:
+        supervisor.resume()
 
 
 def test_metrics_and_usage_cover_both_replicas_at_once(up, clients):
