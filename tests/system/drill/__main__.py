@@ -8,10 +8,13 @@ import shutil
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import msgspec
+import psutil
 
+from tests.support.cgroups import cpu_quota
 from tests.support.servers.programs import install_debian_packages
 from tests.system.drill import checker, plan, report
 from tests.system.drill.deployment import full_deployment
@@ -39,6 +42,9 @@ def main():
     parser.add_argument(
         "--only", default="", help="inject only the faults whose names contain this text, such as kill: or :nats"
     )
+    parser.add_argument(
+        "--cpus", type=float, help="imitate a slow machine: once the site has started, limit it to this many CPUs"
+    )
     options = parser.parse_args()
     install_debian_packages(TOOLS)
     directory = Path(tempfile.mkdtemp(prefix="fnplane-drill-"))
@@ -46,10 +52,14 @@ def main():
     began = time.monotonic()
     with full_deployment(directory) as site:
         print(f"The site started in {time.monotonic() - began:.0f} s.", file=sys.stderr)
-        plans = {
-            seed: [it for it in plan.shuffled(plan.FULL, seed) if options.only in str(it)] for seed in options.seeds
-        }
-        failed = [seed for seed, steps in plans.items() if not run_drill(site, seed, steps)]
+        plans = {seed: [*plan.shuffled(plan.FULL, seed), plan.SLOW_START] for seed in options.seeds}
+        processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        with cpu_quota(options.cpus, processes) if options.cpus else nullcontext():
+            failed = [
+                seed
+                for seed, steps in plans.items()
+                if not run_drill(site, seed, [step for step in steps if options.only in str(step)])
+            ]
     if failed:
         sys.exit(f"The drill failed with seeds {failed}.")
     shutil.rmtree(directory)

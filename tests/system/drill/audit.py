@@ -1,6 +1,7 @@
 """Reads the final state of the stored data, the clusters and the logs after a fault-injection run."""
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from contextlib import suppress
 
 import psutil
@@ -83,6 +84,12 @@ def claimed_slots(plane):
     The test's clusters offer a GPU type named `CPU`, and each instance is allocated one unit of it.
     """
     return sum(cluster["gpuUsage"]["CPU"]["allocated"] for cluster in ok(plane.http.get(CLUSTERS_PATH)))
+
+
+def cluster_losses(directory):
+    """Return how many times the `icms` replicas have logged that each cluster is lost, by the cluster's name."""
+    logs = directory.glob("logs/icms-*/*.log")
+    return Counter(name for log in logs for name in re.findall(r"Cluster (\S+) is lost", log.read_text()))
 
 
 def tracebacks(directory):

@@ -1,12 +1,13 @@
 """Checks the record of a fault-injection run against fnplane's reliability promises.
 
 Each promise is a function that yields its violations, and the function's docstring is its label in the report. No
-promise depends on how long anything took.
+promise requires the machine to be fast.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
+from fnplane_contracts.agents import POLL_SECONDS
 from tests.system.drill.history import (
     CALL_PATH,
     CONNECTION_BROKEN,
@@ -15,6 +16,7 @@ from tests.system.drill.history import (
     Call,
     Fault,
     History,
+    Kind,
     Run,
     Write,
 )
@@ -22,6 +24,7 @@ from tests.system.drill.history import (
 _DETECTION_SECONDS = (
     1.0  # A dead part may still be sent calls for this long, until its peers see its connections close.
 )
+_REPORT_SECONDS = POLL_SECONDS + 1  # An agent's last report may be this much older than the fault that silences it.
 _SERVERS = ("cassandra", "nats", "vault")
 
 PROMISES: dict[str, Callable[[History], Iterator[str]]] = {}
@@ -39,14 +42,14 @@ def violations(history: History) -> dict[str, list[str]]:
 
 @promise
 def one_outcome(history):
-    """Check that every call has exactly one outcome: its own response, or a failure that its caller sees"""
+    """Check that every call has exactly one outcome: its own whole response, or a failure that its caller sees"""
     outcomes = Counter(call.id for call in history.calls if call.status != NO_RESPONSE)
     ran = {run.call for run in history.runs}
     yield from (f"{id} has {outcomes[id]} outcomes" for id in history.sent if outcomes[id] != 1)
     yield from (f"{id} ran, and nobody sent it" for id in ran - set(history.sent))
     for call in history.calls:
         if not call.failed and (call.answer != call.id or call.id not in ran):
-            yield f"{call.id} got the response {call.answer!r}, and {'ran' if call.id in ran else 'never ran'}"
+            yield f"{call.kind} {call.id} got {call.answer!r}, and {'ran' if call.id in ran else 'never ran'}"
         if call.failed and "did not run" in call.answer and call.id in ran:
             yield f"{call.id} ran, and its caller was told that it had not"
 
@@ -64,7 +67,7 @@ def only_victim_calls_fail(history):
     runs = {run.call: run for run in history.runs}
     for call in history.calls:
         if call.failed and not any(could_affect_call(fault, call, runs.get(call.id)) for fault in history.faults):
-            yield f"{call.id} failed {_describe_timing(history, call)}: {call.status} {call.answer}"
+            yield f"{call.kind} {call.id} failed {_describe_timing(history, call)}: {call.status} {call.answer}"
 
 
 def could_affect_call(fault: Fault, call: Call, run: Run | None) -> bool:
@@ -74,17 +77,39 @@ def could_affect_call(fault: Fault, call: Call, run: Run | None) -> bool:
     process gracefully must not fail any call, unless the process is a NATS server.
 
     `run` is the function's own record of the call, which names the processes that delivered it. It is None if the call
-    never reached the function. In that case only the call's gateway is known, so a fault in any other kind of process
-    that carries calls is assumed to have affected the call.
+    never reached the function. In that case only the process that the caller connected to is known, so a fault in any
+    other kind of process that carries calls is assumed to have affected the call.
+
+    A call that got 202 must survive the death of any gateway or `invocation` replica. Its polls pass through any of
+    them, and get 504 from a replica that cannot reach the instance.
     """
     if fault.role not in CALL_PATH or (fault.action is Action.STOP and fault.role != "nats"):
         return False
     is_dead = fault.action in (Action.STOP, Action.KILL)
     if call.ended < fault.began or call.began > (fault.struck + _DETECTION_SECONDS if is_dead else fault.settled):
         return False
-    if fault.role == "gateway":
-        return call.gateway in fault.victims
+    if call.request_id and fault.role in ("gateway", "invocation", "nats"):
+        return call.status == 504 and (fault.role == "nats" or (fault.role == "invocation" and not is_dead))
+    if fault.role == "gateway" or (fault.role == "invocation" and call.kind in (Kind.GRPC, Kind.GRPC_STREAMED)):
+        return call.via in fault.victims
     return run is None or not (fault.victims | fault.clients).isdisjoint({run.door, run.cluster, run.instance})
+
+
+@promise
+def results_are_kept(history):
+    """Check that every replica returns the result of a call that got 202, unless a fault hit its instance or agent"""
+    runs = {run.call: run for run in history.runs}
+    results = {(result.call, result.door): result for result in history.results}
+    for call in (call for call in history.calls if call.request_id):
+        may_be_lost = call.failed and any(
+            fault.role in ("agent", "instance") and could_affect_call(fault, call, runs.get(call.id))
+            for fault in history.faults
+        )
+        for frontend in history.doors:
+            if (result := results.get((call.id, frontend))) is None:
+                yield f"{frontend} was never asked for the result of {call.id}"
+            elif result.answer != call.id if result.status == 200 else not (may_be_lost and result.status >= 500):
+                yield f"{frontend} returns {result.status} {result.answer} for {call.id}"
 
 
 @promise
@@ -93,7 +118,7 @@ def concurrency_within_limit(history):
     running = defaultdict(list)
     for run in sorted(history.runs, key=lambda run: run.began):
         running[run.instance] = [other for other in running[run.instance] if other.ended > run.began] + [run]
-        if len(running[run.instance]) > history.limit:
+        if len(running[run.instance]) > history.limits[run.function]:
             yield f"{run.instance} ran {', '.join(it.call for it in running[run.instance])} at once"
 
 
@@ -131,8 +156,18 @@ def instances_survive(history):
     """Check that an instance is removed only if a fault hit it or its cluster was lost"""
     for fault in history.faults:
         for instance, cluster in fault.removed:
-            if (cluster if fault.action is Action.LOSE else instance) not in fault.victims:
+            if instance not in fault.victims and cluster not in fault.lost:
                 yield f"{instance} was removed after {fault}"
+
+
+@promise
+def only_silent_clusters_are_lost(history):
+    """Check that a cluster is declared lost only if its agent could not report for the whole timeout"""
+    for fault in history.faults:
+        for cluster in fault.lost:
+            silence = fault.silence if cluster == fault.silenced else 0
+            if silence + _REPORT_SECONDS < history.cluster_silence:
+                yield f"{cluster} was lost after {fault}, which silenced it for {silence:.1f} s"
 
 
 @promise

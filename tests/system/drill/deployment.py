@@ -11,7 +11,7 @@ from tests.support.commands import fnplane
 from tests.support.distributed_stack import DistributedStack
 from tests.support.network import NamespaceHost
 from tests.support.plane import bearer
-from tests.support.servers import VaultServer
+from tests.support.servers import VaultServer, free_port
 from tests.support.servers.cassandra import CassandraMember
 from tests.support.servers.process import run_in_parallel
 from tests.support.waiting import DEADLINE, until
@@ -30,19 +30,25 @@ class DrillDeployment(DistributedStack):
     must start the `cassandra` and `vault` servers itself.
 
     `parts` maps each role, such as `gateway` or `nats`, to its processes. The agents are added to it when the block
-    starts. If `firewall` is given, a test can also cut these processes off from the network.
+    starts. If `firewall` is given, a test can also cut these processes off from the network. A cluster is
+    lost once its agent has been silent for `silence` seconds.
     """
 
-    def __init__(self, directory, cassandra, vault, firewall=None, **settings):
+    def __init__(self, directory, cassandra, vault, firewall=None, *, silence=120, **settings):
+        # Calls avoid an instance on which a killed replica has left gRPC sessions, until these expire.
+        settings |= {"cluster_silence": f"PT{silence}S", "binding_idle_seconds": 3}
         super().__init__(directory, cassandra, vault, gateways=2, buses=3, **settings)
         self.firewall = firewall
+        self.cluster_silence = silence
         self.parts = {}
         self.add_parts(ServerPart, "nats", self.buses)
         for service, daemons in self.replicas.items():
             self.add_parts(DaemonPart, service, daemons)
         for frontend in self.parts["invocation"]:
             # Calls carry the frontend's region, so the function can record which replica sent each one.
-            frontend.daemon.settings |= {"region": frontend.name, "grpc_port": 0}
+            frontend.daemon.settings |= {"region": frontend.name, "grpc_port": (port := free_port())}
+            frontend.grpc_address = ("127.0.0.1", port)
+            frontend.endpoints.append(frontend.grpc_address)
 
     def add_parts(self, kind, role, targets, names=None):
         names = names or [f"{role}-{number + 1}" for number in range(len(targets))]
@@ -79,11 +85,8 @@ class DrillDeployment(DistributedStack):
 
         The fault-injection test uses this to find the clients of the NATS servers that it is about to disrupt.
         """
-        endpoints = {endpoint for part in parts for endpoint in part.endpoints}
         bus_clients = self.parts["invocation"] + self.parts["agent"]
-        return frozenset(
-            it.name for it in bus_clients if endpoints & {each.raddr for each in it.process.net_connections()}
-        )
+        return frozenset(it.name for it in bus_clients if it.is_connected_to(parts))
 
 
 @contextmanager
@@ -99,13 +102,10 @@ def full_deployment(directory):
         ring, vault = CassandraMember.ring(3), VaultServer()
         for member in ring:
             stack.callback(member.remove)
-        settings = {
-            "store": ",".join([ring[0].url, *(member.host for member in ring[1:])]),
-            "cluster_silence": f"PT{SILENCE_SECONDS}S",
-        }
+        store = ",".join([ring[0].url, *(member.host for member in ring[1:])])
         vault.launcher = (firewall := Firewall(host)).launcher("vault-1")
         stack.enter_context(vault)
-        site = DrillDeployment(directory, ring[0], vault, firewall, **settings)
+        site = DrillDeployment(directory, ring[0], vault, firewall, silence=SILENCE_SECONDS, store=store)
         site.parts["vault"] = [ServerPart("vault-1", vault)]
         site.add_parts(ServerPart, "cassandra", ring)
         run_in_parallel(CassandraMember.start, ring)

@@ -10,6 +10,9 @@ from enum import StrEnum
 CONNECTION_BROKEN, NO_RESPONSE = 0, -1
 """Stand-ins for an HTTP status: the connection broke, or no response came before the caller's timeout."""
 
+REPORTED_ERROR = -2
+"""A stand-in for the HTTP status of a gRPC call that ended with an error, or of a stream with an error event."""
+
 CALL_PATH = ("gateway", "invocation", "nats", "agent", "instance")
 
 
@@ -24,16 +27,34 @@ class Action(StrEnum):
     """Kill every process of one kind, such as all the replicas of a service."""
 
 
+class Kind(StrEnum):
+    """The route by which a call is sent. A streamed call gets half of its answer before the function does the work."""
+
+    DIRECT = "direct"
+    STREAMED = "streamed"
+    PEXEC = "pexec"
+    POLLED = "polled"
+    """A `pexec` call that asks for a 202 after one second, and is then polled."""
+    LLM = "LLM"
+    LLM_STREAMED = "streamed LLM"
+    GRPC = "gRPC"
+    GRPC_STREAMED = "streamed gRPC"
+
+
 @dataclass(frozen=True)
 class Call:
-    """A call as its caller saw it. `answer` is the response body, which for a successful call is the call's id."""
+    """A call as its caller saw it. `answer` is the response's text, which for a successful call is the call's id."""
 
     id: str
     began: float
     ended: float
-    gateway: str
+    via: str
+    """The name of the process that the caller connected to: a gateway or, for gRPC, an `invocation` replica."""
     status: int
     answer: str
+    kind: Kind = Kind.DIRECT
+    request_id: str | None = None
+    """The id with which the result was polled, or None if the call never got 202."""
 
     @property
     def failed(self) -> bool:
@@ -54,6 +75,17 @@ class Run:
     door: str
     cluster: str
     instance: str
+    function: str
+
+
+@dataclass(frozen=True)
+class FetchedResult:
+    """What the `invocation` replica `door` returned, at the end of the run, for a call that had got 202."""
+
+    call: str
+    door: str
+    status: int
+    answer: str
 
 
 @dataclass(frozen=True)
@@ -103,8 +135,8 @@ class Fault:
     settled: float
     """The time by which the system had fully recovered, or else the time at which the test stopped waiting.
 
-    Recovery means that every process was ready, earlier calls had ended, and every instance had run a call from every
-    `invocation` replica.
+    Recovery means that every process was ready, earlier calls had ended, every instance had run a call from every
+    `invocation` replica, and a call of every kind had succeeded.
     """
     clients: frozenset[str] = frozenset()
     """For a fault in NATS, the names of the `invocation` replicas and agents connected to the affected servers."""
@@ -121,6 +153,15 @@ class Fault:
 
     It is None unless the fault is an `Action.LOSE`.
     """
+    silence: float = 0
+    """For how many seconds the agent `silenced` could not report to the control plane.
+
+    An agent that is restarted is silent from its exit until the new process first connects to a gateway. It must
+    report from then on, however long the rest of its start takes.
+    """
+    silenced: str | None = None
+    lost: frozenset[str] = frozenset()
+    """The clusters that `icms` declared lost during the fault, according to its logs."""
 
     def __str__(self) -> str:
         return f"{self.action} {', '.join(sorted(self.victims))}"
@@ -144,8 +185,10 @@ class History:
     """Everything that one fault-injection run recorded. The reliability checks read nothing else."""
 
     doors: tuple[str, ...]
-    limit: int
-    """The most calls that one instance of the test function may run at once."""
+    limits: dict[str, int]
+    """The most calls that one instance may run at once, by the name of its function."""
+    cluster_silence: float
+    """The seconds of silence after which the control plane is set to declare a cluster lost."""
     epoch: float = field(default_factory=lambda: time.time() - time.monotonic())
     """The seconds to add to a monotonic time to get the wall-clock time, which the logs use."""
     sent: list[str] = field(default_factory=list)
@@ -162,6 +205,7 @@ class History:
     """
 
     # The remaining fields hold the state at the end of the drill.
+    results: list[FetchedResult] = field(default_factory=list)
     stored: dict[str, str] = field(default_factory=dict)
     headcounts: dict[str, InstanceCount] = field(default_factory=dict)
     claimed: int = 0

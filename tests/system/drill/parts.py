@@ -3,6 +3,7 @@
 The processes are fnplane's own daemons, third-party servers, and function instances.
 """
 
+import time
 from urllib.parse import urlsplit
 
 import psutil
@@ -33,6 +34,9 @@ class DaemonPart(Part):
         self.address = urlsplit(daemon.url).hostname, urlsplit(daemon.url).port
         self.endpoints = [self.address]
         self.is_leaving = False
+        self.is_in_rotation = False
+        """Whether the process has been seen ready since it last started, and has not been told to stop."""
+        self.exited_at = None
 
     @property
     def process(self):
@@ -42,23 +46,37 @@ class DaemonPart(Part):
         self.daemon.command[:0] = launcher
 
     def stop(self):
-        self.is_leaving = True
+        self.is_leaving, self.is_in_rotation = True, False
         self.daemon.process.terminate()
         assert self.daemon.process.wait(DEADLINE) == 0, f"{self.name} did not stop cleanly"
+        self.exited_at = time.monotonic()
 
     def kill(self):
+        self.exited_at = time.monotonic()
         self.daemon.kill()
 
     def start(self):
+        self.is_in_rotation = False
         self.daemon.start()
         self.is_leaving = False
+
+    def until_connected_to(self, parts):
+        """Wait until the process has a connection to one of `parts`, and return that time."""
+        until(lambda: self.is_connected_to(parts), within=2 * DEADLINE, every=0.03)
+        return time.monotonic()
+
+    def is_connected_to(self, parts):
+        endpoints = {endpoint for part in parts for endpoint in part.endpoints}
+        return not endpoints.isdisjoint(connection.raddr for connection in self.process.net_connections())
 
     def until_listening(self):
         until(lambda: send_request([self], "GET", "/health").status == 200, within=2 * DEADLINE, every=0.2)
 
     def is_healthy(self):
         assert self.daemon.process.poll() is None, f"{self.name} has exited:\n{self.daemon.output[-2000:]}"
-        return send_request([self], "GET", "/ready", timeout=10).status == 200
+        is_ready = send_request([self], "GET", "/ready", timeout=10).status == 200
+        self.is_in_rotation |= is_ready
+        return is_ready
 
 
 class ServerPart(Part):

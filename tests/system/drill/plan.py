@@ -25,9 +25,11 @@ class Step(NamedTuple):
 
     Only one process of that kind is restarted. If this is None, nothing is restarted.
     """
+    start_cpus: float | None = None
+    """The share of one CPU that a restarted agent gets until it has started. If this is None, it has no limit."""
 
     def __str__(self):
-        return f"{self.action}:{self.role}"
+        return f"{self.action}:{self.role}{':slow-start' if self.start_cpus else ''}"
 
 
 # How long each role is paused or cut off: enough for a bus connection to time out, or else for a gateway's probe to
@@ -54,6 +56,9 @@ FULL = (
     # may be silent.
     Step(Action.OUTAGE, "cassandra", 18),
 )
+
+SLOW_START = Step(Action.KILL, "agent", start_cpus=0.03)
+"""A restart in which the agent takes about as long to start as a cluster may be silent. It ends every full run."""
 
 SHORT = (
     *(Step(Action.KILL, role) for role in ("invocation", "agent", "instance", "nats")),

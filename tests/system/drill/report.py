@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tests.system.drill import checker
-from tests.system.drill.history import Action, Call, Fault, History, Write
+from tests.system.drill.history import Action, Call, Fault, History, Kind, Write
+from tests.system.drill.workloads import HTTP
 
 _VIOLATIONS_SHOWN = 8
 
@@ -24,6 +25,7 @@ TIME_TO_FAIL = Measure("A killed part's calls have failed", 5)
 TIME_TO_RESUME = Measure("Calls resume on every path, once NATS or a cluster is back", 5)
 TIME_TO_AVOID = Measure("The last failing call is sent, once a part is paused or cut off", None)
 TIME_TO_REPLACE = Measure("A lost cluster's instances run elsewhere", None)
+TIME_TO_REPORT = Measure("An agent is silent, when it restarts", None)
 TIME_TO_REVOKE = Measure("A revoked key is last accepted", 2)
 TIME_TO_REVOKE_WITHOUT_NOTICE = Measure("The same, if the message may be lost", 30)
 
@@ -41,6 +43,7 @@ def times(history: History) -> dict[Measure, list[tuple[float, str]]]:
             TIME_TO_RESUME,
             TIME_TO_AVOID,
             TIME_TO_REPLACE,
+            TIME_TO_REPORT,
             TIME_TO_REVOKE,
             TIME_TO_REVOKE_WITHOUT_NOTICE,
         )
@@ -58,14 +61,26 @@ def _times_of_faults(history: History) -> Iterator[tuple[Measure, float, str]]:
         if fault.action in (Action.PAUSE, Action.CUT, Action.LOSE) and failed:
             yield TIME_TO_AVOID, max(call.began for call in failed) - fault.began, str(fault)
         if fault.role == "nats" or (fault.role == "agent" and fault.action in (Action.PAUSE, Action.CUT)):
-            first = {}
-            for run in sorted(history.runs, key=lambda run: run.began):
-                if fault.healed <= run.began <= fault.settled:
-                    first.setdefault((run.door, run.instance), run.began)
-            moments = [*first.values(), *(call.began for call in failed)]
-            yield TIME_TO_RESUME, max(moments, default=fault.settled) - fault.healed, str(fault)
+            yield TIME_TO_RESUME, _resumed_at(history, fault, failed) - fault.healed, str(fault)
+        if fault.silenced and fault.action in (Action.STOP, Action.KILL, Action.OUTAGE):
+            yield TIME_TO_REPORT, fault.silence, str(fault)
         if fault.replaced:
             yield TIME_TO_REPLACE, fault.replaced - fault.began, str(fault)
+
+
+def _resumed_at(history: History, fault: Fault, failed: list[Call]) -> float:
+    """Return the time by which calls worked again after a fault.
+
+    By then the last failing call had been sent, a call of each kind had started, and every replica had reached every
+    instance of the HTTP function. The other functions get too few calls to time each of their instances.
+    """
+    kinds, first = {call.id: call.kind for call in history.calls}, {}
+    for run in sorted(history.runs, key=lambda run: run.began):
+        if fault.healed <= run.began <= fault.settled:
+            first.setdefault(kinds.get(run.call), run.began)
+            if run.function == HTTP.name:
+                first.setdefault((run.door, run.instance), run.began)
+    return max([*first.values(), *(call.began for call in failed)], default=fault.settled)
 
 
 def _times_of_keys(history: History) -> Iterator[tuple[Measure, float, str]]:
@@ -107,6 +122,12 @@ def lines(history: History) -> Iterator[str]:
         f"{len(history.writes)} writes, {sum(not it.acknowledged for it in history.writes)} failed; "
         f"{len(history.revocations)} keys revoked. The drill itself was held up for {history.stall:.1f} s at most.\n"
     )
+    for kind in Kind:
+        calls = [call for call in history.calls if call.kind is kind]
+        polled = f", {count} got 202" if (count := sum(bool(call.request_id) for call in calls)) else ""
+        yield f"{'':<7}{len(calls)} {kind} calls: {sum(call.failed for call in calls)} failed{polled}"
+    yield from (f"{'':<7}{name} was lost after {fault}" for fault in history.faults for name in fault.lost)
+    yield ""
     for measure, samples in times(history).items():
         if samples:
             worst, cause = max(samples)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tests.system.drill.history import CONNECTION_BROKEN, NO_RESPONSE
 
-_CONNECT_SECONDS = 1
+CONNECT_SECONDS, TIMEOUT_SECONDS = 1, 90
 
 
 class Reply(NamedTuple):
@@ -20,36 +20,37 @@ class Reply(NamedTuple):
     began: float
     ended: float
     via: str
+    headers: dict[str, str]
 
     @property
     def json(self):
         return json.loads(self.text)
 
 
-def send_request(parts, method, path, headers=None, body=None, *, timeout=90):
+def send_request(parts, method, path, headers=None, body=None, *, timeout=TIMEOUT_SECONDS):
     """Try each of the servers in `parts` in order, and send a request to the first that accepts a connection.
 
     This imitates a load balancer.
     """
     began = time.monotonic()
     for part in parts:
-        with closing(HTTPConnection(*part.address, timeout=_CONNECT_SECONDS)) as connection:
+        with closing(HTTPConnection(*part.address, timeout=CONNECT_SECONDS)) as connection:
             try:
                 connection.connect()
             except OSError:
                 continue
             connection.sock.settimeout(timeout)
-            status, text = _exchange(connection, method, path, headers or {}, body)
-            return Reply(status, text, began, time.monotonic(), part.name)
-    return Reply(CONNECTION_BROKEN, "No part accepted a connection.", began, time.monotonic(), "")
+            status, text, response_headers = _exchange(connection, method, path, headers or {}, body)
+            return Reply(status, text, began, time.monotonic(), part.name, response_headers)
+    return Reply(CONNECTION_BROKEN, "No part accepted a connection.", began, time.monotonic(), "", {})
 
 
 def _exchange(connection, method, path, headers, body):
     try:
         connection.request(method, path, body and json.dumps(body), headers | {"content-type": "application/json"})
         response = connection.getresponse()
-        return response.status, response.read().decode()
+        return response.status, response.read().decode(), {name.lower(): it for name, it in response.getheaders()}
     except TimeoutError:
-        return NO_RESPONSE, ""
+        return NO_RESPONSE, "", {}
     except (OSError, HTTPException) as error:
-        return CONNECTION_BROKEN, repr(error)
+        return CONNECTION_BROKEN, repr(error), {}

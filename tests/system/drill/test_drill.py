@@ -15,10 +15,11 @@ from tests.support.servers import NatsServer
 from tests.support.servers.programs import install_debian_packages, require_program
 from tests.support.waiting import DEADLINE, until
 from tests.system.drill import checker, plan, report
-from tests.system.drill.callers import CONCURRENCY_LIMIT, INSTANCES
 from tests.system.drill.deployment import DrillDeployment
 from tests.system.drill.drill import Drill
 from tests.system.drill.firewall import TOOLS, Firewall
+from tests.system.drill.history import Kind
+from tests.system.drill.workloads import HTTP
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(600)]
 
@@ -38,6 +39,7 @@ def test_a_short_drill_keeps_every_promise(site):
     assert not checker.violations(history), "\n".join(report.lines(history))
     assert len(history.faults) >= len(plan.SHORT)
     assert history.revocations
+    assert history.results
     drill.clear()
 
 
@@ -50,11 +52,16 @@ def test_sabotaged_drill_fails(site, cassandra_server):
 
     with drill.under_load():
         # Simulate a gateway that retries a call.
-        drill.callers.send(until(lambda: [call.id for call in history.calls if not call.failed])[0], 0)
+        drill.clients.send(Kind.DIRECT, until(lambda: [call.id for call in history.calls if not call.failed])[0], 0)
         # Simulate workers that admit too many calls.
-        bounds = {"minInstances": INSTANCES, "maxInstances": INSTANCES, "maxRequestConcurrency": 4 * CONCURRENCY_LIMIT}
-        ok(site.plane.http.put(drill.function.deployment_path, json={"deploymentSpecifications": [bounds]}))
-        held = {drill.callers.call(DEADLINE) for _ in range(INSTANCES * CONCURRENCY_LIMIT + 1)}
+        bounds = {
+            "minInstances": HTTP.instances,
+            "maxInstances": HTTP.instances,
+            "maxRequestConcurrency": 4 * HTTP.limit,
+        }
+        path = drill.functions[HTTP.name].deployment_path
+        ok(site.plane.http.put(path, json={"deploymentSpecifications": [bounds]}))
+        held = {drill.callers.call(Kind.DIRECT, DEADLINE) for _ in range(HTTP.instances * HTTP.limit + 1)}
         until(lambda: held <= {run.call for run in drill.runs()})
         # Kill the instances under those calls, without recording a fault.
         for instance in drill.instances():

@@ -7,9 +7,9 @@ from uuid import uuid4
 from tests.support.credentials import owner_headers
 from tests.support.plane import CPU, bearer, in_days, policy
 from tests.support.tasks import ON_CPU, TASKS
-from tests.system.drill.callers import definition
 from tests.system.drill.history import KeyCheck, Write
 from tests.system.drill.requests import send_request
+from tests.system.drill.workloads import HTTP
 
 _PACE_SECONDS = 1
 _NO_FUNCTION = str(uuid4())
@@ -40,7 +40,7 @@ class Writers:
             if done.is_set():
                 return
             name = f"function-{self._directory.name}-{number}"
-            body = definition(name, self._directory) | {"secrets": [{"name": "A", "value": name}]}
+            body = HTTP.definition(self._directory, name) | {"secrets": [{"name": "A", "value": name}]}
             if reply := self._write(name, "idle", "POST", "/v2/nvcf/functions", body):
                 ids = "functions/{id}/versions/{versionId}".format(**reply.json["function"])
                 path, deployment = f"/v2/nvcf/{ids}", f"/v2/nvcf/deployments/{ids}"

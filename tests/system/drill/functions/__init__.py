@@ -1,0 +1,1 @@
+"""The programs of the functions that the drill calls. Each answers a call with the call's id."""
