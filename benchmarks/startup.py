@@ -16,11 +16,13 @@ from contextlib import contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 from secrets import token_urlsafe
+from signal import SIGKILL, SIGTERM
 from subprocess import DEVNULL
 from uuid import uuid4
 
 import psutil
 
+from fnplane_contracts.services import CORE_SERVICES
 from fnplane_core.clients.registration import HostIdentity
 from fnplane_core.identity.tokens import new_signing_key
 
@@ -54,10 +56,11 @@ def running(*arguments: str, **settings: str) -> Iterator[tuple[psutil.Popen, fl
             while not is_healthy(port):
                 if process.poll() is not None:
                     sys.exit(f"fnplane {arguments[0]} did not start")
-                time.sleep(0.01)
+                time.sleep(0.005)
             yield process, time.monotonic() - started
         finally:
-            process.terminate()
+            if process.poll() is None:
+                process.send_signal(SIGKILL if arguments[0] == "serve" else SIGTERM)  # A service would linger for 3 s.
 
 
 def time_up(data_dir: Path) -> float:
@@ -67,10 +70,13 @@ def time_up(data_dir: Path) -> float:
 
 def time_serve(service: str, directory: Path) -> float:
     """Return the seconds until a service is alive. It needs no other service for that, so none is running."""
-    options = ("--store", f"sqlite:///{directory}/{service}.db", "--bus", "nats://127.0.0.1:1")
-    with running("serve", service, *options, FNPLANE_CLIENT_SECRET=token_urlsafe()) as (process, seconds):
-        process.kill()  # It would keep serving for 3 s.
-        return seconds
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{refusing.getsockname()[1]}"
+        peers = {f"FNPLANE_{name.upper()}_URL": f"http://{address}" for name in CORE_SERVICES}
+        options = ("--store", f"sqlite:///{directory}/{service}.db", "--bus", f"nats://{address}")
+        with running("serve", service, *options, FNPLANE_CLIENT_SECRET=token_urlsafe(), **peers) as (_, seconds):
+            return seconds
 
 
 def time_agent(directory: Path) -> tuple[float, float]:

@@ -16,6 +16,7 @@ from pydantic.warnings import UnsupportedFieldAttributeWarning
 from starlette.routing import BaseRoute, Match, compile_path
 from starlette.types import Receive, Scope, Send
 
+from fnplane_core.imports import hidden
 from fnplane_core.warmup import postpone
 
 # FastAPI causes this warning, and hides it while it creates a field's adapter. A deferred model's is built later.
@@ -35,7 +36,8 @@ class DeferredRoute(BaseRoute):
 
     @cached_property
     def built(self) -> APIRoute:
-        return self._kind(self.path, self._endpoint, **self._options)
+        with hidden("pydantic.v1"):  # FastAPI would import it only to check that no model comes from it.
+            return self._kind(self.path, self._endpoint, **self._options)
 
     def under(self, prefix: str) -> "DeferredRoute":
         return DeferredRoute(self._kind, prefix + self.path, self._endpoint, **self._options)

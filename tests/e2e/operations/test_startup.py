@@ -4,9 +4,11 @@ import re
 import socket
 from uuid import uuid4
 
+from fnplane_contracts.services import CORE_SERVICES
 from fnplane_core.clients.registration import HostIdentity
 from fnplane_core.identity.tokens import new_signing_key
 from tests.support.commands import Daemon, Up
+from tests.support.servers import free_port
 from tests.support.waiting import DEADLINE
 
 LOG_IMPORTS = {"PYTHONPROFILEIMPORTTIME": 1}
@@ -36,20 +38,14 @@ def test_up_starts_without_the_modules_that_it_may_never_need(tmp_path):
     with Up(tmp_path, **LOG_IMPORTS) as up:
         modules = imported(up.output.partition("fnplane is up at")[0])
     assert "fastapi" in modules
-    assert modules & {*OPTIONAL, "httpcore2"} == set()
+    assert modules & {*OPTIONAL, "httpcore2", "pydantic.v1.main"} == set()
 
 
 def test_a_service_imports_no_other_service(tmp_path):
-    options = (
-        "--port",
-        0,
-        "--allow-plaintext",
-        "--store",
-        f"sqlite:///{tmp_path}/store.db",
-        "--bus",
-        "nats://127.0.0.1:1",
-    )
-    daemon = Daemon(tmp_path, "serve", "icms", *options, client_secret="s" * 32, **LOG_IMPORTS).start()
+    address = f"127.0.0.1:{free_port()}"
+    peers = {f"{name}_url": f"http://{address}" for name in CORE_SERVICES}
+    options = ("--port", 0, "--store", f"sqlite:///{tmp_path}/store.db", "--bus", f"nats://{address}")
+    daemon = Daemon(tmp_path, "serve", "icms", *options, client_secret="s" * 32, **peers, **LOG_IMPORTS).start()
     try:
         daemon.until_output_matches("is up at")
     finally:
