@@ -96,8 +96,10 @@ def create_gateway(
     """
 
     async def health(scope: Scope, receive: Receive, send: Send) -> None:
-        results = await asyncio.gather(*(ReadinessClient(http, service).check() for service in services))
-        errors = {service: message for service, message in zip(services, results, strict=True) if message}
+        # While some services have not started, probing the others would only slow the start down.
+        probed = [service for service in services if service not in apps] or services
+        results = await asyncio.gather(*(ReadinessClient(http, service).check() for service in probed))
+        errors = {service: message for service, message in zip(probed, results, strict=True) if message}
         body = JSONResponse({"status": "DOWN", "services": errors}, 503) if errors else JSONResponse({"status": "UP"})
         await body(scope, receive, send)
 
