@@ -48,7 +48,8 @@ class DaemonPart(Part):
     def stop(self):
         self.is_leaving, self.is_in_rotation = True, False
         self.daemon.process.terminate()
-        assert self.daemon.process.wait(DEADLINE) == 0, f"{self.name} did not stop cleanly"
+        # An agent waits until its results are stored. One whose 202 an earlier fault lost is given up after 75 s.
+        assert self.daemon.process.wait(2 * DEADLINE) == 0, f"{self.name} did not stop cleanly"
         self.exited_at = time.monotonic()
 
     def kill(self):

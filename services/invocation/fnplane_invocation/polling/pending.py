@@ -152,18 +152,31 @@ class PendingCallManager:
             except Unavailable as error:
                 if time.monotonic() - context.arrived > MAX_POLL_SECONDS:
                     raise Unavailable(f"The call was cancelled, as it could not be polled. {error}") from error
-                poll = Poll.for_held_call(call.request_id, _STORE_RETRY_SECONDS, stores_result=False)
-                try:
-                    response = await self._submit(context, call.worker, poll)
+                if polled := await self._poll_unrecorded_call(context, call.worker, call.request_id, response):
+                    response = polled
                     continue
-                except CallAborted:
-                    # The write may have been applied after all, and the result collected from its worker.
-                    stored = await self._pending_calls.get(UUID(call.request_id))
-                    if not (stored and stored.result):
-                        raise
             context.is_pending = True
             break
         return response
+
+    async def _poll_unrecorded_call(
+        self, context: RequestContext, worker: WorkerAddress, request_id: str, pending: ResponseStart
+    ) -> ResponseStart | None:
+        """Wait briefly for a call whose record could not be written, and return its result or else a 202.
+
+        Return None if the write was applied after all, and the result has since moved from the worker to the store.
+        """
+        try:
+            return await self._submit(
+                context, worker, Poll.for_held_call(request_id, _STORE_RETRY_SECONDS, stores_result=False)
+            )
+        except CallAborted as error:
+            if error.abort.status != CALL_GONE_STATUS:  # A worker that is slow or out of reach still holds the call.
+                await asyncio.sleep(_SLOT_RETRY_SECONDS)
+                return pending
+            if (stored := await self._pending_calls.get(UUID(request_id))) and stored.result:
+                return None
+            raise
 
     async def _insert_record(
         self, context: RequestContext, call: Call, route: Route, function_polls_at: str | None
