@@ -136,11 +136,14 @@ class Drill:
 
     def clear(self):
         """Delete every function and task, and wait until the clusters have no capacity allocated."""
+        self.delete_workloads()
+        until_recovered(lambda: not audit.claimed_slots(self.site.plane))
+
+    def delete_workloads(self):
         plane = self.site.plane
         paths = [*map(audit.path_of, audit.functions(plane)), *(f"{TASKS}/{it['id']}" for it in audit.tasks(plane))]
         for path in paths:
             ok(plane.http.delete(path), 204)
-        until_recovered(lambda: not audit.claimed_slots(plane))
 
     def _fetch_result(self, call, frontend):
         reply = self.clients.fetch_result(frontend, call.request_id)

@@ -40,7 +40,7 @@ def test_a_short_drill_keeps_every_promise(site):
     assert len(history.faults) >= len(plan.SHORT)
     assert history.revocations
     assert history.results
-    drill.clear()
+    drill.delete_workloads()  # An instance whose caller never got its 202 takes a minute to drain, so do not wait.
 
 
 def test_sabotaged_drill_fails(site, cassandra_server):
