@@ -16,6 +16,7 @@ from pydantic.alias_generators import to_snake
 
 from fnplane_core.docstrings import attribute_docstring
 
+_MERGED_FROM = "x-merged-from"
 _PATH_IDS = {
     "account": "The account's id.",
     "asset_id": "The asset's id.",
@@ -68,15 +69,27 @@ def describe_fields(document: dict[str, Any], app: FastAPI) -> None:
     for key, schema in document["components"]["schemas"].items():
         # Pydantic adds a suffix where a name has one schema in requests and another in responses.
         models = {"Input": inputs, "Output": outputs}.get(key.rpartition("-")[2], inputs | outputs)
-        for title in schema.pop("x-merged-from", [schema.get("title")]):
-            if model := _model_of(key, title, models):
-                _describe(schema.get("properties", {}), model)
+        if model := _model_of(key, schema.get("title"), models):
+            _describe(schema.get("properties", {}), model)
+        for merged in _merged_schemas(schema):
+            for title in merged.pop(_MERGED_FROM):
+                if model := _model_of(key, title, models):
+                    _describe(merged["properties"], model)
     for route in iter_route_contexts(app.routes):
         if isinstance(route.original_route, APIRoute) and route.include_in_schema:
             for method in route.methods or ():
                 parameters = document["paths"][route.path_format][method.lower()].get("parameters", ())
                 for model in _parameter_models(route.dependant):
                     _describe({it["name"]: it for it in parameters if it["in"] != "path"}, model)
+
+
+def _merged_schemas(node: Any) -> Iterator[dict[str, Any]]:
+    """Yield the schemas under `node` that combine the fields of several models, and list those models' names."""
+    if isinstance(node, dict) and _MERGED_FROM in node:
+        yield node
+    elif isinstance(node, dict | list):
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from _merged_schemas(child)
 
 
 def _collect_models(annotation: Any, models: set[type]) -> None:

@@ -32,6 +32,8 @@ NOT_SET_BY_USERS = {
     "RolesSettings",
     "RollbackSettings",
     "SidecarSettings",
+    # This repeats a few of the agent's settings.
+    "EarlyReportSettings",
 }
 
 

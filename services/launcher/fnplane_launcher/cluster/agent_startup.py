@@ -29,23 +29,23 @@ _REPORT_SECONDS = 2
 _MAX_REPORTS = 150  # The cluster of an agent that is stuck in its start must be declared lost in the end.
 
 
-class _HostSettings(ConnectionSettings):
-    cluster_key: Annotated[HostIdentity, NoDecode, PlainValidator(HostIdentity.decode)]
+class EarlyReportSettings(ConnectionSettings):
+    """Those of the agent's settings that a request to the control plane needs, on a host or on Kubernetes."""
 
-    def identity(self) -> tuple[UUID, Credential]:
-        return self.cluster_key.cluster_id, self.host_token(self.cluster_key)
-
-
-class _KubernetesSettings(ConnectionSettings):
-    cluster_id: UUID
-    cluster_token_file: Path
-
-    def identity(self) -> tuple[UUID, Credential]:
-        return self.cluster_id, projected_token(self.cluster_token_file)
-
-
-class _Runtime(ConnectionSettings):
     runtime: RuntimeKind
+    cluster_key: Annotated[HostIdentity | None, NoDecode, PlainValidator(lambda it: it and HostIdentity.decode(it))] = (
+        None
+    )
+    cluster_id: UUID | None = None
+    cluster_token_file: Path | None = None
+
+    def identity(self) -> tuple[UUID, Credential]:
+        """Return the cluster's id, and the source of its agent's tokens."""
+        if self.runtime != RuntimeKind.KUBERNETES and self.cluster_key:
+            return self.cluster_key.cluster_id, self.host_token(self.cluster_key)
+        if self.runtime == RuntimeKind.KUBERNETES and self.cluster_id and self.cluster_token_file:
+            return self.cluster_id, projected_token(self.cluster_token_file)
+        raise Misconfigured("The settings do not identify a cluster.")
 
 
 async def run(options: Mapping[str, Any]) -> None:
@@ -64,7 +64,8 @@ async def _report_until(started: asyncio.Event, options: Mapping[str, Any], trie
     Errors are ignored, because the agent meets and explains the same ones.
     """
     with suppress(Misconfigured):
-        settings = _load_settings(options)
+        fields = EarlyReportSettings.model_fields
+        settings = load(EarlyReportSettings, **{name: value for name, value in options.items() if name in fields})
         cluster_id, token = settings.identity()
         async with settings.control_plane_client() as http:
             for _ in range(_MAX_REPORTS):
@@ -75,10 +76,3 @@ async def _report_until(started: asyncio.Event, options: Mapping[str, Any], trie
                     await asyncio.wait_for(started.wait(), _REPORT_SECONDS)
                     return
     tried.set()
-
-
-def _load_settings(options: Mapping[str, Any]) -> _HostSettings | _KubernetesSettings:
-    connection = {name: value for name, value in options.items() if name in ConnectionSettings.model_fields}
-    if load(_Runtime, runtime=options["runtime"], **connection).runtime == RuntimeKind.KUBERNETES:
-        return load(_KubernetesSettings, **connection)
-    return load(_HostSettings, **connection)
