@@ -133,7 +133,8 @@ async def serving_bus(bus: Bus, listener: socket.socket) -> AsyncIterator[None]:
     """Let the clients of a listening Unix socket use `bus` during the block."""
     connections: set[_ServerConnection] = set()
     new_connection = partial(_ServerConnection, bus, connections)
-    server = await asyncio.get_running_loop().create_unix_server(new_connection, sock=listener)
+    # From Python 3.13, `create_unix_server` looks up the socket's path, which can fail for an inherited socket.
+    server = await asyncio.get_running_loop().create_server(new_connection, sock=listener)
     try:
         yield
     finally:

@@ -77,9 +77,10 @@ class WebSocketUpgrade:
         exchange.keep_alive = False
         # Use TCP keepalive: an idle WebSocket may stay open, but one whose client vanished must free its slot.
         tcp = connection.transport.get_extra_info("socket")
-        tcp.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for option, value in ((_TCP_KEEPIDLE, 60), (socket.TCP_KEEPINTVL, 20), (socket.TCP_KEEPCNT, 3)):
-            tcp.setsockopt(socket.IPPROTO_TCP, option, value)
+        if tcp.family != socket.AF_UNIX:
+            tcp.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for option, value in ((_TCP_KEEPIDLE, 60), (socket.TCP_KEEPINTVL, 20), (socket.TCP_KEEPCNT, 3)):
+                tcp.setsockopt(socket.IPPROTO_TCP, option, value)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["headers"], self._fallback_subprotocol = extract_subprotocol_headers(scope["headers"])

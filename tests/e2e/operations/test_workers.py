@@ -167,12 +167,20 @@ def test_forwarded_requests_keep_their_callers_headers_and_bodies(up, clients):
     refused(http.get("/metrics", headers={"fnplane-original-request": "AAAA"}), 401, "Send an API key")
     with ConsoleClient(up.plane.url) as page:
         page.sign_in()
-        assert ok(page.put(f"/ui/call/{up.plane.probe().deploy().id}/a", content="four"))["size"] == 4
+        function = up.plane.probe().deploy()
+        assert ok(page.put(f"/ui/call/{function.id}/a", content="four"))["size"] == 4
+        for path in ("/ready", "/debug/stacks?replica=9"):
+            assert ok(page.get(f"/ui/call/{function.id}{path}"))["target"] == path
     definition = json.dumps({"name": "chunked", "inferenceUrl": "/", "containerImage": "registry.example/a:1"}).encode()
     parts, as_json = iter([definition[:9], definition[9:]]), {"content-type": "application/json"}
     with httpx.Client(http1=False, http2=True, trust_env=False, headers=bearer(up.plane.token)) as http2:
         created = http2.post(f"{up.plane.url}/v2/nvcf/functions", content=parts, headers=as_json)
     assert ok(created)["function"]["name"] == "chunked"
+
+
+def test_a_websocket_handshake_with_a_management_route_gets_its_plain_response(up):
+    handshake = {"connection": "upgrade", "upgrade": "websocket", "sec-websocket-key": "A" * 22 + "=="}
+    refused(up.plane.anonymous.get("/v2/nvcf/functions", headers=handshake, timeout=10), 401, "Send an API key")
 
 
 def test_children_have_no_secret_in_their_command_lines_and_no_socket_with_a_path(up):
@@ -267,6 +275,27 @@ def test_a_kill_ends_every_child_and_a_stop_finishes_calls_in_order(tmp_path, co
         up.start()
         assert children_of(up) == {}
         assert download_zip(plane, slow.poll(polled).headers["location"])["frame"] == b"pixels"
+
+
+def test_a_stop_waits_for_a_replacement_agent_to_stop_the_instances(tmp_path):
+    with Up(tmp_path, "--workers", 1) as up:
+        function = up.plane.probe().deploy()
+        children_of(up)["agent"].kill()
+        up.until_output_matches("agent was ended by signal 9")
+        up.stop()
+        assert function.pids() == set()
+
+
+def test_down_warns_of_instances_if_the_agent_dies_while_stopping(tmp_path):
+    with Up(tmp_path, "--workers", 1) as up:
+        function, agent = up.plane.probe().deploy(), children_of(up)["agent"]
+        (instance,) = processes_in(function.directory)
+        instance.suspend()  # So the agent has to wait for it.
+        down = up.plane.threads.submit(fnplane, "down", "--data-dir", up.data_dir)
+        up.until_output_matches("terminating")
+        agent.kill()
+        assert "Instances may still be running" in down.result().stdout
+        up.until_stopped()
 
 
 def test_a_second_interrupt_ends_every_process_at_once(tmp_path):

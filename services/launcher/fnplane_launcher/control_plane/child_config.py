@@ -76,7 +76,7 @@ class ReplicaConfig:
 
 @dataclass(frozen=True)
 class LocalAgent:
-    """The description of the agent that `fnplane up` runs."""
+    """What is needed to start the agent of `fnplane up`."""
 
     settings: "HostAgentSettings"
     cluster_key: str = field(repr=False)

@@ -50,7 +50,7 @@ async def running(config: ReplicaConfig, private: socket.socket) -> AsyncIterato
             name: stack.enter_context(closing(Forwarder(environment.supervisor, name)))
             for name in {*ALL_SERVICES, "agent", GATEWAY}
         }
-        public = _on_behalf_of_all(invocation, forwarders["invocation"])
+        public = _with_shared_routes(invocation, forwarders["invocation"])
         apps: dict[str, ASGIApp] = {**forwarders, "invocation": public}
         app = public if environment.peers else create_router(apps, forwarders[GATEWAY], settings.domain)
         listener, grpc_listener = (stack.enter_context(port.listen()) for port in (config.port, config.grpc_port))
@@ -62,9 +62,9 @@ async def running(config: ReplicaConfig, private: socket.socket) -> AsyncIterato
 
 
 async def _wait_until_ready(invocation: ASGIApp) -> None:
-    """Wait briefly until the service is ready, so that a new replica takes no call that the others would serve better.
+    """Wait briefly until the service is ready, so that a new replica does not refuse calls that the others could serve.
 
-    If it takes longer, a backend is probably down for all replicas, and this one should respond as they do.
+    If it takes longer, a backend is probably down for all replicas, and waiting would not help.
     """
     async with httpx.AsyncClient(transport=httpx.ASGITransport(invocation)) as http:
         with suppress(TimeoutError):
@@ -73,7 +73,7 @@ async def _wait_until_ready(invocation: ASGIApp) -> None:
                     await asyncio.sleep(0.01)
 
 
-def _on_behalf_of_all(invocation: ASGIApp, supervisor: Forwarder) -> ASGIApp:
+def _with_shared_routes(invocation: ASGIApp, supervisor: Forwarder) -> ASGIApp:
     """Wrap this replica's app so that `/metrics` and `/ready` cover all replicas, and `/debug` can select any one."""
 
     async def get_summed_metrics() -> str:

@@ -18,7 +18,7 @@ from fnplane_core.server.draining import DrainState
 from fnplane_core.service.metrics_routes import PRIVATE_PORT
 from fnplane_core.service.problems import as_problem
 from fnplane_launcher.control_plane.child_config import OWN_METRICS, Environment, ReplicaConfig
-from fnplane_launcher.gateway.routing import ReadinessClient
+from fnplane_launcher.gateway.routing import ReadinessClient, names_function
 from fnplane_launcher.network import ListenSettings
 from fnplane_launcher.processes import ports
 from fnplane_launcher.processes.forwarding import scrape
@@ -29,9 +29,9 @@ _SCRAPE_SECONDS = 5
 
 
 class Replicas:
-    """Runs `invocation` replicas as child processes. They take over the two listeners' ports, which are then closed.
+    """Runs `invocation` replicas as child processes. They take over the ports of the two listeners.
 
-    As an ASGI app, it stands for the service in the supervisor. The children inherit `descriptors`.
+    It is also the ASGI app through which the supervisor reaches the service. The children inherit `descriptors`.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class Replicas:
                 stack.enter_context(ports.share(listener))
             for child in self._children.values():
                 await stack.enter_async_context(child.running())
-            stack.push_async_callback(self.stop)  # All at once, and not in turn.
+            stack.push_async_callback(self.stop)  # Stop the children concurrently.
             await stack.enter_async_context(self._placeholder)
             listener, grpc_listener = map(self._placeholder.enter_context, self._listeners)
             serving = self._settings.serving_ports(_starting, listener, (_starting, grpc_listener), DrainState())
@@ -86,18 +86,24 @@ class Replicas:
         await asyncio.gather(*(child.stop() for child in self._children.values()))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = await self._route(scope)
+        await app(scope, receive, send)
+
+    async def _route(self, scope: Scope) -> ASGIApp:
+        """Return the app for a request. Any replica will do, except for `/metrics`, `/ready` and `/debug`."""
         path, children = scope["path"], list(self._children.values())
         candidates = [child for child in children if child.forwarder] or children
-        app: ASGIApp = random.choice(candidates)
         if path == "/metrics" and PRIVATE_PORT in scope:
-            app = self.summed_metrics
-        elif path == "/ready":
+            return self.summed_metrics
+        if names_function(scope):  # The console's calls come this way, and may have any path.
+            return random.choice(candidates)
+        if path == "/ready":
             error = self._unready or next(filter(None, await asyncio.gather(*map(_check, candidates))), None)
-            app = as_problem(Unavailable(error), path) if error else JSONResponse({"status": "OK"})
-        elif path.startswith("/debug/") and (number := QueryParams(scope["query_string"]).get("replica")) is not None:
+            return as_problem(Unavailable(error), path) if error else JSONResponse({"status": "OK"})
+        if path.startswith("/debug/") and (number := QueryParams(scope["query_string"]).get("replica")) is not None:
             invalid = Invalid(f"replica must be a number from 1 to {len(self._children)}.")
-            app = self._children.get(number) or as_problem(invalid, path)
-        await app(scope, receive, send)
+            return self._children.get(number) or as_problem(invalid, path)
+        return random.choice(candidates)
 
     async def summed_metrics(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Respond with the sum of the replicas' metrics. This ASGI app checks no credential."""

@@ -184,13 +184,20 @@ async def run(options: Mapping[str, Any]) -> None:
         print("Stopping once the calls under way have ended. Ctrl-C leaves at once.", flush=True)
 
 
-def _report_left_running(leave_message: Callable[[str], None], names: list[str]) -> None:
-    """Name the tasks and functions whose instances outlive this process, on standard output and to `fnplane down`."""
-    if names:
+def _report_left_running(leave_message: Callable[[str], None], names: list[str] | None) -> None:
+    """Name the tasks and functions whose instances outlive this process, on standard output and to `fnplane down`.
+
+    `names` is None if they are unknown, because the agent's process died.
+    """
+    if names is None:
+        message = "The agent failed. Instances may still be running, for the next `fnplane up` to take over."
+    elif names:
         message = f"Still running, for the next `fnplane up` to take over: {', '.join(names)}."
-        leave_message(message)
-        with suppress(OSError):  # The terminal may have closed.
-            print(message, flush=True)
+    else:
+        return
+    leave_message(message)
+    with suppress(OSError):  # The terminal may have closed.
+        print(message, flush=True)
 
 
 def _invocation_app(transport: InProcessTransport) -> ASGIApp:

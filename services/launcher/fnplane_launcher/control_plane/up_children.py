@@ -34,6 +34,7 @@ from fnplane_launcher.processes.supervision import Child, unless_stopped
 
 _NO_SUBSCRIBER = "launcher.v1.flush"
 _FLUSH_SECONDS = 1
+_AGENT_REPLACEMENT_SECONDS = 30
 
 
 class UpChildren:
@@ -106,21 +107,22 @@ class UpChildren:
             self._agent.start(AgentConfig(environment, agent, self._bus_listener)), unless
         ) and await unless_stopped(self._replicas.start(self._environment, self._invocation_settings), unless)
 
-    async def drain(self, stopping: asyncio.Event, report_left_running: Callable[[list[str]], None]) -> None:
+    async def drain(self, stopping: asyncio.Event, report_left_running: Callable[[list[str] | None], None]) -> None:
         """Let open requests end, and then stop the agent, which finishes the calls that got a 202.
 
-        The event `stopping` is set between the two.
+        The event `stopping` is set between the two. `report_left_running` gets None if the agent did not finish.
         """
         await self._replicas.drain()
         stopping.set()
-        report_left_running(await self._agent.drain() or [])
+        if self._agent.has_served:
+            await self._agent.wait_for_replacement(_AGENT_REPLACEMENT_SECONDS)  # Only an agent can stop the instances.
+            report_left_running(await self._agent.drain())
 
 
 def _flushing(app: ASGIApp, bus: Bus) -> ASGIApp:
-    """Wrap an app so that the bus has passed on a user's change before the user hears that it is made.
+    """Wrap an app so that it responds to a user's change only once the bus has delivered the change's notices.
 
-    The user's next call may reach any replica. If it overtook the notice of the change, a key that was just revoked
-    would still work.
+    Otherwise the user's next call could reach a replica before the notice did, and a revoked key would still work.
     """
 
     async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:

@@ -28,7 +28,7 @@ from fnplane_relay.protocol.http1_client import ConnectionPool, HttpConnection
 
 _ORIGINAL_HEADER = b"fnplane-original-request"
 _FRAMING_HEADERS = (b"content-length", b"transfer-encoding")
-_MARKS = (PRIVATE_PORT, FORWARDED_HOST)
+_EXTRA_SCOPE_KEYS = (PRIVATE_PORT, FORWARDED_HOST)
 """The keys of an ASGI scope, beyond the standard ones, that the receiving app needs."""
 _BACKLOG = 4096
 
@@ -67,7 +67,7 @@ class _OriginalRequest(msgspec.Struct, array_like=True):
     scheme: str
     client: tuple[str, int] | None
     server: tuple[str, int | None] | None
-    marks: dict[str, bytes | bool]
+    extras: dict[str, bytes | bool]
 
 
 class _UnixPool(ConnectionPool):
@@ -88,11 +88,11 @@ class Forwarder(ReverseProxy):
         self._pool = _UnixPool(path)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        marks = {key: scope[key] for key in _MARKS if key in scope}
+        extras = {key: scope[key] for key in _EXTRA_SCOPE_KEYS if key in scope}
         original = _OriginalRequest(
-            self._service, scope["headers"], scope["scheme"], scope.get("client"), scope.get("server"), marks
+            self._service, scope["headers"], scope["scheme"], scope.get("client"), scope.get("server"), extras
         )
-        # The caller's headers travel inside ours, so none of them can pose as ours, and the proxy changes none.
+        # The caller's headers are packed into one of ours, so a caller cannot forge it and the proxy cannot alter them.
         headers = [header for header in scope["headers"] if header[0] in _FRAMING_HEADERS]
         headers += [(b"host", b"localhost"), (_ORIGINAL_HEADER, base64.b64encode(msgspec.msgpack.encode(original)))]
         scope["headers"] = headers
@@ -126,7 +126,7 @@ def by_service(apps: Mapping[str, ASGIApp]) -> ASGIApp:
             original = _OriginalRequest(headers[b"host"].decode(), scope["headers"], "http", None, None, {})
         scope["headers"], scope["scheme"] = original.headers, original.scheme
         scope["client"], scope["server"] = original.client, original.server
-        scope.update(original.marks)
+        scope.update(original.extras)
         name = original.service
         target = apps.get(name) or as_problem(Unavailable(f"{name} is not running here."), scope["path"])
         return target(scope, receive, send)

@@ -48,15 +48,18 @@ class Child:
     def __init__(self, name: str, service: str, module: str, descriptors: Sequence[int]) -> None:
         self.name = name
         self.forwarder: Forwarder | None = None
-        """The way to the process that is serving, if any. Each new process gets a new one."""
-        self.has_started = asyncio.Event()
-        """Set once the first process serves, or has failed to start."""
+        """Forwards requests to the current process. It is None unless that process is serving."""
+        self.has_served = False
+        """Whether any process has begun to serve."""
         self._service = service
         self._module = module
         self._descriptors = descriptors
         self._config: object = None
         self._channel: Channel | None = None
+        self._start_ended = asyncio.Event()
+        """Set once the first process serves, or has failed to start."""
         self._start_error: str | None = None
+        self._is_serving = asyncio.Event()
         self._silent_seconds = 0
         self._is_draining = False
         self._drain_result: Any = None
@@ -80,12 +83,17 @@ class Child:
         self._config = config
         if self._channel:
             self._channel.send(Kind.START, config)
-        await self.has_started.wait()
+        await self._start_ended.wait()
         if self._start_error:
             raise Misconfigured(self._start_error)
 
+    async def wait_for_replacement(self, seconds: float) -> None:
+        """If no process is serving, wait up to `seconds` for the next one."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._is_serving.wait(), seconds)
+
     async def drain(self) -> Any:
-        """Have the process finish its work. Return its drain's result, or None if it did not live to give one."""
+        """Have the process finish its work, and return the result. Return None if none is serving, or it dies first."""
         self._is_draining = True
         if self._channel and self.forwarder:
             self._channel.send(Kind.DRAIN)
@@ -110,14 +118,14 @@ class Child:
         while True:
             started_at = time.monotonic()
             try:
-                problem, may_pass = await self._run_process()
+                problem, was_killed = await self._run_process()
             except (OSError, Misconfigured) as error:
-                problem, may_pass = f"The {self.name} cannot be started: {error}", False
+                problem, was_killed = f"The {self.name} cannot be started: {error}", False
             if self._stopping.is_set():
                 return
-            if not (self.has_started.is_set() or may_pass):
+            if not (self.has_served or was_killed):  # The configuration is probably wrong, so a retry would fail too.
                 self._start_error = problem
-                self.has_started.set()
+                self._start_ended.set()
                 return
             failures = 1 if time.monotonic() - started_at > _STABLE_SECONDS else failures + 1
             delay = backoff(failures, first=_FIRST_DELAY_SECONDS, maximum=_MAX_DELAY_SECONDS)
@@ -138,6 +146,7 @@ class Child:
                     error = await self._follow(channel, forwarder)
             finally:
                 self._channel = self.forwarder = None
+                self._is_serving.clear()
                 self._is_idle.set()
                 with suppress(ProcessLookupError):
                     process.kill()
@@ -165,9 +174,10 @@ class Child:
             kind, value = await channel.receive()
             self._silent_seconds = 0
             if kind is Kind.READY:
-                self.forwarder = forwarder
+                self.forwarder, self.has_served = forwarder, True
                 self._is_idle.clear()
-                self.has_started.set()
+                self._is_serving.set()
+                self._start_ended.set()
                 if self._is_draining:
                     channel.send(Kind.DRAIN)
             elif kind is Kind.DRAINED:
@@ -178,7 +188,7 @@ class Child:
                 return error
 
     async def _kill_if_hung(self, process: asyncio.subprocess.Process) -> None:
-        """Kill a process whose event loop has stopped turning, as the kernel still gives it new connections.
+        """Kill a process whose event loop is blocked, because the kernel still gives it new connections.
 
         The silence is counted in ticks and not by the clock, so a pause of the whole machine does not count.
         """
