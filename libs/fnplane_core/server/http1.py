@@ -216,7 +216,7 @@ class Http1Connection(asyncio.Protocol):
     def _is_full(self) -> bool:
         """Whether the app has to read some of a body before more of it is accepted."""
         exchange = self._current if self._upgrade else self._parser.incoming
-        return exchange is not None and len(exchange.body) > BUFFER_BYTES
+        return exchange is not None and len(exchange.body) > BUFFER_BYTES and self._discard_bytes_left is None
 
     def _refuse(self, refusal: Refusal) -> None:
         broken = self._parser.incoming

@@ -19,6 +19,7 @@ Headers = list[tuple[bytes, bytes]]
 
 _PROTOCOL_HEADER = b"sec-websocket-protocol"
 _HEADERS_AS_SUBPROTOCOLS = (b"function-id", b"function-version-id", b"nvcf-reqid", b"authorization")
+_MAX_SUBPROTOCOLS = 256
 _DISCONNECT_DELAY_SECONDS = 0.25
 _SCAN_CHUNK_BYTES = 64 * 1024
 _TCP_KEEPIDLE = getattr(socket, "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE")
@@ -83,6 +84,10 @@ class WebSocketUpgrade:
                 tcp.setsockopt(socket.IPPROTO_TCP, option, value)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        offers = sum(value.count(b",") + 1 for name, value in scope["headers"] if name == _PROTOCOL_HEADER)
+        if offers > _MAX_SUBPROTOCOLS:
+            self._exchange.fail(431, f"A WebSocket handshake may offer {_MAX_SUBPROTOCOLS} subprotocols.")
+            return
         scope["headers"], self._fallback_subprotocol = extract_subprotocol_headers(scope["headers"])
         scope[UPGRADE], self._is_running = self, True
         try:

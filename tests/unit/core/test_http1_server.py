@@ -525,6 +525,23 @@ def test_websocket_bytes_that_arrive_with_the_disconnect_reach_the_app(app, serv
     assert until(lambda: received) == [frame]
 
 
+def test_response_that_closes_reaches_a_client_that_is_sending_a_large_request_behind_it(app, client, monkeypatch):
+    monkeypatch.setattr(http1, "BUFFER_BYTES", 1000)
+
+    @app.route
+    async def closes(scope, receive, send):
+        await respond(send, b"bye", (b"connection", b"close"))
+
+    client.sendall(request("/closes") + post(bytes(SOCKET_BUFFERS)))
+    assert read_response(client)[2] == b"bye"
+
+
+def test_handshake_with_too_many_subprotocols_is_refused(app, client):
+    offers = "sec-websocket-protocol: " + "function-id.a,b," * 100
+    client.sendall(request("/", "connection: upgrade", "upgrade: websocket", offers, offers))
+    assert (read_response(client)[0], app.scopes) == (431, [])
+
+
 def test_stalled_and_idle_clients_are_disconnected_but_a_waiting_one_is_not(app, monkeypatch):
     monkeypatch.setattr(http1, "KEEP_ALIVE_SECONDS", 1)
     may_respond = asyncio.Event()
