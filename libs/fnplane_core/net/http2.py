@@ -7,13 +7,14 @@ peer can take.
 import asyncio
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from h2 import events
 from h2.config import H2Configuration
 from h2.connection import H2Connection
 from h2.errors import ErrorCodes
-from h2.exceptions import ProtocolError
+from h2.exceptions import ProtocolError, StreamClosedError
 from h2.settings import SettingCodes, Settings
 from hpack import Decoder, Encoder, HeaderTuple, HPACKDecodingError
 from hyperframe.frame import ContinuationFrame, Frame, GoAwayFrame, HeadersFrame, PushPromiseFrame, SettingsFrame
@@ -75,9 +76,8 @@ class Stream:
 
     async def read(self) -> tuple[bytes, bool]:
         """Wait for body bytes or the end of the body. Return the bytes, and whether the body has ended."""
-        while not any(
-            body_and_end := self.read_nowait()
-        ):  # Even an empty read gives back the window that padding used.
+        # Even an empty read gives back the window that padding used.
+        while not any(body_and_end := self.read_nowait()):
             await self.wait_for_change()
         return body_and_end
 
@@ -120,7 +120,8 @@ class Stream:
     def reset(self, code: ErrorCodes) -> None:
         """Mark the stream as broken, and tell the peer unless the stream has already ended in both directions."""
         if not (self.error or (self.sent_all and self.received_all)):
-            self._connection.h2.reset_stream(self.id, code)
+            with suppress(StreamClosedError):  # The frame that is being handled may have closed it.
+                self._connection.h2.reset_stream(self.id, code)
             self._connection.flush()
         self.fail("the stream was closed")
 
@@ -129,8 +130,11 @@ class Stream:
         self.error = self.error or reason
         self.wake()
 
-    def wake(self) -> None:
+    def wake(self) -> bool:
+        """Wake the tasks that are waiting for a change. Return False if they have been woken already."""
+        was_waiting = not self._changed.is_set()
         self._changed.set()
+        return was_waiting
 
     async def wait_for_change(self) -> None:
         """Wait for the stream's next event or window update. Raise `StreamBroken` if it is already broken."""
@@ -187,6 +191,10 @@ class _H2Connection(H2Connection):
     def __init__(self, config: H2Configuration) -> None:
         super().__init__(config)
         self.encoder, self.decoder = _PlainEncoder(), _BoundedDecoder(_MAX_HEADER_BYTES)
+
+    def skip_length_check(self, stream_id: int) -> None:
+        """Leave it to the caller to compare a body with its `Content-Length`. `h2` would end the whole connection."""
+        self.streams[stream_id]._expected_content_length = None
 
     def _receive_settings_frame(self, frame: SettingsFrame) -> tuple[list[Frame], list[events.Event]]:
         """Apply a peer's settings, without letting them take memory.
@@ -266,8 +274,7 @@ class Connection(asyncio.Protocol):
         self._fail_all("it closed the connection before the end of its answer")
 
     def _wake_blocked(self) -> None:
-        for stream in self.blocked:
-            stream.wake()
+        self._backlog.wake_ups += sum(stream.wake() for stream in self.blocked)
 
     def _fail_all(self, reason: str) -> None:
         self.is_ending = True

@@ -53,7 +53,9 @@ class Http2Connection(http2.Connection):
     def on_event(self, event: events.Event) -> None:
         if isinstance(event, events.RequestReceived):
             self._start_request(event)
-        else:
+        elif not isinstance(event, events.ConnectionTerminated):
+            # A client that sends GOAWAY closes the connection when it has read its responses. If the server closed it
+            # first, the client's next window update would reset it, and destroy what is still on its way.
             super().on_event(event)
 
     def remove_stream(self, stream: http2.Stream) -> None:

@@ -62,6 +62,7 @@ class Request(http2.Stream, ABC):
         path, _, query = target.partition(b"#")[0].partition(b"?")
         self._wants_no_body = method == b"HEAD"
         self._body_bytes_left = int(header_map[b"content-length"]) if b"content-length" in header_map else None
+        self._connection.h2.skip_length_check(self.id)
         self.scope = {
             **base_scope,
             "http_version": "2",
@@ -92,9 +93,10 @@ class Request(http2.Stream, ABC):
             self.reset(ErrorCodes.CANCEL)
 
     def on_event(self, event: events.Event) -> None:
-        if self._body_bytes_left and isinstance(event, events.DataReceived):
-            self._body_bytes_left -= len(event.data)
-        if self._body_bytes_left and isinstance(event, events.StreamEnded):
+        left = self._body_bytes_left
+        if left is not None and isinstance(event, events.DataReceived):
+            left = self._body_bytes_left = left - len(event.data)
+        if left and (left < 0 or isinstance(event, events.StreamEnded)):
             self.reset(ErrorCodes.PROTOCOL_ERROR)
         else:
             super().on_event(event)
@@ -124,7 +126,7 @@ class MainPortRequest(Request):
 
     def __init__(self, connection: http2.Connection, id: int, server: ServerState) -> None:
         super().__init__(connection, id, server)
-        self._has_started = self._expects_continue = False
+        self._has_started = self._is_refused = self._expects_continue = False
         self._response_bytes_left: int | None = None
         self._stalled_seconds = 0
         self._last_progress: object = None
@@ -199,7 +201,7 @@ class MainPortRequest(Request):
         if length is not None and status != 204:
             headers.append((b"content-length", b"%d" % length))
         self._hold_head(status, [(b"date", self._server.date), *headers])
-        self._has_started = True
+        self._has_started, self._is_refused = True, status >= 300
         self._wants_no_body = self._wants_no_body or status in (204, 304)
         self._response_bytes_left = None if self._wants_no_body else length
         self._server.flush_soon(self)
@@ -221,8 +223,13 @@ class MainPortRequest(Request):
             super().finish()
 
     def on_event(self, event: events.Event) -> None:
+        if self._is_refused and self._body_bytes_left and isinstance(event, events.StreamEnded):
+            # curl ends an upload early when it sees such a status, and still wants the rest of the response. The app
+            # is never told that the body has ended, so it cannot take it for a whole one.
+            self._body_bytes_left, self._has_read_all = None, True
         super().on_event(event)
-        if self.scope and not self.task:
+        # If this frame has ended the stream, `h2` has closed it already, and `StreamEnded` is the next event.
+        if self.scope and not self.task and not getattr(event, "stream_ended", None):
             self.finish()
 
     def watch(self, timeout: int) -> None:

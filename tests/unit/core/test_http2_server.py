@@ -13,7 +13,7 @@ from h2 import events
 from h2.config import H2Configuration
 from h2.errors import ErrorCodes
 from h2.settings import SettingCodes
-from hyperframe.frame import ContinuationFrame, DataFrame, HeadersFrame, PingFrame, SettingsFrame
+from hyperframe.frame import ContinuationFrame, DataFrame, GoAwayFrame, HeadersFrame, PingFrame, SettingsFrame
 
 from fnplane_core.net.http2 import MAX_STREAMS, STREAM_WINDOW, _H2Connection
 from fnplane_core.server import http2
@@ -176,6 +176,54 @@ def test_head_of_a_stream_arrives_before_its_body_and_other_requests_pass_it(app
 
 def test_early_response_reaches_a_client_that_first_sends_its_whole_body(http):
     assert http.post("/refuse", content=bytes(3 * MIB)).content == b"no"
+
+
+def test_end_of_a_discarded_body_leaves_the_connection_open(raw):
+    stream = raw.request("/refuse", end=False)
+    raw.wait_for(events.WindowUpdated, stream)
+    for end in [False] * 7 + [True]:  # The last frame is the one that earns a window update.
+        raw.h2.send_data(stream, bytes(STREAM_WINDOW // 4 // 8), end)
+    assert raw.status(raw.request()) == 200
+
+
+@pytest.mark.parametrize("path", ["/refuse", "/refuse_slowly"])
+def test_upload_may_end_early_once_it_is_refused_as_with_curl(app, server, raw, path):
+    seen = []
+
+    @app.route
+    async def refuse_slowly(scope, receive, send):
+        await start(send, status=413)
+        reading = asyncio.create_task(read_body(receive))
+        await app.released.wait()
+        await write(send, b"no")
+        seen.append(await reading)
+
+    other, upload = raw.request("/hold"), raw.request(path, ("content-length", "5"), end=False)
+    assert raw.status(upload) == 413
+    raw.h2.send_data(upload, b"a", True)
+    raw.ping()
+    server.call(app.released.set)
+    assert (raw.wait_for(events.DataReceived, upload).data, raw.status(other)) == (b"no", 200)
+    assert path == "/refuse" or until(lambda: seen) == [None]
+
+
+@pytest.mark.parametrize("path", ["/", "/refuse"])
+@pytest.mark.parametrize(("length", "end"), [("0", False), ("1", False), ("1", True), ("3", True)])
+def test_body_of_the_wrong_length_ends_only_its_own_stream(raw, path, length, end):
+    stream = raw.request(path, ("content-length", length), end=False)
+    if path == "/refuse":
+        raw.wait_for(events.StreamEnded, stream)
+    raw.h2.send_data(stream, b"ab", end)
+    if path == "/" or not end:
+        assert raw.wait_for(events.StreamReset, stream).error_code == ErrorCodes.PROTOCOL_ERROR
+    assert raw.status(raw.request()) == 200
+
+
+def test_client_that_sends_goaway_closes_the_connection_itself(raw):
+    stream = raw.request()
+    raw.flush(GoAwayFrame().serialize())
+    raw.wait_for(events.StreamEnded, stream)
+    raw.ping()
 
 
 def test_continue_is_sent_when_the_app_wants_the_body(raw):
