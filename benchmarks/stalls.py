@@ -116,7 +116,7 @@ class Installation:
         statuses = Counter(load())
         time.sleep(0.3)  # Freeing what the load built can stall too.
         summary = ", ".join(f"{status}" + f" ({count})" * (count > 1) for status, count in statuses.items())
-        return self._slowest_call() * 1000, self._peak_mib() - before, summary
+        return self._slowest_call() * 1000, max(0, self._peak_mib() - before), summary
 
     def _slowest_call(self) -> float:
         self._commands.send(None)

@@ -60,7 +60,7 @@ def test_a_long_listing_has_the_same_json_as_a_short_one(plane):
 
 @pytest.fixture(scope="module")
 def strict(tmp_path_factory):
-    with Up(tmp_path_factory.mktemp("strict"), max_management_rate=5, max_management_concurrency=8) as up:
+    with Up(tmp_path_factory.mktemp("strict"), max_management_rate=5) as up:
         yield up.plane
 
 
@@ -82,27 +82,29 @@ def test_a_flood_is_refused_while_other_accounts_are_served_and_the_client_retri
         assert list(strict.threads.map(lambda _: client.storage().used_bytes, range(8))) == [0] * 8
 
 
-@pytest.mark.slow
-def test_unfinished_requests_count_against_their_own_account_only(strict):
-    staller, other = Team(strict), Team(strict)
+@pytest.mark.also_distributed
+def test_unfinished_requests_count_against_their_own_account_only(plane):
+    staller, other = Team(plane), Team(plane)
     head = f"POST {FUNCTIONS} HTTP/1.1\r\nhost: localhost\r\nauthorization: {staller.headers['authorization']}\r\n"
     with ExitStack() as stack:
 
-        def stall_one_more():
-            stack.enter_context(strict.connect()).sendall(f"{head}content-length: 100\r\n\r\n{{".encode())
+        def stall_more():
+            for _ in range(64):
+                stack.enter_context(plane.connect()).sendall(f"{head}content-length: 100\r\n\r\n{{".encode())
             return staller.get(FUNCTIONS).text
 
-        until(lambda: "FNPLANE_MAX_MANAGEMENT_CONCURRENCY" in stall_one_more())
+        until(lambda: "FNPLANE_MAX_MANAGEMENT_CONCURRENCY" in stall_more())
         ok(other.get(FUNCTIONS))
     until(lambda: staller.get(FUNCTIONS).status_code == 200)
 
 
-def key_lookups(plane):
-    text = ok(plane.http.get("/metrics", headers={"host": "api-keys"})).decode()
+def key_lookups(plane, urls):
+    text = "".join(ok(plane.http.get(f"{url}/metrics", headers={"host": "api-keys"})).decode() for url in urls)
     return sum(map(float, re.findall(r'request_seconds_count\{operation="evaluate_key".* (\S+)', text)))
 
 
-def test_a_refused_key_is_looked_up_once_and_works_as_soon_as_it_is_enabled(plane):
+@pytest.mark.also_distributed
+def test_a_refused_key_is_looked_up_once_and_works_as_soon_as_it_is_enabled(plane, plane_kind, request):
     key, function = plane.key("invoke_function", owner="on-leave"), plane.probe().deploy()
 
     def set_status(status):
@@ -112,9 +114,12 @@ def test_a_refused_key_is_looked_up_once_and_works_as_soon_as_it_is_enabled(plan
     def call():
         return plane.anonymous.post(function.pexec_path, headers=bearer(key["value"])).status_code
 
+    urls = [plane.url]
+    if plane_kind == "distributed":
+        urls = [replica.url for replica in request.getfixturevalue("distributed").replicas["apikeys"]]
     set_status("SUSPENDED")
-    before = key_lookups(plane)
+    before = key_lookups(plane, urls)
     assert {call() for _ in range(50)} == {403}
-    assert 1 <= key_lookups(plane) - before <= 3  # A slow machine may see the refusal expire.
+    assert 1 <= key_lookups(plane, urls) - before <= 3 * len(urls)  # A slow machine may see the refusal expire.
     set_status("ACTIVE")
     assert call() == 200

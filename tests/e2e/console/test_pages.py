@@ -304,3 +304,18 @@ def test_a_version_with_a_bundle_shows_its_folder_and_runtime(up, tab):
     tab.expect_text(bundle.digest[:12], "Process", "python main.py")
     assert "process://" not in tab.page.inner_text("main")
     up.plane.clear()
+
+
+def test_a_throttled_request_is_sent_again(up, tab):
+    refused_urls = []
+
+    def throttle(route):
+        refused_urls.append(route.request.url)
+        route.fulfill(status=429, headers={"retry-after": "1"}, json={"detail": "Too many requests."})
+
+    tab.page.route("**/ui/api/v2/nvcf/**", throttle, times=2)
+    tab.page.goto(f"{up.plane.url}/ui")
+    tab.press("Continue as local admin")
+    until(lambda: tab.page.wait_for_timeout(50) or len(refused_urls) == 2)
+    with tab.page.expect_response(lambda response: response.url == refused_urls[-1] and response.ok):
+        assert "Too many requests" not in tab.page.content()
