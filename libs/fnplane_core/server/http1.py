@@ -105,6 +105,7 @@ class Http1Connection(asyncio.Protocol):
 
         A client that has only closed its sending side looks the same as one that has left. TLS cannot stay half open.
         """
+        self._pass_last_frames()
         self.has_eof = True
         if self._upgrade or not self._is_http1 or self._base_scope["scheme"] == "https":
             return False
@@ -113,8 +114,7 @@ class Http1Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.server.connections.discard(self)
-        if self._upgrade and self.unparsed:  # A closing page sends its close frame and disconnects at once.
-            self._upgrade.data_received(bytes(self.unparsed))
+        self._pass_last_frames()
         self._is_closed, self._is_ready, self.unparsed = True, False, _NO_INPUT
         self._parser.close()
         self._end_idle_task()
@@ -149,6 +149,12 @@ class Http1Connection(asyncio.Protocol):
                 return
             self._is_http1 = True
         self.advance()
+
+    def _pass_last_frames(self) -> None:
+        """Give the app the rest of a WebSocket's input, as a closing page disconnects right after its close frame."""
+        if self._upgrade and self.unparsed:
+            data, self.unparsed = bytes(self.unparsed), _NO_INPUT
+            self._upgrade.data_received(data)
 
     def _take_turn(self, until: float) -> int:
         """Parse buffered input, in a turn that the server's backlog gives."""

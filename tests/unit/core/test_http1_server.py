@@ -525,6 +525,31 @@ def test_websocket_bytes_that_arrive_with_the_disconnect_reach_the_app(app, serv
     assert until(lambda: received) == [frame]
 
 
+def test_websocket_bytes_that_wait_for_a_turn_reach_the_app_before_the_disconnect(app, server, monkeypatch):
+    monkeypatch.setattr("fnplane_core.net.backlog._TURN_SECONDS", 0)
+    monkeypatch.setattr("fnplane_core.net.backlog._MAX_ROUND_SECONDS", 1e-6)
+    received = []
+
+    @app.route
+    async def chat(scope, receive, send):
+        await start(send, status=101)
+        body, message = b"", {"more_body": True}
+        while message["more_body"]:
+            message = await receive()
+            body += message["body"]
+            for _ in range(int(scope["query_string"])):
+                await asyncio.sleep(0)
+        received.append(body)
+
+    frames = b"\x82\x80\0\0\0\0" * 5000 + b"\x88\x80\0\0\0\0"
+    for pause in range(3):
+        with server.connect() as page:
+            page.sendall(request(f"/chat?{pause}", "connection: upgrade", "upgrade: websocket"))
+            assert read_head(page)[0] == 101
+            server.call(lambda page=page: (page.sendall(frames), page.close()))
+        assert until(lambda: received and received.pop()) == frames
+
+
 def test_response_that_closes_reaches_a_client_that_is_sending_a_large_request_behind_it(app, client, monkeypatch):
     monkeypatch.setattr(http1, "BUFFER_BYTES", 1000)
 
