@@ -21,7 +21,7 @@ from fnplane_core.server.connection_info import CLIENT, ENDLESS, ClientConnectio
 from fnplane_core.server.http1_exchange import BUFFER_BYTES, Exchange
 from fnplane_core.server.http1_parser import MAX_HEAD_BYTES, Refusal, RequestParser
 from fnplane_core.server.state import CUT_OFF_MESSAGE, FAILED_MESSAGE, KEEP_ALIVE_SECONDS, ServerState
-from fnplane_core.server.upgrades import WebSocketUpgrade
+from fnplane_core.server.upgrades import DISCONNECT_DELAY_SECONDS, WebSocketUpgrade
 from fnplane_core.server.websocket_frames import SERVICE_RESTART
 
 log = logging.getLogger(__name__)
@@ -119,12 +119,15 @@ class Http1Connection(asyncio.Protocol):
         self._parser.close()
         self._end_idle_task()
         self.resume_writing()
+        is_relaying = self._upgrade and self._current and not self._current.is_over
         if self._current:
             self._current.abandon()
         if self._upgrade:
             self._upgrade.connection_lost()
         self._current = self._upgrade = None
-        if self._client:
+        if self._client and is_relaying:  # Closing ends the sticky session, which must not overtake the close frame.
+            self.server.loop.call_later(DISCONNECT_DELAY_SECONDS, partial(self._client.close, broken=exc is not None))
+        elif self._client:
             self._client.close(broken=exc is not None)
 
     def pause_writing(self) -> None:

@@ -17,10 +17,12 @@ from fnplane_core.server.websocket_frames import FrameFilter
 
 Headers = list[tuple[bytes, bytes]]
 
+DISCONNECT_DELAY_SECONDS = 0.25
+"""How long an app gets to forward a client's last frames, before it learns that the client has left."""
+
 _PROTOCOL_HEADER = b"sec-websocket-protocol"
 _HEADERS_AS_SUBPROTOCOLS = (b"function-id", b"function-version-id", b"nvcf-reqid", b"authorization")
 _MAX_SUBPROTOCOLS = 256
-_DISCONNECT_DELAY_SECONDS = 0.25
 _SCAN_CHUNK_BYTES = 64 * 1024
 _TCP_KEEPIDLE = getattr(socket, "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE")
 
@@ -144,7 +146,7 @@ class WebSocketUpgrade:
             self._has_ended = True
             return {"type": "http.request", "body": self._exchange.body, "more_body": False}
         if self._is_open:
-            await asyncio.sleep(_DISCONNECT_DELAY_SECONDS)
+            await asyncio.sleep(DISCONNECT_DELAY_SECONDS)
         return message
 
     async def _send(self, message: Message) -> None:
