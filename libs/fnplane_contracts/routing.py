@@ -105,6 +105,8 @@ class Route(ApiModel):
     """The header or cookie that holds the version's session ids."""
     host_header: HostHeader | None = None
     """Which address the version gets in `Host`. If this is absent, fnplane chooses."""
+    knows_prefix: bool = False
+    """Whether the version's server is started with `/f/NAME` as its root path, and so puts that in its links."""
 
     @cached_property
     def version(self) -> str:

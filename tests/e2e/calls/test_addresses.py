@@ -38,14 +38,20 @@ def test_a_function_is_told_its_own_host_and_its_locations_lead_back(plane):
     function = web_probe(plane, name="site").deploy()
     host = own_host(function)
     by_host, by_name = seen_headers(send(plane.http, f"http://{host}/a")), seen_headers(plane.http.get("/f/site/a"))
-    for headers in (by_host, seen_headers(function.call())):
-        assert (headers["host"], headers["x-forwarded-host"]) == (host, host)
-    assert (by_name["host"], by_name["x-forwarded-prefix"]) == (host, "/f/site")
+    by_id, called = seen_headers(function.call()), plane.url.removeprefix("http://")
+    assert [(it["host"], it["x-forwarded-host"], it.get("x-forwarded-prefix")) for it in (by_host, by_id, by_name)] == [
+        (host, host, None),
+        (host, called, None),
+        (host, called, "/f/site"),
+    ]
+    for path in ("config", "gradio_api/queue/join"):  # Given X-Forwarded-Host, Gradio would drop the prefix.
+        assert "x-forwarded-host" not in seen_headers(plane.http.get(f"/f/site/{path}"))
     # A server that knows its prefix builds links from both.
     assert ok(send(plane.http, f"http://{host}/f/site/a?b=c"))["target"] == "/a?b=c"
     assert ok(send(plane.http, f"http://{host}/f/other/a"))["target"] == "/f/other/a"
     # No subdomain of an unknown host is sure to lead to fnplane.
     assert seen_headers(plane.http.get("/f/site/", headers={"host": "gpu.test:1"}))["host"] == "gpu.test:1"
+    assert seen_headers(function.call(headers={"host": "gpu.test:1"}))["host"] == "gpu.test:1"
     under_nvcf_name = seen_headers(plane.http.get("/f/site/", headers={"host": "invocation.gpu.test"}))
     assert under_nvcf_name["host"] == f"{function.id}.invocation.gpu.test"
 
@@ -54,12 +60,27 @@ def test_a_function_is_told_its_own_host_and_its_locations_lead_back(plane):
         (201, "SELF/b", "/f/site/b", "/b", f"http://{host}/b"),
         (201, "/b", "/f/site/b", "/b", "/b"),
         (302, "SELF//b", "/f/site//b", f"{plane.url}//b", f"http://{host}//b"),
+        (302, "SELF/\\b", "/f/site/\\b", f"{plane.url}/\\b", f"http://{host}/\\b"),  # Browsers read /\ as //.
+        (302, "/f/site?a", "/f/site?a", "/f/site?a", "/f/site?a"),
+        (302, f"{plane.url}/b", "/f/site/b", f"{plane.url}/b", f"{plane.url}/b"),
         *((status, url, url, url, url) for status in (201, 302) for url in ("//other.test/b", "https://other.test/")),
     ]:
         params = {"status": status, "location": given}
         assert plane.http.get("/f/site/a", params=params).headers["location"] == named
         assert function.call("/a", params=params).headers["location"] == by_id
         assert send(plane.http, f"http://{host}/a", params=params).headers["location"] == on_own_host
+    for url in ("http://gpu.test/f/other/b", "http://gpu.test/v2/nvcf/assets"):
+        response = plane.http.get("/f/site/a", params={"status": 302, "location": url}, headers={"host": "gpu.test"})
+        assert response.headers["location"] == url
+
+
+def test_a_server_that_is_started_with_its_prefix_gets_the_host_that_was_called(plane):
+    rooted = web_probe(plane, name="site", environment={"UVICORN_ROOT_PATH": "/f/site"}).deploy()
+    for host in ("127.0.0.1:1", "localhost:1", "invocation.gpu.test", own_host(rooted)):
+        assert seen_headers(plane.http.get("/f/site/a", headers={"host": host}))["host"] == host
+    assert seen_headers(rooted.call())["host"] == own_host(rooted)
+    other = web_probe(plane, name="sit", environment={"NEXT": "/f/site", "URL": "http://a.test/f/sit"}).deploy()
+    assert seen_headers(plane.http.get("/f/sit/a"))["host"] == own_host(other)
 
 
 @pytest.mark.also_distributed
@@ -97,6 +118,8 @@ def test_a_trusted_proxy_gives_the_address_the_scheme_and_the_host(tmp_path):
         expected = {
             "host": f"{function.id}.apps.test",
             "x-forwarded-for": "198.51.100.7",
+            "x-forwarded-host": "plane.test",
+            "x-forwarded-prefix": "/f/site",
             "x-forwarded-proto": "https",
             "x-forwarded-user": "ada",
             "x-gradio-server": "https://plane.test/f/site",

@@ -78,6 +78,9 @@ def test_the_cookie_calls_one_function_from_its_own_pages_until_the_key_is_revok
 def test_only_the_user_can_sign_in_and_only_with_a_token_for_that_function(plane, browser, function):
     page, own = f"http://{own_host(function)}/.fnplane/sign-in", {"sec-fetch-site": "same-origin"}
     refused(send(browser, page, headers={"sec-fetch-site": "cross-site"}), 403, "Another page cannot sign you in")
+    # If the function could answer there, the browser would cache its page, and show it for the next sign-in link.
+    by_id = bearer(plane.token) | own | {"function-id": function.id}
+    refused(send(browser, page, headers=by_id), 403, "Another page cannot sign you in")
     narrow_key = plane.key("invoke_function", resources=[("function", f"{function.id}/*")])["value"]
     for credential in (plane.token, narrow_key):
         refused(send(browser, page, "POST", bearer(credential) | own), 403, "delegated token")
@@ -108,6 +111,9 @@ def test_a_functions_pages_and_cookies_stay_off_the_consoles_origin(plane, funct
     params = [("set-cookie", it) for it in given]
     response = plane.http.get("/f/site/", params=params)
     assert response.headers.get_list("set-cookie") == ["a=1; Path=/f/site; HttpOnly", "b=2; Path=/f/site/ui"]
+    # A client would give these the path /f, and send them to every function.
+    response = plane.http.get("/f/site", params=[("set-cookie", "c=3"), ("set-cookie", "d=4; Path=/; Path=")])
+    assert {cookie.path for cookie in response.cookies.jar} == {"/f/site"}
     response = function.call(params=[*params, ("clear-site-data", '"*"')], headers={"origin": "http://page.test"})
     assert ("fnplane" in response.headers["set-cookie"], response.headers.get("clear-site-data")) == (False, None)
     plane.http.cookies.clear()

@@ -75,6 +75,18 @@ def test_fastapi_builds_links_that_lead_back(plane):
         assert "/orders" in ok(send(plane.http, base + schema_path))["paths"]
 
 
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "plane.test"])
+def test_fastapi_with_its_root_path_needs_no_wildcard_dns(plane, host):
+    name = f"at-{host}"
+    deploy_shop(plane, name, f"--root-path=/f/{name}")
+    base = f"http://{host}:{httpx.URL(plane.url).port}/f/{name}"
+    assert httpx.URL(base).join(send(plane.http, f"{base}/links").headers["location"]) == f"{base}/links/"
+    assert ok(send(plane.http, f"{base}/links/"))["item"] == f"{base}/items/7"
+    assert ok(send(plane.http, f"{base}/items/7"))["item"] == 7
+    assert f"url: '/f/{name}/openapi.json'" in send(plane.http, f"{base}/docs").text
+    assert ok(send(plane.http, f"{base}/openapi.json"))["servers"] == [{"url": f"/f/{name}"}]
+
+
 def test_fastapi_in_a_browser_and_another_functions_page_cannot_use_it(plane):
     shop, other = deploy_shop(plane, "shop"), deploy_shop(plane, "other")
     origin = f"http://{own_host(shop)}"
@@ -104,7 +116,8 @@ def test_gradio_on_two_instances(plane):
     fields = {"sessionAffinity": {"cookie": "instance"}, "health": ("/config", 200)}
     function = deploy(plane, "shouter", STOCK_APPS / "shouter.py", instances=2, **fields)
     origin = f"http://{own_host(function)}"
-    for base in (f"{plane.url}/f/shouter", origin):
+    port = httpx.URL(origin).port
+    for base in (origin, *(f"http://{host}:{port}/f/shouter" for host in ("127.0.0.1", "localhost", "plane.test"))):
         assert ok(send(plane.http, f"{base}/config"))["root"] == base
     assert run_client("gradio", function) == 2 * [[["HI 1", "HI"], ["HI 2", "HI"], ["HI 3", "HI"]]]
 

@@ -1,5 +1,6 @@
 """Internal routes from which `invocation` learns functions' names, their deployed versions and how to call them."""
 
+import re
 from collections import defaultdict
 from typing import Annotated
 
@@ -14,6 +15,7 @@ from fnplane_contracts.api import llm
 from fnplane_contracts.api.functions import FunctionType, as_path
 from fnplane_contracts.routing import EVERYONE, FunctionStatus, LlmRouting, NamedFunction, NameList, Route, RouteList
 from fnplane_contracts.scopes import Scope
+from fnplane_contracts.services import NAMED_CALL_PREFIX
 from fnplane_core.pacing import paced
 from fnplane_core.service import provided, requires, router
 
@@ -21,6 +23,8 @@ routes = router("/internal/v1")
 
 CAN_READ = [requires(Scope.READ_ROUTES)]
 VersionStoreDep = Annotated[VersionStore, provided(VersionStore)]
+
+_NAMED_PREFIX_WORD = re.compile(rf"""{NAMED_CALL_PREFIX}(?<![^\s="']{NAMED_CALL_PREFIX})([\w.-]+)/?(?![^\s"';])""")
 
 
 @routes.get("/routes/{functionId}", dependencies=CAN_READ)
@@ -97,7 +101,15 @@ def route_of(version: FunctionVersion, deployment: Deployment, parties: list[str
         name=version.definition.name,
         session_affinity=version.definition.session_affinity,
         host_header=version.definition.host_header,
+        knows_prefix=_knows_prefix(version),
     )
+
+
+def _knows_prefix(version: FunctionVersion) -> bool:
+    """Return whether a version's own `/f/NAME` is a word of its command or of an environment variable."""
+    definition = version.definition
+    texts = [definition.container_args or "", *(variable.value for variable in definition.container_environment or ())]
+    return any(definition.name in _NAMED_PREFIX_WORD.findall(text) for text in texts)
 
 
 def _llm(version: FunctionVersion) -> LlmRouting:

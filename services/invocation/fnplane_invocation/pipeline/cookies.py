@@ -44,10 +44,11 @@ def without_platform_cookies(headers: Headers) -> Headers:
     return edit_cookies(headers, lambda name, value: None if is_platform_cookie(name) else value)
 
 
-def confine_cookies(headers: Headers, prefix: bytes) -> Headers:
+def confine_cookies(headers: Headers, prefix: bytes, *, is_root: bool = False) -> Headers:
     """Return a response's headers, with the function's cookies limited to the host that was called, and to `prefix`.
 
-    A cookie that has one of fnplane's own names is dropped.
+    A cookie that has one of fnplane's own names is dropped. `is_root` says whether the call was to `prefix` itself,
+    where a cookie's default path would be `/f`, which covers every function.
     """
     confined = []
     for name, value in headers:
@@ -55,6 +56,9 @@ def confine_cookies(headers: Headers, prefix: bytes) -> Headers:
             confined.append((name, value))
         elif not is_platform_cookie(value.lstrip(b"= \t")):
             pair, *attributes = value.split(b";")
+            paths = [path for key, path in map(split_cookie, attributes) if key.lower() == b"path"]
+            if prefix and is_root and not (paths and all(path.startswith(b"/") for path in paths)):
+                attributes = [b" Path=/", *(it for it in attributes if split_cookie(it)[0].lower() != b"path")]
             confined.append((name, b";".join(filter(None, [pair, *(_confined(it, prefix) for it in attributes)]))))
     return confined
 

@@ -43,7 +43,8 @@ class WebProxy:
         headers, scope, target = context.headers, context.scope, spec.target
         host = headers.get(b"host", b"")
         is_own_host = b"function-id" not in headers and parse_uuid(host[:36]) is not None
-        if is_own_host and spec.path == _SIGN_IN_PATH:
+        # No `function-id` header lets a function answer here, as a browser would cache that as the sign-in page.
+        if spec.path == _SIGN_IN_PATH and parse_uuid(host[:36]):
             await context.respond(await self._sign_in(context, spec))
             return None
         by_cookie = is_own_host and b"authorization" not in headers and browser.authenticate_by_cookie(context)
@@ -53,10 +54,17 @@ class WebProxy:
         name = target.name if type(target) is NamedTarget else None
         if is_own_host and spec.path.startswith(_NAMED_PREFIX):
             name, spec.path = addresses.split_own_prefix(spec.path, route)
-        address = addresses.public_address(
-            scope["scheme"], public_host(scope, host), is_own_host, name, route.function, self.function_domain
-        )
         is_foreign_page = not is_own_host and browser.is_navigation(context)
+        address = addresses.public_address(
+            scope["scheme"],
+            public_host(scope, host),
+            is_own_host,
+            route.function,
+            self.function_domain,
+            name,
+            route.knows_prefix and name == route.name,
+            name is not None and (is_foreign_page or addresses.is_gradio_path(scope["raw_path"])),
+        )
         if is_foreign_page and address.own_origin:
             await context.respond(RedirectResponse((address.own_origin + spec.path).decode("latin-1"), 307))
             return None
@@ -116,7 +124,8 @@ class WebProxy:
         tagged = sessions.with_tags(response.headers, context.route.session_affinity, session, _instance_tag(context))
         if tagged != response.headers:
             self._sessions.remember(context.route)
-        response.headers = addresses.with_public_location(cookies.confine_cookies(tagged, address.prefix), address)
+        confined = cookies.confine_cookies(tagged, address.prefix, is_root=context.scope["raw_path"] == b"/")
+        response.headers = addresses.with_public_location(confined, address)
 
 
 def _prepare(context: RequestContext, address: addresses.PublicAddress, pinned: WorkerState | None, call: Call) -> None:
