@@ -3,11 +3,13 @@
 A collection takes about a millisecond for every 2,000 objects that it scans, and nothing else runs meanwhile. So each
 generation is collected while it is small, and the survivors of a slow full collection are frozen, which leaves them out
 of later ones. A frozen object is still freed when its last reference goes, unless it is part of a cycle. To free such
-cycles, everything is scanned once the heap has doubled, if possible while the process is idle.
+cycles, everything is scanned once the number of objects or the resident memory has doubled, if possible while the
+process is idle.
 """
 
 import asyncio
 import gc
+import os
 import sys
 import time
 
@@ -31,22 +33,26 @@ class GcTuner:
         gc.set_threshold(*THRESHOLDS)
         # The loop waits this long for a busy thread after each system call, and a call makes several.
         sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
+        statm = os.open("/proc/self/statm", os.O_RDONLY)  # Kept open, as a busy process may run out of descriptors.
         gc.callbacks.append(self._on_collection)
         try:
             while True:
-                await self._wait_for_growth()
+                await self._wait_for_growth(statm)
                 gc.unfreeze()
                 gc.collect()
                 self._has_frozen = False
         finally:
             gc.callbacks.remove(self._on_collection)
+            os.close(statm)
 
-    async def _wait_for_growth(self) -> None:
-        limit, postponed = 2 * sys.getallocatedblocks(), 0
+    async def _wait_for_growth(self, statm: int) -> None:
+        # Memory alone would miss garbage that fills freed space, and the count alone would miss a few large bodies.
+        most_blocks, most_pages, postponed = 2 * sys.getallocatedblocks(), 2 * _resident_pages(statm), 0
         while postponed < _MAX_POSTPONED_CHECKS:
             cpu_before = time.process_time()
             await asyncio.sleep(self._check_seconds)
-            postponed = postponed + 1 if self._has_frozen and sys.getallocatedblocks() > limit else 0
+            has_doubled = sys.getallocatedblocks() > most_blocks or _resident_pages(statm) > most_pages
+            postponed = postponed + 1 if self._has_frozen and has_doubled else 0
             if postponed and time.process_time() - cpu_before < _IDLE_CPU_SHARE * self._check_seconds:
                 return
 
@@ -56,3 +62,7 @@ class GcTuner:
         elif details["generation"] == 2 and time.thread_time() - self._began > _SLOW_SECONDS:
             gc.freeze()
             self._has_frozen = True
+
+
+def _resident_pages(statm: int) -> int:
+    return int(os.pread(statm, 256, 0).split()[1])

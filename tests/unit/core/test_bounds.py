@@ -170,21 +170,27 @@ async def test_metrics_rendered_in_turns_are_the_same_lines():
 
 
 @pytest.mark.slow
-def test_cycles_that_were_frozen_to_keep_collections_short_are_freed_later():
-    program = """
+@pytest.mark.parametrize(
+    "growth",
+    ["nodes = [Node() for _ in range(1_000_000)]", "nodes = [Node(b'x' * 2**20) for _ in range(200)]"],
+    ids=["many objects", "large objects"],
+)
+def test_cycles_that_were_frozen_to_keep_collections_short_are_freed_later(growth):
+    program = f"""
 import asyncio, gc, weakref
 from fnplane_core.gc_pauses import GcTuner
-class Node: pass
+class Node:
+    def __init__(self, body=None):
+        self.cycle, self.body = self, body
 async def main():
+    heap = [[] for _ in range(500_000)]  # Makes a full collection slow.
     tuning = asyncio.create_task(GcTuner(check_seconds=0.2).run())
     await asyncio.sleep(0)
-    nodes = [Node() for _ in range(1_000_000)]
-    for node in nodes:
-        node.cycle = node
+    {growth}
     gc.collect()
-    assert gc.get_freeze_count() > 800_000
+    assert gc.get_freeze_count() > 400_000
     first = weakref.ref(nodes[0])
-    del nodes, node
+    del nodes
     while first():
         await asyncio.sleep(0.05)
 asyncio.run(main())"""
