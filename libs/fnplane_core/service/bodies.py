@@ -1,7 +1,7 @@
 """Reads and parses management requests, within limits on their size, their number of values and their depth."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -18,7 +18,7 @@ from fnplane_core.service.problems import describe_validation_errors
 RESERVATION = "fnplane.reservation"
 """The ASGI scope key of a request's `Reservation`, which is released when the route's handler returns."""
 
-_VALUES_PER_ITEM = 10
+VALUES_PER_ITEM = 10
 _SMALL_BYTES = 4096
 _MAX_QUERY_BYTES = 16 * 1024
 _MAX_QUERY_VALUES = 500
@@ -32,8 +32,14 @@ class BodyLimits:
     size: int
     depth: int
     items: int
-    """The most members of one JSON array or object. The whole body may have ten times as many values."""
+    """The most members of one JSON array or object."""
+    values: int
+    """The most JSON values in the whole body."""
     budget: BodyBudget
+
+    def allowing(self, values: int) -> "BodyLimits":
+        """Return limits that let at least this many values pass, even in one array."""
+        return replace(self, items=max(self.items, values), values=max(self.values, values))
 
 
 def check_query(request: Request) -> None:
@@ -61,7 +67,7 @@ async def parse_json(body: bytes, model: Any, limits: BodyLimits) -> Any:
     if len(body) <= _SMALL_BYTES:
         return _parse(body, limits)
     await take_turn()
-    _check_value_count(body, limits.items * _VALUES_PER_ITEM)
+    _check_value_count(body, limits.values)
     document = _parse(body, limits)
     await take_turn()
     _check_model(document, model)

@@ -38,6 +38,8 @@ class Guard(SecurityBase):
     model: SecurityScheme = HTTPBearer()
     scheme_name = "bearer"
     needs_credential = True
+    allowed_json_values = 0
+    """Raises the limits on a body's JSON values, for agents and workers that pass on a user's JSON of any shape."""
 
     async def admit(self, request: Request) -> object:
         """Return the caller if the request is allowed. Otherwise raise an error such as `Forbidden`."""

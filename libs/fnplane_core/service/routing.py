@@ -4,7 +4,6 @@ Also provides the dependencies through which a route handler gets its service's 
 """
 
 from collections.abc import Callable, Coroutine, Iterator
-from dataclasses import replace
 from functools import partial
 from inspect import iscoroutinefunction, unwrap
 from typing import Any, TypeVar
@@ -105,7 +104,7 @@ class GuardedRoute(APIRoute):
             if refusal:
                 raise refusal
             check_query(request)
-            return await handle(await self._read_json(request, is_public=is_public) if self.body_field else request)
+            return await handle(await self._read_json(request, guard) if self.body_field else request)
 
         async def run_for_user(request: Request, user: Principal, refusal: DomainError | None) -> Response:
             audit_log = request.app.state.components.get(AuditLog)
@@ -150,12 +149,14 @@ class GuardedRoute(APIRoute):
 
         return guarded
 
-    async def _read_json(self, request: Request, *, is_public: bool) -> JsonRequest:
+    async def _read_json(self, request: Request, guard: Guard | None) -> JsonRequest:
         assert self.body_field
         limits, sender = get_component(request, BodyLimits), request.scope.get(SENDER)
         if isinstance(sender, Principal) and not sender.account:
-            limits = replace(limits, items=limits.size)  # A service may list every instance of the installation.
-        if is_public and limits.size > _MAX_PUBLIC_BYTES:
+            limits = limits.allowing(limits.size)  # A service may list every instance of the installation.
+        elif guard and sender is None:
+            limits = limits.allowing(guard.allowed_json_values)
+        if not (guard and guard.needs_credential) and limits.size > _MAX_PUBLIC_BYTES:
             body = await read_body(request, _MAX_PUBLIC_BYTES, "the limit without a credential")
         else:
             body = await read_body(request, limits.size)

@@ -36,7 +36,7 @@ from fnplane_core.server.draining import DrainState
 from fnplane_core.server.metrics import MetricsMiddleware
 from fnplane_core.service import admin_routes, audit_routes, caller_routes, metrics_routes, openapi, probes, problems
 from fnplane_core.service.audit_log import AuditLog, AuditRow
-from fnplane_core.service.bodies import BodyLimits
+from fnplane_core.service.bodies import VALUES_PER_ITEM, BodyLimits
 from fnplane_core.service.budget import process_budget
 from fnplane_core.service.deferred_routes import build_later, include
 from fnplane_core.service.throttle import Throttle
@@ -261,7 +261,8 @@ class Service(AsyncExitStack):
             telemetry={"logs": False, "metrics": False, "operation_spans": False, "exclude": _is_untraced},
         )
         settings = self._settings
-        limits = BodyLimits(settings.max_body_bytes, settings.max_json_depth, settings.max_json_items, self.body_budget)
+        items, values = settings.max_json_items, settings.max_json_items * VALUES_PER_ITEM
+        limits = BodyLimits(settings.max_body_bytes, settings.max_json_depth, items, values, self.body_budget)
         metrics = metrics_routes.MetricsSource(self.metrics, self._settings.metrics_token)
         app.state.components = {
             type(component): component for component in (self._probes, metrics, limits, self.throttle, *components)

@@ -25,6 +25,8 @@ routes = router("/v1")
 class RendererGuard(Guard):
     """Accepts a token with the scope to render charts, or a token issued to an agent for one instance's chart."""
 
+    allowed_json_values = 65_536  # Deployments that are older than the limits must still start their instances.
+
     async def admit(self, request: Request) -> Principal | ChartAssertion:
         bearer = parse_bearer(request.headers.get("authorization"))
         if bearer.startswith(KEY_PREFIX) or tokens.UnverifiedToken.of(bearer).issuer != tokens.ASSERTION_ISSUER:

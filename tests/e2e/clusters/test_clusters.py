@@ -8,9 +8,11 @@ from joserfc.jwk import KeySet
 from fnplane_core.clients.registration import HostIdentity
 from fnplane_core.identity import tokens
 from fnplane_core.identity.clusters import HOST_ISSUER, sign_host_token
-from tests.support.commands import error_line, fnplane
+from tests.support.commands import Up, error_line, fnplane
 from tests.support.fake_agent import ACCOUNT, FakeCluster, jwks_of, registration
+from tests.support.identity_provider import IdentityProvider
 from tests.support.plane import bearer, in_days, ok, refused
+from tests.support.teams import Team
 from tests.support.waiting import until
 
 CLUSTERS = "/v1/accounts/lab/clusters"
@@ -54,6 +56,30 @@ def test_a_cluster_is_registered_once_listed_and_deleted(plane):
 )
 def test_invalid_registration_is_refused_with_the_field_name(plane, fields):
     refused(plane.http.post(CLUSTERS, json=registration(tokens.new_signing_key(), **fields)), 400, *fields)
+
+
+def test_a_private_rsa_key_is_refused_without_being_imported(plane):
+    jwks = json.dumps({"keys": [{"kty": "RSA", "n": "_" * 8000, "e": "AQAB", "d": "_" * 8000}]})
+    response = plane.http.post(CLUSTERS, json=registration(tokens.new_signing_key(), jwks=jwks))
+    refused(response, 400, "must hold only public keys")
+
+
+@pytest.mark.slow
+def test_only_an_admin_registers_more_than_100_clusters_for_an_account(tmp_path):
+    def register(client, headers=None):
+        return client.post(CLUSTERS, json=registration(tokens.new_signing_key()), headers=headers)
+
+    with IdentityProvider() as provider:
+        provider.keys = [tokens.new_signing_key()]
+        issuer = {"issuer": "urn:lab", "account": "lab", "audience": "fnplane", "jwks_url": f"{provider.url}/keys"}
+        with Up(tmp_path, trusted_issuers=json.dumps([issuer | {"scopes": ["cluster-management"]}])) as up:
+            Team(up.plane, "lab")
+            client, owner = up.plane.anonymous, bearer(provider.token(iss="urn:lab", scope="cluster-management"))
+            ids = [ok(register(client, owner))["clusterId"] for _ in range(100)]
+            refused(register(client, owner), 400, "Only an admin can register more")
+            ok(client.delete(f"{CLUSTERS}/{ids[0]}", headers=owner))
+            ok(register(client, owner))
+            ok(register(up.plane.http))
 
 
 def test_registration_gets_412_in_the_same_cases_as_in_nvcf(plane):

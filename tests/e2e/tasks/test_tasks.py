@@ -300,3 +300,9 @@ report(60, name="model")"""
         assert "killed by signal 9" in lost.error()
         throughout(1, lambda: (task.marks("runs"), lost.marks("runs")) == (1, 1))
         up.stop()
+
+
+def test_progress_metadata_may_have_more_items_than_a_management_request(plane):
+    task = Task.process(plane, 'report(100, name="out", metadata={"labels": [0] * 21_000})')
+    task.until("COMPLETED")
+    assert until(task.results)[0]["metadata"]["labels"] == [0] * 21_000

@@ -59,13 +59,14 @@ def test_private_chart_is_deployed_and_its_agent_may_render_only_that_chart(reva
     grant = ok(cluster.ask("POST", f"/instances/{assignment['instanceId']}/assertions/render"))
     auths = {"k8sSecrets": [{"auths": {registry.host: {"auth": it}}} for it in credentials.values()]}
 
-    def post_as_agent(route, url):
-        body = {"helmChart": url, "configuration": chart["configuration"], "helmRegistryAuthConfig": auths}
+    def post_as_agent(route, url, **values):
+        body = {"helmChart": url, "configuration": chart["configuration"] | values, "helmRegistryAuthConfig": auths}
         return plane.anonymous.post(f"/v1/{route}", json=body, headers=bearer(grant["token"]))
 
     (values_map,) = (it for it in ok(post_as_agent("render", url))["output"] if it["kind"] == "ConfigMap")
     expected = {"big": 1000000, "float": "1e5", "octal": "012", "word": "on", "deep": {"kept": 1}}
     assert json.loads(values_map["data"]["values"]) == expected
+    assert ok(post_as_agent("render", url, ids=[0] * 21_000))["valid"]  # Release 0.1.0 stored values this long.
     refused(post_as_agent("render", f"{url}-other"), 403, "another chart")
     refused(post_as_agent("validate", url), 401, "issuer is not trusted")
     assert "sesame" not in reval.up.output

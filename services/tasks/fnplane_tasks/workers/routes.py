@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from fnplane_contracts.assertions import TaskAssertion
 from fnplane_contracts.errors import Unauthenticated, Unavailable
-from fnplane_contracts.task_reports import TASK_WORKER_PATH, TaskReport, TaskReportAck
+from fnplane_contracts.task_reports import MAX_PROGRESS_BYTES, TASK_WORKER_PATH, TaskReport, TaskReportAck
 from fnplane_core.clients.icms import AssertionRevocationChecker
 from fnplane_core.identity.authenticator import parse_bearer
 from fnplane_core.identity.issuers import TokenIssuer
@@ -21,6 +21,8 @@ routes = router(TASK_WORKER_PATH)
 
 class WorkerGuard(Guard):
     """Accepts a request with the signed token (an assertion) that `icms` issued for one task's worker."""
+
+    allowed_json_values = MAX_PROGRESS_BYTES  # Any metadata that fits in a progress file must pass.
 
     async def admit(self, request: Request) -> TaskAssertion:
         token = parse_bearer(request.headers.get("authorization"))
