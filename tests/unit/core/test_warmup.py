@@ -10,6 +10,8 @@ from fastapi import FastAPI
 from fnplane_contracts.base import ApiModel
 from fnplane_core import warmup
 from fnplane_core.service import PUBLIC, include, router
+from fnplane_core.service.bodies import BodyLimits
+from fnplane_core.service.budget import BodyBudget
 from fnplane_core.service.deferred_routes import build_later
 from tests.support.waiting import eventually
 
@@ -30,7 +32,8 @@ def app():
 
     app = FastAPI(openapi_url=None)
     include(app.router, routes, prefix="/v1")
-    app.state.model, app.state.components = Note, {}
+    limits = BodyLimits(size=1024, depth=8, items=8, values=80, budget=BodyBudget(1024))
+    app.state.model, app.state.components = Note, {BodyLimits: limits}
     return app
 
 
