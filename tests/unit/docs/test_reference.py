@@ -20,6 +20,7 @@ from fnplane_core.settings import Settings
 
 ROOT = Path(__file__).parents[3]
 NOT_SET_BY_USERS = {
+    "ChildSettings",  # A supervisor passes these to its child processes.
     # The operator, the agent or the Helm chart sets these on the pods that it creates.
     "EvictBundlesSettings",
     "EvictSettings",
