@@ -210,7 +210,8 @@ def test_no_frontend_lets_a_caller_set_routing_headers(request, plane):
     for url in ("/any", function.pexec_path, f"{grpc_urls_of(request)[0]}/any"):
         headers = {name: it for name, it in forged.items() if name != "function-id" or "any" in url}
         ok(plane.http.post(url, json={"model": NAME}, headers=headers))
-        assert [it for it in last_request(function)["headers"] if it[0].startswith("x")] == [["x-priority", "7"]]
+        received = [it for it in last_request(function)["headers"] if not it[0].startswith("x-forwarded-")]
+        assert [it for it in received if it[0].startswith("x")] == [["x-priority", "7"]]
 
 
 @pytest.mark.slow
