@@ -22,7 +22,7 @@ from benchmarks.harness import BenchmarkedControlPlane, Harness, LoadResult, Tar
 from tests.support.servers.programs import require_program
 
 ROUNDS = int(os.getenv("ROUNDS", "5"))
-SECONDS = int(os.getenv("SECONDS_PER_RUN", "3"))
+SECONDS = int(os.getenv("SECONDS_PER_RUN", "2"))
 MIB = 1024**2
 CHAT = "/v1/chat/completions"
 
@@ -70,14 +70,16 @@ def requests(harness: Harness, control_planes: list[BenchmarkedControlPlane]) ->
         workdir, [sys.executable, str(Path(__file__).with_name("bare_relay.py")), str(port)]
     )
     targets["a bare relay on uvicorn"] = Target(f"http://127.0.0.1:{bare_port}/", proxy_processes=[bare])
-    for control_plane in control_planes:
+    for control_plane in (*control_planes, BenchmarkedControlPlane(harness, over_nats=False, workers=2)):
         function = control_plane.deploy(
             workdir := control_plane.directory / "static",
             backends.static_kib_command(workdir),
             maxRequestConcurrency=64,
         )
         targets[control_plane.name] = control_plane.target_for(function)
-        targets[f"{control_plane.name}, pexec"] = control_plane.target_for(function, function.pexec_path, direct=False)
+        if control_plane in control_planes:
+            pexec = control_plane.target_for(function, function.pexec_path, direct=False)
+            targets[f"{control_plane.name}, pexec"] = pexec
     runs = run_interleaved(harness, targets, [1, 64, 640])
     print_table(
         ["1 KiB POST", "req/s at 64", "over nginx", "CPU µs each", "median ms at 1", "over nginx", "640 over 64"],

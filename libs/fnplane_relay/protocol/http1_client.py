@@ -66,7 +66,7 @@ class HttpConnection(asyncio.Protocol):
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._body: list[bytes] = []
         self._unparsed = self._connection_options = b""
-        self._header_bytes = self._bytes_without_body = 0
+        self._bytes_read = self._bytes_without_body = 0
         self._is_head_request = self._sends_chunks = self._gets_chunks = False
         self._keep_alive = self._paused = self._upgrade_requested = False
         self._reader: asyncio.Future[None] | None = None
@@ -81,7 +81,7 @@ class HttpConnection(asyncio.Protocol):
         self, method: str, target: bytes, headers: Headers, raw_header_lines: bytes, body: bytes, end: bool
     ) -> None:
         """Send the request line, `headers`, the preformatted `raw_header_lines`, and the start of the body."""
-        self.status = self._header_bytes = self._bytes_without_body = 0
+        self.status = self._bytes_read = self._bytes_without_body = 0
         self.headers, self.trailers = [], []
         self.request_sent, self._is_head_request = end, method == "HEAD"
         self.is_complete = self._keep_alive = self._sends_chunks = self._gets_chunks = False
@@ -171,10 +171,15 @@ class HttpConnection(asyncio.Protocol):
             self._paused = pause
             self._transport.pause_reading() if pause else self._transport.resume_reading()
 
+    def _check_size(self, headers: Headers) -> None:
+        if self._bytes_read > MAX_HEADER_BYTES and sum(len(a) + len(b) + 4 for a, b in headers) > MAX_HEADER_BYTES:
+            self._fail(_HEADERS_TOO_LARGE)
+
     def _parse(self, data: bytes) -> None:
         if self.is_complete or self._parser is None:
             self._fail("it sent data after the end of its response")
             return
+        self._bytes_read += len(data)
         self._bytes_without_body += len(data)
         try:
             if self.status == _SWITCHING_PROTOCOLS:
@@ -223,7 +228,7 @@ class HttpConnection(asyncio.Protocol):
             self._parse_slices(data)
         if self._paused or self._unparsed or self.buffered >= CHUNK_BYTES:
             self._apply_backpressure()
-        self._notify()
+        (self.on_change or self._notify)()
 
     def connection_lost(self, exc: Exception | None) -> None:
         if data := self._unparsed:
@@ -250,10 +255,7 @@ class HttpConnection(asyncio.Protocol):
 
     def on_header(self, name: bytes, value: bytes) -> None:
         name = name.lower()
-        self._header_bytes += len(name) + len(value) + 4
-        if self._header_bytes > MAX_HEADER_BYTES:
-            self._fail(_HEADERS_TOO_LARGE)
-        elif self.status:
+        if self.status:
             self.trailers.append((name, value.rstrip(b" \t")))
         elif name not in HOP_BY_HOP:
             self.headers.append((name, value.rstrip(b" \t")))
@@ -268,6 +270,7 @@ class HttpConnection(asyncio.Protocol):
         if self._connection_options:
             self.headers = without_connection_options(self.headers, self._connection_options)
             self._connection_options = b""
+        self._check_size(self.headers)
         if self.error or status > 599:
             raise ValueError("headers that are too large, or no such status")
         if status < 200 and not (status == _SWITCHING_PROTOCOLS and self._upgrade_requested):
@@ -285,6 +288,8 @@ class HttpConnection(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         assert self._parser
+        if self.trailers:
+            self._check_size(self.trailers)
         if self.status >= 200 and not self.is_complete and not self.error:
             self.is_complete, self._keep_alive = True, self._parser.should_keep_alive() and not self._upgrade_requested
 

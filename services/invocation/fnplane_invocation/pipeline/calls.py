@@ -1,7 +1,6 @@
 """The pipeline that every call goes through, whichever frontend parsed it: admit, dispatch, record."""
 
 import asyncio
-import os
 import random
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from fnplane_invocation.pipeline import requests, responses
 from fnplane_invocation.pipeline.admission import Admission, Target, draining_error
 from fnplane_invocation.pipeline.context import CLIENT_CLOSED_REQUEST, CallerDisconnected, RequestContext
 from fnplane_invocation.pipeline.metrics import CallMetrics
+from fnplane_invocation.pipeline.request_ids import request_ids
 from fnplane_invocation.pipeline.revocations import RevocationMonitor
 from fnplane_invocation.pipeline.route_table import MovableCall, RouteTable
 from fnplane_invocation.ratelimit.request_limits import RequestRateLimiter
@@ -31,7 +31,6 @@ T = TypeVar("T")
 CallError = CallAborted | DomainError
 
 _DRAIN_POLL_SECONDS = 0.1
-_UUID_VARIANTS = dict(zip("0123456789abcdef", "89ab" * 4, strict=True))
 
 
 async def send_problem(context: RequestContext, error: CallError) -> None:
@@ -97,6 +96,7 @@ class CallPipeline:
         self._revocations = revocations
         self._metrics = metrics
         self._budget = budget
+        self._request_ids = request_ids()
         self._region_header = (b"nvcf-invocation-region", region.encode())
         self._trace_ratio = trace_ratio if tracing.is_exported() else None
 
@@ -199,8 +199,7 @@ class CallPipeline:
 
         The function gets a new id in `nvcf-reqid`. To forward a poll, pass the earlier call's id as `request_id`.
         """
-        digits = os.urandom(16).hex()  # This UUID takes a third of the time of `str(uuid4())`.
-        id = f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-{_UUID_VARIANTS[digits[16]]}{digits[17:20]}-{digits[20:]}"
+        id = next(self._request_ids)
         headers = requests.forwarded_headers(client_headers, path)
         if b"content-type" not in dict(headers):
             headers.append((b"content-type", b"application/json"))

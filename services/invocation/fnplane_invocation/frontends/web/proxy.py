@@ -135,13 +135,13 @@ def _prepare(context: RequestContext, address: addresses.PublicAddress, pinned: 
     request.headers += address.headers
     if pinned:
         call.pinned, request.is_pinned = pinned, True
-    if wanted is HostHeader.PUBLIC:
-        request.host, request.host_choice = address.host, HostChoice.REQUIRED
-    elif wanted is None and mcp.is_mcp_call(context):
+    if wanted is None and mcp.is_mcp_call(context):
         request.host_choice = HostChoice.LOOPBACK
         request.headers = [header for header in request.headers if header[0] != b"origin"]
     elif wanted is None:
         request.host = address.host
+    elif wanted is HostHeader.PUBLIC:
+        request.host, request.host_choice = address.host, HostChoice.REQUIRED
 
 
 def _instance_tag(context: RequestContext) -> bytes:
