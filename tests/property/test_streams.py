@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fnplane_invocation.frontends.llm.sse import SseDecoder, event_data
+from fnplane_invocation.frontends.llm.sse import SseDecoder, event_data, split_events
 from fnplane_relay.protocol.http1_client import ConnectionBroken, HttpConnection
 from tests.support.seeded import examples, seeded
 
@@ -32,9 +32,9 @@ def split_at(data, cuts):
 def test_events_are_the_same_wherever_their_bytes_are_cut(events, newline, cuts):
     blocks = [[b": a comment", *(b"data:" + line for line in lines)] for lines in events]
     stream, reader = b"".join(newline.join([*block, b"", b""]) for block in blocks), SseDecoder()
-    read = [event for piece in split_at(stream, cuts) for event in reader.feed(piece, False)]
+    read = [event for piece in split_at(stream, cuts) for event in split_events(reader.take(piece, False))]
     assert [event_data(event) for event in read] == [b"\n".join(lines) for lines in events]
-    assert reader.feed(b"", True) == []
+    assert split_events(reader.take(b"", True)) == []
 
 
 class FakeTransport(asyncio.Transport):

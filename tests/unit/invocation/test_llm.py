@@ -15,7 +15,7 @@ from fnplane_invocation.frontends.llm.errors import LlmError
 from fnplane_invocation.frontends.llm.prefixes import PrefixGossip, PrefixIndex
 from fnplane_invocation.frontends.llm.prompts import OpenAiEndpoint, Prompt
 from fnplane_invocation.frontends.llm.routing import LlmBalancingPolicy, RoutingState
-from fnplane_invocation.frontends.llm.sse import SseDecoder
+from fnplane_invocation.frontends.llm.sse import SseDecoder, split_events
 from fnplane_invocation.frontends.llm.stream_parsers import CompletionStreamParser, ResponsesStreamParser, decode_object
 from fnplane_invocation.frontends.llm.token_limits import TokenBuckets, TokenCharge, go_duration
 from fnplane_relay.protocol.subjects import WorkerAddress
@@ -57,7 +57,8 @@ def parse_stream(pieces, *, streams=True, chat=True, choices=1):
     """
     prompt = Prompt(OpenAiEndpoint.CHAT, b"", 0, streams=streams, choices=choices)
     parser, events = CompletionStreamParser(prompt, "f/m") if chat else ResponsesStreamParser(prompt), SseDecoder()
-    whole = [event for piece in pieces for event in events.feed(piece, False)] + events.feed(b"", True)
+    whole = [event for piece in pieces for event in split_events(events.take(piece, False))]
+    whole += split_events(events.take(b"", True))
     data = b"".join(map(parser.read, whole))
     return (data if streams else b"") + parser.close(), parser.usage
 

@@ -47,11 +47,11 @@ class Admission:
         self._drain = drain
         self._credentials: dict[bytes, _Credential] = {}
 
-    def cached(self, context: RequestContext, target: Target, model: str | None = None) -> list[Route] | None:
-        """Do as `admit` does if the decision is cached, and otherwise return None."""
+    def cached(self, context: RequestContext, target: Target) -> list[Route] | None:
+        """Do as `admit` does without a `model` if the decision is cached, and otherwise return None."""
         if self._is_too_late(context) or not (credential := self._cached_credential(context)):
             return None
-        return credential.routes.get((target, model))
+        return credential.routes.get((target, None))
 
     def cached_caller(self, context: RequestContext) -> Principal | None:
         """Do as `authenticate` does for a new call if the decision is cached, and otherwise return None."""

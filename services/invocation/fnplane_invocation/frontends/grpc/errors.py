@@ -12,7 +12,7 @@ from starlette.responses import PlainTextResponse, Response
 from fnplane_contracts.errors import DomainError, NotFound
 from fnplane_core.server.connection_info import UPGRADE
 from fnplane_core.server.websocket_frames import SERVICE_RESTART
-from fnplane_core.service.problems import as_problem
+from fnplane_core.service.problems import status_of
 from fnplane_invocation.frontends.grpc.request import SESSION_COOKIE, is_grpc
 from fnplane_invocation.pipeline.context import RequestContext
 from fnplane_relay.protocol.frames import INSTANCE_STOPPED, Headers
@@ -53,7 +53,7 @@ async def send_error(context: RequestContext, error: CallAborted | DomainError) 
 
 
 def _http_status(error: CallAborted | DomainError) -> int:
-    return 500 if isinstance(error, CallAborted | SessionMismatch) else as_problem(error, "").status_code
+    return 500 if isinstance(error, CallAborted | SessionMismatch) else status_of(error)
 
 
 def _grpc_status_headers(error: CallAborted | DomainError) -> Headers:

@@ -96,10 +96,7 @@ class HttpFrontend:
             caller = await self._admission.authenticate(context)
             references = b",".join(value for name, value in spec.headers if name == _ASSETS_HEADER)
             spec.assets = await self._assets.resolve(caller.account, requests.asset_ids(references.split(b",")))
-        response = await self._pipeline.call(context, spec)
-        if response.status == 202:
-            response = await self._pending.make_pollable(context, response)
-        await self._respond_pexec(context, response)
+        await self._respond_pexec(context, await self._call(context, spec))
 
     async def pexec_status(self, context: RequestContext, request_id: UUID) -> None:
         caller = await self._admission.authenticate(context, is_poll=True)
@@ -123,10 +120,7 @@ class HttpFrontend:
         spec.headers.append((b"content-length", b"%d" % len(spec.body)))
         spec.assets = await self._assets.resolve(caller.account, asset_ids)
         context.headers[b"nvcf-poll-seconds"] = b"%d" % seconds
-        response = await self._pipeline.call(context, spec)
-        if response.status == 202:
-            response = await self._pending.make_pollable(context, response)
-        await self._respond_exec(context, response)
+        await self._respond_exec(context, await self._call(context, spec))
 
     async def exec_status(self, context: RequestContext, request_id: UUID) -> None:
         caller = await self._admission.authenticate(context, is_poll=True)
@@ -134,6 +128,11 @@ class HttpFrontend:
         await self._respond_exec(
             context, await self._pending.poll(context, caller, request_id, timeout_seconds, collected=True)
         )
+
+    async def _call(self, context: RequestContext, spec: CallSpec) -> ResponseStart:
+        """Send a `pexec` or `exec` call through the pipeline, and make it pollable if the response is a 202."""
+        response = await self._pipeline.call(context, spec)
+        return await self._pending.make_pollable(context, response) if response.status == 202 else response
 
     async def _respond_pexec(self, context: RequestContext, response: ResponseStart | ArchivedResult) -> None:
         if isinstance(response, ArchivedResult) or response.outcome is Outcome.ARCHIVE:

@@ -2,7 +2,7 @@
 
 from fnplane_contracts.errors import DomainError, Retryable, Unauthenticated
 from fnplane_core.pacing import paced
-from fnplane_core.service.problems import STATUS_BY_ERROR
+from fnplane_core.service.problems import status_of
 from fnplane_invocation.frontends.llm.errors import LlmError
 from fnplane_invocation.pipeline.context import RequestContext
 from fnplane_relay.protocol.frames import CHUNK_BYTES, Headers
@@ -31,10 +31,7 @@ def _as_llm_error(error: CallAborted | DomainError) -> LlmError:
         return error
     if isinstance(error, CallAborted):
         return LlmError(502, str(error))
-    llm_error = LlmError(
-        next(STATUS_BY_ERROR[error_type] for error_type in type(error).__mro__ if error_type in STATUS_BY_ERROR),
-        str(error),
-    )
+    llm_error = LlmError(status_of(error), str(error))
     if isinstance(error, Retryable):
         llm_error.headers.append((b"retry-after", b"%d" % error.retry_after))
     if isinstance(error, Unauthenticated):

@@ -10,16 +10,11 @@ class SseDecoder:
         self.unfinished = bytearray()
         self._ended_with_cr = False
 
-    def feed(self, data: bytes, end: bool) -> list[bytes]:
-        """Add bytes from the stream, and return the server-sent events that are now complete.
-
-        Set `end` for the stream's last bytes. An unfinished event is then returned too. Within each returned event,
-        lines are separated by a line feed, and the last line has none.
-        """
-        return split_events(self.take(data, end))
-
     def take(self, data: bytes, end: bool) -> bytearray:
-        """Do as `feed` does, but return the text of the complete events, for `split_events`. It is not copied."""
+        """Add bytes from the stream, and return the text of the events that are now complete, for `split_events`.
+
+        Set `end` for the stream's last bytes. An unfinished event is then returned too. The text is not copied.
+        """
         if data:
             ended_with_cr, self._ended_with_cr = self._ended_with_cr, data.endswith(b"\r")
             data = data.removeprefix(b"\n") if ended_with_cr else data
@@ -36,6 +31,7 @@ class SseDecoder:
 
 
 def split_events(text: bytes | bytearray) -> list[bytes]:
+    """Split the text from `SseDecoder.take` into events. A line feed separates their lines, and the last has none."""
     return [event for block in bytes(text).split(b"\n\n") if (event := block.strip(b"\n"))]
 
 
