@@ -2,6 +2,7 @@
 
 from fnplane_api.bundles.store import blob_folder
 from fnplane_contracts.bundles import CHUNK_BYTES, BundleFile, BundleLink, Manifest, sha256_of
+from tests.support.live_files import matching
 from tests.support.plane import ok
 
 BUNDLES = "/v2/nvcf/bundles"
@@ -10,7 +11,7 @@ BASE_IMAGE = "registry.example/python:3.12"
 
 def blobs_of(up, account):
     """Return the files in which `fnplane up` keeps an account's manifests and chunks, including temporary ones."""
-    return sorted((up.data_dir / "blobs" / blob_folder(account)).glob("*"))
+    return matching(up.data_dir / "blobs" / blob_folder(account), "*")
 
 
 class Bundle:

@@ -3,6 +3,7 @@
 import re
 
 from fnplane_core.store import Migration, Record, Schema
+from tests.support.live_files import contents
 
 
 class Note(Record):
@@ -18,5 +19,5 @@ SCHEMA = Schema("tests", (Migration(1, adds=(Note,)),))
 
 def notes_on_disk(store):
     """Return each number N for which the text `<note N>` appears anywhere in the store's raw files."""
-    raw = b"".join(path.read_bytes() for path in store.path.parent.glob("store.db*"))
+    raw = b"".join(contents(store.path.parent, "store.db*"))
     return {int(number) for number in re.findall(rb"<note (\d+)>", raw)}

@@ -8,6 +8,7 @@ from itertools import pairwise
 import pytest
 
 from tests.support.commands import Up
+from tests.support.live_files import contents
 from tests.support.logs import (
     PROGRESS_BAR_PROGRAM,
     check_prints_and_progress_bar,
@@ -179,7 +180,7 @@ def test_followers_are_limited_do_not_delay_shutdown_and_a_restart_repeats_no_li
         assert "graceful shutdown exceeded" not in up.output
 
         task.touch("go")
-        until(lambda: b"between" in b"".join(log.read_bytes() for log in up.data_dir.glob("instances/*/log")))
+        until(lambda: b"between" in b"".join(contents(up.data_dir, "instances/*/log")))
         before_the_agent = datetime.now(UTC)
         up.start()
         entries = until(lambda: len(found := read_logs(up.plane, task)) > 1 and found)

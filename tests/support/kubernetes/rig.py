@@ -3,7 +3,6 @@
 The cluster connects out to the control plane, and the control plane never connects to the cluster.
 """
 
-import glob
 import json
 import shlex
 from contextlib import closing, contextmanager
@@ -17,6 +16,7 @@ from tests.support.containers.registry import Registry
 from tests.support.containers.stand_in import stand_in_image
 from tests.support.kubernetes import images
 from tests.support.kubernetes.cluster import PAUSE_IMAGE, KubernetesCluster, install_kubernetes
+from tests.support.live_files import matching
 from tests.support.managed import ManagedStack
 from tests.support.network import NamespaceHost, ip
 from tests.support.plane import ok
@@ -142,9 +142,7 @@ class KubernetesRig(ManagedStack):
 
     def cached_bundles(self, pattern):
         """Return the paths that match a glob pattern in any account's part of the node's cache of bundles."""
-        root = self.cluster.directory / "lib/fnplane/bundles"
-        # `Path.glob` raises an error if a directory is evicted while it searches.
-        return [root / path for path in glob.glob(f"*/{pattern}", root_dir=root)]  # noqa: PTH207
+        return matching(self.cluster.directory / "lib/fnplane/bundles", f"*/{pattern}")
 
     def set_disk_reserve(self, fraction):
         """Set how much of the node's disk the cache of bundles leaves free. `override` does not undo this."""

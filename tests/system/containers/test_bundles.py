@@ -1,6 +1,5 @@
 """Tests of folders that a team deploys to the `docker` runtime, where they run in a base image."""
 
-import glob
 import json
 from contextlib import contextmanager
 from copy import copy
@@ -14,6 +13,7 @@ from tests.support.containers.engine import DockerEngine
 from tests.support.containers.images import ContainerImage, layer
 from tests.support.containers.python_image import IMAGE_PACKAGES, PYTHON_VERSION, python_image
 from tests.support.containers.rig import CONTROL_PLANE_ADDRESS, DENIED_ADDRESS, OPEN_PORT
+from tests.support.live_files import matching
 from tests.support.plane import Function, ok
 from tests.support.servers.package_index import PackageIndex
 from tests.support.teams import Team
@@ -237,8 +237,7 @@ def test_a_rebuilt_image_gets_its_own_environment_and_an_unprivileged_agent_remo
         return rig.agent_host.engine.load(python_image(packages, user="999", entrypoint=["false"]), "localhost/base:1")
 
     def cached(pattern):
-        # `Path.glob` raises an error if a directory is evicted while it searches.
-        return glob.glob(pattern, root_dir=rig.agent_host.data_dir / "bundles")  # noqa: PTH207
+        return matching(rig.agent_host.data_dir / "bundles", pattern)
 
     project = new_project()
     project.write(requirements(index, "greeter") | {"model/weights": "w" * (11 << 20)})

@@ -26,6 +26,7 @@ from tests.support.containers.checks import (
 from tests.support.containers.engine import DockerEngine, PodmanEngine
 from tests.support.containers.rig import CONTROL_PLANE_ADDRESS, DENIED_ADDRESS, OPEN_PORT, TELEMETRY_PORT
 from tests.support.containers.stand_in import job_image, stand_in_image
+from tests.support.live_files import contents
 from tests.support.logs import PROGRESS_BAR_PROGRAM, check_prints_and_progress_bar
 from tests.support.network import ip
 from tests.support.otlp import OtlpSink
@@ -128,9 +129,9 @@ def test_non_root_user_gets_live_secrets_and_outputs_but_no_host_files(rig, tmp_
 
 def test_secrets_are_variables_and_rotate_without_failing_a_call(rig):
     def check_saved_state(function):
-        records = list((rig.agent_host.data_dir / "containers").glob("*/instance.json"))
+        records = contents(rig.agent_host.data_dir, "containers/*/instance.json")
         assert records
-        assert "old-value" not in "".join(record.read_text() for record in records)
+        assert b"old-value" not in b"".join(records)
 
     check_secret_variables(rig.function, check_saved_state, **H100)
 

@@ -23,6 +23,7 @@ from fnplane_core.clock import utc_now
 from fnplane_core.net import egress_http
 from fnplane_core.net.egress import EgressGuard
 from tests.support.builders import workload_spec
+from tests.support.live_files import matching
 from tests.support.servers.certificates import make_certificates
 from tests.support.servers.file_server import FileServer
 from tests.support.waiting import eventually
@@ -127,7 +128,7 @@ async def test_interrupted_download_resumes(origin, fetch):
 async def test_half_a_download_is_never_offered_and_is_resumed_if_still_current(origin, fetch, tmp_path, later):
     origin.stall_after = 100_000
     fetching = asyncio.create_task(fetch("{}/big.bin"))
-    await eventually(lambda: any(it.stat().st_size > 50_000 for it in tmp_path.rglob("*.part")))
+    await eventually(lambda: any(it.stat().st_size > 50_000 for it in matching(tmp_path, "**/*.part")))
     await ArtifactCache(tmp_path).evict(set(), utc_now() + timedelta(days=1))
     fetching.cancel()
     await asyncio.wait([fetching])

@@ -12,6 +12,7 @@ import pytest
 from fnplane_relay.dispatcher import AssetCall, AssetSource
 from fnplane_relay.protocol.frames import CallMode, RequestStart
 from fnplane_relay.protocol.link import CallAborted
+from tests.support.live_files import matching
 from tests.support.relay_rig import VERSION_ID, response_size
 from tests.support.servers import free_port
 from tests.support.waiting import eventually
@@ -54,7 +55,7 @@ async def test_neither_a_killed_worker_nor_a_cancelled_call_leaves_assets(rig, r
     await rig.worker()
     dispatcher = await rig.dispatcher()
     calling = asyncio.create_task(call_with_asset(dispatcher, stalls))
-    (file,) = await eventually(lambda: list(root.glob("*/*")))
+    (file,) = await eventually(lambda: matching(root, "*/*"))
     dispatcher.find(file.parent.name).close()
     calling.cancel()
     await eventually(lambda: not list(root.iterdir()))
