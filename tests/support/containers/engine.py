@@ -97,7 +97,8 @@ class DockerEngine(ManagedStack):
     def stopped(self):
         daemon = until(self._find_daemon)
         daemon.terminate()
-        until(lambda: not daemon.is_running() or daemon.status() == psutil.STATUS_ZOMBIE)
+        with suppress(psutil.NoSuchProcess):
+            until(lambda: daemon.status() == psutil.STATUS_ZOMBIE)
         try:
             yield
         finally:
