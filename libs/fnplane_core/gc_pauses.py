@@ -21,6 +21,14 @@ _MAX_POSTPONED_CHECKS = 60
 _SWITCH_INTERVAL_SECONDS = 0.001
 
 
+def suspend_during_start() -> None:
+    """Collect next to no garbage until `warm_up_until` says that the process has started.
+
+    A start creates half a million objects, and almost no garbage. Scanning them would take a tenth of its time.
+    """
+    gc.set_threshold(1_000_000)
+
+
 class GcTuner:
     """Applies the policy that this module describes, while `run` runs."""
 

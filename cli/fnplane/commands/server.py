@@ -3,7 +3,6 @@
 They are `up`, `serve` and `agent`, and some commands that run only inside pods and are hidden from `--help`.
 """
 
-import gc
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -39,13 +38,12 @@ app = typer.Typer()
 
 
 class _ServerCommand(LinuxCommand):
-    """A command that collects next to no garbage until `warm_up_until` says that it has started.
-
-    A start creates half a million objects, and almost no garbage. Scanning them would take a tenth of its time.
-    """
+    """A command that starts a server."""
 
     def invoke(self, ctx: Any) -> Any:
-        gc.set_threshold(1_000_000)
+        from fnplane_core.gc_pauses import suspend_during_start
+
+        suspend_during_start()
         return super().invoke(ctx)
 
 

@@ -24,7 +24,7 @@ from fnplane_core.server.state import ServerState
 
 log = logging.getLogger(__name__)
 
-_BACKLOG = 4096
+BACKLOG = 4096
 _OPEN_FILES = 2**17  # Not higher: functions inherit it, and some close every possible descriptor at start.
 _FINAL_GRACE_SECONDS = 2  # The minimum time, after the ports close, for requests that arrived during the drain.
 _POLL_SECONDS = 0.02
@@ -39,7 +39,7 @@ def bind(host: str, port: int, option: str = "--port") -> socket.socket:
     _raise_open_file_limit()
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+        return socket.create_server((host, port), family=family, backlog=BACKLOG)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "Unknown host"
         raise Misconfigured(
@@ -94,7 +94,7 @@ class _Server:
         def new_connection() -> Http1Connection:
             return Http1Connection(app, self._state, ClientConnection() if grpc else None)
 
-        port = await self._state.loop.create_server(new_connection, sock=listener, ssl=tls, backlog=_BACKLOG)
+        port = await self._state.loop.create_server(new_connection, sock=listener, ssl=tls, backlog=BACKLOG)
         self._ports.append((port, listener))
 
     async def watch(self) -> None:

@@ -80,7 +80,7 @@ class Scaler:
     def load_reported(self, version_id: UUID) -> None:
         """Schedule an immediate scaling pass for a function version, unless its counts of calls are as before.
 
-        A dispatcher reports all its versions whenever one of them needs an instance. The others wait for their timer.
+        A dispatcher's periodic report lists every version that has load. The unchanged ones wait for their timer.
         """
         state, load = self._versions.get(version_id), self._load_aggregator.load(version_id)
         counts = (load.queued, load.running, load.peak, load.sure_peak) if load else None

@@ -113,7 +113,7 @@ class CallPipeline:
             await endpoint.handle(context, argument)
         except (CallerDisconnected, ClientDisconnect):
             context.status = context.status or CLIENT_CLOSED_REQUEST
-        except asyncio.CancelledError:  # An HTTP/2 client has reset its stream.
+        except asyncio.CancelledError:  # A stream on the gRPC port has ended, or the shutdown's time is up.
             context.status = context.status or CLIENT_CLOSED_REQUEST
             raise
         except (CallAborted, DomainError) as error:

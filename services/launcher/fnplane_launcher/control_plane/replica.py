@@ -21,7 +21,7 @@ from fnplane_core.service.metrics_routes import METRICS_OVERRIDE, on_private_por
 from fnplane_core.settings import load
 from fnplane_core.telemetry import telemetry
 from fnplane_launcher.control_plane.child_config import GATEWAY, OWN_METRICS, SUMMED_METRICS, ReplicaConfig
-from fnplane_launcher.gateway.routing import ReadinessClient, create_router, names_function
+from fnplane_launcher.gateway.routing import ReadinessClient, create_router, is_readiness_probe, names_function
 from fnplane_launcher.processes.forwarding import Forwarder, by_service, scrape, serving_privately
 from fnplane_relay.protocol import subjects
 
@@ -84,9 +84,7 @@ def _with_shared_routes(invocation: ASGIApp, supervisor: Forwarder) -> ASGIApp:
     def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         path = scope["path"]
         if path.startswith(_SHARED_PATHS) and scope["method"] == "GET" and not names_function(scope):
-            # A credential marks a call to the /ready path of a vanity host.
-            is_probe = path == "/ready" and b"authorization" not in dict(scope["headers"])
-            if is_probe or (path.startswith("/debug/") and b"replica=" in scope["query_string"]):
+            if is_readiness_probe(scope) or (path.startswith("/debug/") and b"replica=" in scope["query_string"]):
                 return supervisor(scope, receive, send)
             scope[METRICS_OVERRIDE] = get_summed_metrics
         return invocation(scope, receive, send)

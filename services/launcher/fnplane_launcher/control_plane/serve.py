@@ -26,7 +26,7 @@ from fnplane_core.warmup import warm_up_until
 from fnplane_launcher import catalog
 from fnplane_launcher.backends import Backends, BackendSettings
 from fnplane_launcher.gateway.proxy import ServiceProxy
-from fnplane_launcher.gateway.routing import create_gateway
+from fnplane_launcher.gateway.routing import create_gateway, is_readiness_probe
 from fnplane_launcher.network import ListenSettings
 
 log = logging.getLogger(__name__)
@@ -221,8 +221,7 @@ def _unready_after(stop: asyncio.Event, app: ASGIApp) -> ASGIApp:
     """Wrap `app` so that its readiness probe fails once `stop` is set."""
 
     def wrapped(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        # Tell a probe from a call to a function's own /ready path: only the call has a credential.
-        if stop.is_set() and scope["path"] == "/ready" and b"authorization" not in dict(scope["headers"]):
+        if stop.is_set() and is_readiness_probe(scope):
             return as_problem(Unavailable("This replica is stopping."), "/ready")(scope, receive, send)
         return app(scope, receive, send)
 

@@ -59,6 +59,11 @@ def names_function(scope: Scope) -> bool:
     return b"function-id" in headers or bool(_FUNCTION_HOST.match(headers.get(b"host", b"")))
 
 
+def is_readiness_probe(scope: Scope) -> bool:
+    """Return whether a request is a readiness probe. A call to a function's own `/ready` path has a credential."""
+    return scope["path"] == "/ready" and b"authorization" not in dict(scope["headers"])
+
+
 @lru_cache(maxsize=4096)
 def _classify_host(header: bytes, domain: str | None) -> tuple[str | None, str]:
     """Return the service that a `Host` header selects, if any, and the host name's first label."""

@@ -21,6 +21,7 @@ from types import ModuleType
 import uvloop
 
 from fnplane_contracts.errors import DomainError, Misconfigured
+from fnplane_core.gc_pauses import suspend_during_start
 from fnplane_core.loops import background
 from fnplane_core.warmup import warm_up_until
 from fnplane_launcher.processes.channel import Channel, Kind
@@ -38,7 +39,7 @@ def main() -> None:
         return
     for descriptor in descriptors:
         os.set_inheritable(int(descriptor), False)  # Functions must not hold the data directory's lock.
-    gc.set_threshold(1_000_000)  # Until the warm-up, as in `fnplane up`.
+    suspend_during_start()
     # The channel's first descriptor stays open until the process exits, which is how the supervisor sees the exit.
     channel, listener = (socket.socket(fileno=it) for it in (os.dup(int(descriptors[0])), int(descriptors[1])))
     uvloop.run(_run(import_module(module), name, channel, listener))

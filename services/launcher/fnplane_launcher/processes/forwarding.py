@@ -19,7 +19,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fnplane_contracts.errors import Misconfigured, Unavailable
 from fnplane_core.clients.transports import unix_transport
-from fnplane_core.server.listeners import serving
+from fnplane_core.server.listeners import BACKLOG, serving
 from fnplane_core.server.proxies import FORWARDED_HOST
 from fnplane_core.service.metrics_routes import PRIVATE_PORT
 from fnplane_core.service.problems import as_problem
@@ -30,7 +30,6 @@ _ORIGINAL_HEADER = b"fnplane-original-request"
 _FRAMING_HEADERS = (b"content-length", b"transfer-encoding")
 _EXTRA_SCOPE_KEYS = (PRIVATE_PORT, FORWARDED_HOST)
 """The keys of an ASGI scope, beyond the standard ones, that the receiving app needs."""
-_BACKLOG = 4096
 
 
 class PrivateSocket:
@@ -53,7 +52,7 @@ class PrivateSocket:
         except OSError as error:
             self.listener.close()
             raise Misconfigured(f"--workers needs a temporary directory (TMPDIR) for its sockets: {error}.") from None
-        self.listener.listen(_BACKLOG)
+        self.listener.listen(BACKLOG)
         self.path = f"/proc/self/fd/{self.descriptor}"
 
     def close(self) -> None:

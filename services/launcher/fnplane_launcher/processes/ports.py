@@ -11,7 +11,7 @@ because it first binds the port without the option.
 import socket
 from typing import Any, NamedTuple
 
-_BACKLOG = 4096
+from fnplane_core.server.listeners import BACKLOG
 
 
 class SharedPort(NamedTuple):
@@ -22,7 +22,7 @@ class SharedPort(NamedTuple):
 
     def listen(self) -> socket.socket:
         """Open this process's listening socket. It gets a share of the port's new connections from now on."""
-        return socket.create_server(self.address, family=self.family, backlog=_BACKLOG, reuse_port=True)
+        return socket.create_server(self.address, family=self.family, backlog=BACKLOG, reuse_port=True)
 
 
 def share(listener: socket.socket) -> socket.socket:
