@@ -98,7 +98,7 @@ class DockerEngine(ManagedStack):
         daemon = until(self._find_daemon)
         daemon.terminate()
         with suppress(psutil.NoSuchProcess):
-            until(lambda: daemon.status() == psutil.STATUS_ZOMBIE)
+            until(lambda: not daemon.is_running() or daemon.status() == psutil.STATUS_ZOMBIE)
         try:
             yield
         finally:
