@@ -228,7 +228,7 @@ class HttpConnection(asyncio.Protocol):
             self._parse_slices(data)
         if self._paused or self._unparsed or self.buffered >= CHUNK_BYTES:
             self._apply_backpressure()
-        (self.on_change or self._notify)()
+        self._notify()
 
     def connection_lost(self, exc: Exception | None) -> None:
         if data := self._unparsed:

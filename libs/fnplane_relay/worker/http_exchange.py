@@ -6,6 +6,7 @@ body, or to collect a response for `pexec` that is slow, large or comes with fil
 
 import asyncio
 import math
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from uuid import UUID
@@ -125,7 +126,7 @@ class HttpExchange(Exchange):
             self.output_dir = upstream.outputs.create(request.request_id)
             header_lines += b"%bnvcf-large-output-dir: %b\r\nnvcf-poll-seconds: %d\r\n" % (
                 upstream.header_lines,
-                upstream.path_in_function(self.output_dir).encode(errors="surrogateescape"),
+                os.fsencode(upstream.path_in_function(self.output_dir)),
                 math.ceil(request.timeout_seconds),
             )
         if request.mode is CallMode.UPGRADE:

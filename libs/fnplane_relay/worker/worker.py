@@ -162,7 +162,7 @@ class Worker:
         if frame := frames.decode(message.data):
             link = self._links.get(dispatcher) or self._link(dispatcher)
             link.receive(frame)
-            if type(frame) is RequestStart:
+            if isinstance(frame, RequestStart):
                 self._on_request(dispatcher, link, frame)
             elif isinstance(frame, AssetRequestStart):
                 self._on_request(dispatcher, link, frame.request, frame.assets)
@@ -199,21 +199,20 @@ class Worker:
     def _on_request(
         self, dispatcher: str, link: Link, request: RequestStart, assets: Sequence[tuple[UUID, int]] = ()
     ) -> None:
-        mode = request.mode  # STREAM is 0, so a direct call skips the lookups of the other modes, which are slow.
-        if mode and mode is CallMode.POLL:
+        if request.mode is CallMode.POLL:
             self._on_poll(link, request)
         elif request.in_session:
             self._on_session_call(link, request)
         elif not ((self._accepting or (request.is_pinned and self._is_draining)) and self._slots.admit(dispatcher)):
             link.send(Refused(request.call, self._accepting))
-        elif mode and mode is CallMode.OPEN_SESSION:
+        elif request.mode is CallMode.OPEN_SESSION:
             self._holders[opening := Exchange(request, link, self._on_end)] = dispatcher
             opening.spawn(self._run_session(opening))
         else:
             exchange = HttpExchange(request, link, self._upstream, self._pool, self._on_end)
             self._holders[exchange] = dispatcher
             exchange.on_abandoned = self._on_abandoned
-            if mode and mode is CallMode.COLLECT:
+            if request.mode is CallMode.COLLECT:
                 exchange.on_slow_result = self._collect_slowly
             exchange.start(assets)
 

@@ -16,7 +16,7 @@ _SESSION_QUERIES = (b"session_id=", b"sessionId=", b"sessionid=")
 def is_mcp_call(context: RequestContext) -> bool:
     """Return whether a request looks like one of the Streamable HTTP transport, or of the older one on `/sse`."""
     accept = context.headers.get(b"accept", b"")
-    if accept.find(b"text/event-stream") >= 0 and (
+    if b"text/event-stream" in accept and (
         b"application/json" in accept or context.scope["raw_path"].endswith(b"/sse")
     ):
         return True
